@@ -1,0 +1,1 @@
+"""Tools that work on a checkpoint's files without serving it."""

@@ -1,0 +1,1 @@
+"""The ways in: command line, page and HTTP API."""

@@ -1,0 +1,124 @@
+"""Chooses, for a device and a dtype, the kernel or the twin that does each job."""
+
+import importlib
+import importlib.util
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from . import matmul, norm, packed_attention, paged_attention, pick, rotary
+from .packed_attention import Packing
+from .paged_attention import Grouping, PagedBatch
+
+ATTENTION_CHOICES = ("auto", "triton", "flash-attn", "sdpa")
+
+
+class Unavailable(Exception):
+    """The attention back end that was asked for cannot run here. The message says why."""
+
+
+@dataclass(frozen=True)
+class Ops:
+    """Everything that a model computes with. The defaults are the twins, which document each signature."""
+
+    linear: Callable[..., Tensor] = matmul.library_linear
+    leaves: Callable[[Tensor, Tensor, tuple[int, ...]], Tensor] = matmul.library_leaves
+    add_norm: Callable[..., Tensor] = norm.add_norm
+    rotate_and_cache: Callable[..., None] = rotary.rotate_and_cache
+    packed_attention: Callable[[Tensor, Tensor, Tensor, Packing], Tensor] = packed_attention.packed_attention
+    paged_attention: Callable[[Tensor, int, Tensor, PagedBatch, Grouping], Tensor] = paged_attention.paged_attention
+    pick_tokens: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] = pick.pick_tokens
+    packed_name: str = "sdpa"
+    prefill_name: str = "sdpa"
+    decode_name: str = "sdpa"
+    row_classes: tuple[int, ...] = ()  # row counts that, between them, compile every variant of the products
+
+    @property
+    def graphable(self) -> bool:
+        """Whether a decode step reads its lengths on the device alone, so that a CUDA graph can replay it."""
+        return self.decode_name == "triton"
+
+
+def select_ops(device: torch.device, dtype: torch.dtype, attention: str, deterministic: bool) -> Ops:
+    """Raises `Unavailable` if `attention` names a back end that cannot run."""
+    no_triton = _why_not_triton(device)
+    if attention == "auto":
+        attention = "sdpa" if no_triton or device.type == "cpu" else "triton"
+    if attention == "triton" and no_triton:
+        raise Unavailable(no_triton)
+    if attention == "flash-attn" and (reason := _why_not_flash_attn(device, dtype) or no_triton):
+        raise Unavailable(reason)
+    if deterministic and device.type == "cuda" and attention != "triton":
+        raise Unavailable(no_triton or "it sums in an order that changes with the batch, which --deterministic forbids")
+
+    if attention == "sdpa" and (no_triton or device.type == "cpu"):
+        if not deterministic:
+            return Ops()
+        return Ops(
+            linear=matmul.linear,
+            leaves=matmul.leaves,
+            paged_attention=paged_attention.fixed_order_attention,
+            prefill_name="fixed-order PyTorch",
+            decode_name="fixed-order PyTorch",
+        )
+    return _triton_ops(attention, deterministic)
+
+
+def _triton_ops(attention: str, deterministic: bool) -> Ops:
+    from . import (
+        matmul_triton,
+        norm_triton,
+        packed_attention_triton,
+        paged_attention_triton,
+        pick_triton,
+        rotary_triton,
+    )
+
+    ops = Ops(
+        linear=matmul_triton.linear if deterministic else matmul_triton.fastest_linear,
+        leaves=matmul_triton.leaves if deterministic else matmul_triton.fastest_leaves,
+        add_norm=norm_triton.add_norm,
+        rotate_and_cache=rotary_triton.rotate_and_cache,
+        pick_tokens=pick_triton.pick_tokens,
+        row_classes=matmul_triton.ROW_CLASSES,
+    )
+    if attention == "sdpa":
+        return ops
+    packed, paged = packed_attention_triton.packed_attention, paged_attention_triton.paged_attention
+    if attention == "flash-attn":
+        from . import flash_attn_package
+
+        packed, paged = flash_attn_package.packed_attention, flash_attn_package.paged_attention
+    return replace(
+        ops,
+        packed_attention=packed,
+        paged_attention=paged,
+        packed_name=attention,
+        prefill_name=attention,
+        decode_name="triton",
+    )
+
+
+def _why_not_triton(device: torch.device) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "the triton package is not installed"
+    if device.type == "cpu":
+        return None if os.environ.get("TRITON_INTERPRET") == "1" else "Triton kernels need a CUDA GPU"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "our Triton kernels need a GPU of compute capability 8.0 or newer"
+    return None
+
+
+def _why_not_flash_attn(device: torch.device, dtype: torch.dtype) -> str | None:
+    if device.type != "cuda":
+        return "flash-attn needs a CUDA GPU"
+    if dtype == torch.float32:
+        return "flash-attn runs in float16 and bfloat16 only"
+    try:
+        importlib.import_module("flash_attn")
+    except ImportError as error:
+        return f"flash-attn does not import ({error}); `pip install --no-build-isolation flash-attn` builds it"
+    return None

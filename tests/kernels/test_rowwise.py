@@ -1,0 +1,83 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support.accuracy import DEVICE, assert_as_accurate, each_dtype, randn, sized
+from vergence_kernels import norm, norm_triton, pick, pick_triton, rotary, rotary_triton
+
+
+@each_dtype
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize("leaves", [0, 1, 4])
+def test_add_norm(dtype, centered, leaves):
+    rows, width = sized((3, 72), (517, 1536))
+    weight, bias = 1 + randn(width, dtype=dtype, scale=0.1), randn(width, dtype=dtype) if centered else None
+    # The decoder keeps a float32 residual and gets float32 leaves; a vision tower stays in its own dtype.
+    stream = torch.float32 if leaves == 4 else dtype
+    residual = randn(rows, width, dtype=stream) + 0.5
+    branch = randn(leaves, rows, width, dtype=stream) if leaves else None
+    total = residual.double() + (branch.double().sum(0) + (bias.double() if centered else 0) if leaves else 0)
+    if centered:
+        exact = F.layer_norm(total, (width,), weight.double(), bias.double(), 1e-6)
+    else:
+        exact = F.rms_norm(total, (width,), weight.double(), 1e-6)
+    ours, twins = residual.clone(), residual.clone()
+    arguments = (norm.Norm(weight, bias, 1e-6, centered), branch, bias)
+    assert_as_accurate(norm_triton.add_norm(ours, *arguments), norm.add_norm(twins, *arguments), exact)
+    assert_as_accurate(ours, twins, total)
+
+
+@each_dtype
+@pytest.mark.parametrize(("heads", "kv_heads", "size", "turns"), [(12, 2, 128, 1), (16, 16, 80, 1), (5, 2, 64, 0)])
+def test_rotate_and_cache(dtype, heads, kv_heads, size, turns):
+    tokens = sized(5, 333)
+    qkv = randn(tokens, heads + 2 * kv_heads, size, dtype=dtype)
+    angles = randn(tokens, size // 2, dtype=torch.float32, scale=9 * turns)
+    cos_sin = torch.cat((angles.cos(), angles.sin()), -1)
+    slots = torch.randperm(2 * tokens, device=DEVICE)[:tokens].int()
+    slots[-1] = -1
+
+    exact = qkv.double()
+    turned = torch.complex(*exact[:, :-kv_heads].chunk(2, -1)) * torch.complex(*cos_sin.double().chunk(2, -1))[:, None]
+    exact[:, :-kv_heads] = torch.cat((turned.real, turned.imag), -1)
+    exact_cache = exact.new_zeros(2, 2 * tokens, kv_heads, size)
+    exact_cache[0, slots[:-1]], exact_cache[1, slots[:-1]] = exact[:-1, heads:].chunk(2, 1)
+
+    results = []
+    for module in (rotary_triton, rotary):
+        rotated, cache = qkv.clone(), torch.zeros_like(exact_cache, dtype=dtype)
+        module.rotate_and_cache(rotated, heads, cos_sin if turns else None, cache, slots)
+        results.append((rotated, cache))
+    for kernel, twin, expected in zip(*results, (exact, exact_cache), strict=True):
+        assert_as_accurate(kernel, twin, expected)
+
+
+def picks(module, logits, temperature=0.0, floor=-torch.inf):
+    rows = len(logits)
+    keys = torch.randint(-(2**31), 2**31, (rows, 2), dtype=torch.int32, generator=torch.Generator().manual_seed(1))
+    settings = (torch.full((rows,), value, device=DEVICE) for value in (temperature, floor))
+    return module.pick_tokens(logits, *settings, keys.to(DEVICE)).tolist()
+
+
+@pytest.mark.parametrize("module", [pick, pick_triton])
+def test_greedy_takes_the_first_best_and_reports_bad_rows(module):
+    logits = randn(5, 5003, dtype=torch.float32) - 20
+    logits[0, [2100, 2101, 5000]] = 9
+    logits[1, 5002] = 9
+    logits[2, 7], logits[3, 4000], logits[4, 3000] = torch.nan, torch.inf, -torch.inf
+    assert picks(module, logits) == [2100, 5002, *[pick.NOT_FINITE] * 3]
+
+
+def test_kernel_and_twin_draw_the_same_tokens():
+    logits = randn(sized(8, 200), sized(5003, 151936), dtype=torch.float32)
+    drawn = picks(pick_triton, logits, 0.9, floor=0.5)
+    assert drawn == picks(pick, logits, 0.9, floor=0.5)
+    assert drawn != picks(pick, logits)
+    assert all(row[token] >= 0.5 for row, token in zip(logits, drawn, strict=True))
+
+
+def test_draws_follow_the_softmax():
+    logits, draws = torch.tensor([2.0, 1.0, 0.5, 0.0, -1.0], device=DEVICE), 4000
+    seen = torch.tensor(picks(pick, logits.repeat(draws, 1), 1.5)).bincount(minlength=5)
+    expected = (logits.cpu() / 1.5).softmax(0) * draws
+    assert ((seen - expected) ** 2 / expected).sum() < 18.5  # chi-squared with 4 degrees of freedom, p = 0.001

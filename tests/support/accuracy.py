@@ -1,0 +1,29 @@
+"""The bound that every kernel is held to. With a GPU the kernels run there, large; without, small, interpreted."""
+
+import pytest
+import torch
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+# The interpreter's bfloat16 products are not to be trusted.
+DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
+needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+
+
+def sized(small, large):
+    return large if ON_GPU else small
+
+
+def randn(*shape, dtype, scale=1.0):
+    return (torch.randn(*shape, device=DEVICE) * scale).to(dtype)
+
+
+def assert_as_accurate(kernel, twin, exact):
+    """The kernel's error against float64 is at most twice the twin's, plus one unit of rounding."""
+    assert kernel.shape == twin.shape == exact.shape
+    assert kernel.dtype == twin.dtype
+    unit = torch.finfo(kernel.dtype).eps * exact.abs().max().item()
+    kernel_error, twin_error = ((result.double() - exact).abs().max().item() for result in (kernel, twin))
+    assert twin_error <= 32 * unit, "the twin itself is wrong"
+    assert kernel_error <= 2 * twin_error + unit
