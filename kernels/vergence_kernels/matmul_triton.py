@@ -6,7 +6,7 @@ without changing a bit, as long as no program splits the summed axis except at t
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -152,13 +152,15 @@ def leaves(x: Tensor, weight: Tensor, edges: tuple[int, ...]) -> Tensor:
     return out
 
 
-def fastest_linear(
+def library_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None, gated: bool = False
 ) -> Tensor:
-    if len(x) <= FEW_ROWS:
-        return linear(x, weight, bias, activation, gated)
     y = F.linear(x, weight, bias)
     return activate(y, activation, gated) if activation else y
+
+
+def fastest_linear(x: Tensor, *others: Any) -> Tensor:
+    return (linear if len(x) <= FEW_ROWS else library_linear)(x, *others)
 
 
 def fastest_leaves(x: Tensor, weight: Tensor, edges: tuple[int, ...]) -> Tensor:

@@ -13,8 +13,6 @@ from . import matmul, norm, packed_attention, paged_attention, pick, rotary
 from .packed_attention import Packing
 from .paged_attention import Grouping, PagedBatch
 
-ATTENTION_CHOICES = ("auto", "triton", "flash-attn", "sdpa")
-
 
 class Unavailable(Exception):
     """The attention back end that was asked for cannot run here. The message says why."""
@@ -25,6 +23,7 @@ class Ops:
     """Everything that a model computes with. The defaults are the twins, which document each signature."""
 
     linear: Callable[..., Tensor] = matmul.library_linear
+    bulk_linear: Callable[..., Tensor] = matmul.library_linear  # for many rows, in the library's order
     leaves: Callable[[Tensor, Tensor, tuple[int, ...]], Tensor] = matmul.library_leaves
     add_norm: Callable[..., Tensor] = norm.add_norm
     rotate_and_cache: Callable[..., None] = rotary.rotate_and_cache
@@ -79,6 +78,7 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
 
     ops = Ops(
         linear=matmul_triton.linear if deterministic else matmul_triton.fastest_linear,
+        bulk_linear=matmul_triton.library_linear,
         leaves=matmul_triton.leaves if deterministic else matmul_triton.fastest_leaves,
         add_norm=norm_triton.add_norm,
         rotate_and_cache=rotary_triton.rotate_and_cache,

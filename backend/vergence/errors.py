@@ -1,0 +1,38 @@
+"""Errors meant for users. Each message names the cause and, where there is one, the remedy."""
+
+
+class VergenceError(Exception):
+    """The base of all the others."""
+
+
+class SetupError(VergenceError):
+    """The engine cannot start with these options, this checkpoint or this hardware."""
+
+
+class RequestError(VergenceError, ValueError):
+    """A request was refused before it ran. `param` names the field at fault, if one is."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class ContextOverflow(RequestError):
+    """The prompt leaves no room for a reply."""
+
+
+class Overloaded(VergenceError):
+    """The queue is full. The same request may succeed later."""
+
+
+class EngineError(VergenceError):
+    """An accepted request failed, or the engine cannot serve."""
+
+
+class OutOfService(EngineError):
+    """The engine is closed, or its ranks are down."""
+
+
+def one_line(error: BaseException) -> str:
+    """The gist of a library's error, to quote inside one of ours."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

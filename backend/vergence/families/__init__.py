@@ -1,0 +1,30 @@
+"""The model families. Each reads a checkpoint's small files and describes the shared decoder and vision tower."""
+
+from collections.abc import Callable
+
+from ..checkpoint import Checkpoint
+from ..errors import SetupError
+from . import gpt2, qwen2_vl, smolvlm
+from .family import Family
+
+_BY_MODEL_TYPE: dict[str, Callable[[Checkpoint], Family]] = {
+    "qwen2_vl": qwen2_vl.describe,
+    "idefics3": smolvlm.describe,
+    "smolvlm": smolvlm.describe,
+    "gpt2": gpt2.describe,
+}
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    config = checkpoint.config
+    model_type = config.get("model_type", str)
+    if model_type not in _BY_MODEL_TYPE:
+        classes = "".join(f" ({name})" for name in config.get("architectures", list, [])[:1])
+        raise SetupError(
+            f"The architecture {model_type!r}{classes} of {checkpoint.name} is not supported. "
+            "Vergence runs Qwen2-VL, SmolVLM, SmolVLM2 and GPT-2."
+        )
+    if quantization := config.section("quantization_config").values:
+        method = quantization.get("quant_method", "an unnamed method")
+        raise SetupError(f"{checkpoint.name} is quantized with {method}, which is not supported. Use the original.")
+    return _BY_MODEL_TYPE[model_type](checkpoint)

@@ -1,0 +1,94 @@
+"""Readers for the parts of a config that several families share."""
+
+from typing import TypedDict
+
+from PIL import Image
+
+from vergence_kernels.activation import Activation
+
+from ..checkpoint import Checkpoint, Fields
+from ..errors import SetupError
+from ..models.decoder_spec import DecoderSpec
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+}
+
+
+def activation(config: Fields, key: str, default: str) -> Activation:
+    name = config.get(key, str, default)
+    if name not in _ACTIVATIONS:
+        raise SetupError(f"{config.file}: the activation {name!r} is not supported; {', '.join(_ACTIVATIONS)} are.")
+    return _ACTIVATIONS[name]
+
+
+def heads(config: Fields, key: str, of: int, default: int | None = None) -> int:
+    count = config.count(key, default)
+    if of % count:
+        raise SetupError(f"{config.file}: {key} = {count} does not divide {of}.")
+    return count
+
+
+def llama_like(config: Fields, *, theta: float, eps: float, qkv_bias: bool, tied: bool) -> DecoderSpec:
+    """`theta` and `eps` are the defaults of the family's config class, which a re-saved file may leave out."""
+    config.require(use_sliding_window=False, attention_bias=False, mlp_bias=False)
+    rope = config.section("rope_scaling").overlaid(config.section("rope_parameters"))
+    if (kind := rope.get("rope_type", str, rope.get("type", str, "default"))) not in ("default", "mrope"):
+        raise SetupError(f"{config.file}: rotary scaling of type {kind!r} is not supported.")
+    width, query_heads = config.count("hidden_size"), config.count("num_attention_heads")
+    head_size = config.count("head_dim", width // query_heads)
+    sections = tuple(rope.get("mrope_section", list, []))
+    if sections and ([type(section) for section in sections] != [int] * 3 or 2 * sum(sections) != head_size):
+        raise SetupError(f"{config.file}: mrope_section should be three numbers that add up to {head_size // 2}.")
+    return DecoderSpec(
+        layers=config.count("num_hidden_layers"),
+        width=width,
+        heads=query_heads,
+        kv_heads=heads(config, "num_key_value_heads", of=query_heads, default=query_heads),
+        head_size=head_size,
+        mlp_width=config.count("intermediate_size"),
+        vocabulary=config.count("vocab_size"),
+        context=config.count("max_position_embeddings"),
+        activation=activation(config, "hidden_act", "silu"),
+        eps=config.get("rms_norm_eps", float, eps),
+        tied=tied,
+        qkv_bias=qkv_bias,
+        rope_theta=rope.get("rope_theta", float, config.get("rope_theta", float, theta)),
+        rope_sections=sections,
+    )
+
+
+def image_processor(checkpoint: Checkpoint) -> Fields:
+    """Newer releases of transformers save these settings inside processor_config.json."""
+    nested = checkpoint.fields("processor_config.json", optional=True).section("image_processor")
+    settings = nested if nested.values else checkpoint.fields("preprocessor_config.json")
+    settings.require(do_resize=True, do_rescale=True, do_normalize=True)
+    return settings
+
+
+class Normalisation(TypedDict):
+    scale: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def normalisation(settings: Fields, mean: list[float], std: list[float]) -> Normalisation:
+    def colours(key: str, default: list[float]) -> tuple[float, ...]:
+        values = settings.get(key, list, default)
+        if len(values) != 3 or not all(type(value) in (int, float) for value in values):
+            raise SetupError(f"{settings.file}: {key!r} should be three numbers, not {values!r}.")
+        return tuple(map(float, values))
+
+    scale = settings.get("rescale_factor", float, 1 / 255)
+    return {"scale": scale, "mean": colours("image_mean", mean), "std": colours("image_std", std)}
+
+
+def resampling(settings: Fields, default: Image.Resampling) -> Image.Resampling:
+    number = settings.get("resample", int, default.value)
+    if number not in list(Image.Resampling):
+        raise SetupError(f"{settings.file}: 'resample' = {number} is none of Pillow's filters.")
+    return Image.Resampling(number)

@@ -1,0 +1,88 @@
+"""The one decoder. It keeps no request state: the batch and the cache are arguments."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vergence_kernels.ops import Ops
+from vergence_kernels.paged_attention import PagedBatch
+
+from .collectives import Collectives
+from .decoder_spec import DecoderSpec, Shard
+from .layers import stack
+from .weights import Weights
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: Tensor  # int32 [rows]
+    positions: Tensor  # int32 [axes, rows]; after an image these run behind the cache index
+    slots: Tensor  # int32 [rows]: where each row's key and value go
+    paged: PagedBatch
+
+
+class Decoder:
+    def __init__(
+        self, spec: DecoderSpec, part: Shard, weights: Weights, ops: Ops, peers: Collectives, max_length: int
+    ) -> None:
+        self.spec, self.part, self.ops, self.peers = spec, part, ops, peers
+        self.embedding = weights["embedding"]
+        self.head = weights.get("head", self.embedding)
+        self.first_norm, self.blocks = stack(weights, spec.layers, spec.eps, spec.centered_norm)
+        self.learned_positions = weights.get("positions.weight")
+        self.rotary = Rotary(spec, max_length, self.embedding.device) if spec.rope_theta else None
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """The residual stream, which stays in float32 whatever the weights' dtype."""
+        if self.peers.ranks == 1:
+            return F.embedding(tokens, self.embedding).float()
+        local = tokens - self.part.vocabulary.start
+        ours = local.clamp(0, len(self.embedding) - 1)
+        # All ranks but one add zeros, so this sum is exact in any order.
+        return self.peers.sum(torch.where((local == ours)[:, None], F.embedding(ours, self.embedding).float(), 0))
+
+    def forward(self, residual: Tensor, batch: Batch, cache: list[Tensor]) -> Tensor:
+        """The hidden states after the final norm."""
+        spec, part, ops, peers = self.spec, self.part, self.ops, self.peers
+        heads = len(part.heads)
+        if self.learned_positions is not None:
+            residual += F.embedding(batch.positions[0], self.learned_positions)
+        cos_sin = self.rotary.at(batch.positions) if self.rotary else None
+
+        x = ops.add_norm(residual, self.first_norm)
+        for block, layer_cache in zip(self.blocks, cache, strict=True):
+            qkv = ops.linear(x, *block.qkv).unflatten(1, (-1, spec.head_size))
+            ops.rotate_and_cache(qkv, heads, cos_sin, layer_cache, batch.slots)
+            x = ops.paged_attention(qkv, heads, layer_cache, batch.paged, part.grouping).flatten(1)
+            branch = peers.combine(ops.leaves(x, block.attention_out.weight, part.attention_edges))
+            x = ops.add_norm(residual, block.mlp_norm, branch, block.attention_out.bias)
+
+            x = ops.linear(x, *block.mlp_in, spec.activation, spec.gated)
+            branch = peers.combine(ops.leaves(x, block.mlp_out.weight, part.mlp_edges))
+            x = ops.add_norm(residual, block.next_norm, branch, block.mlp_out.bias)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """float32 `[rows, vocabulary]`, the same on every rank."""
+        ours = self.ops.leaves(hidden, self.head, (0, self.spec.width)).float()
+        if self.peers.ranks == 1:
+            return ours[0]
+        padded = F.pad(ours, (0, self.part.vocabulary_stride - len(self.head)))
+        return self.peers.gather(padded).transpose(0, 1).flatten(1)[:, : self.spec.vocabulary]
+
+
+class Rotary:
+    """A table of cosines and sines by position. With M-RoPE, each frequency reads the position on its own axis."""
+
+    def __init__(self, spec: DecoderSpec, max_length: int, device: torch.device) -> None:
+        assert spec.rope_theta
+        frequencies = 1.0 / spec.rope_theta ** (torch.arange(0, spec.head_size, 2).float() / spec.head_size)
+        angles = torch.outer(torch.arange(max_length, device=device).float(), frequencies.to(device))
+        self.table = torch.cat((angles.cos(), angles.sin()), dim=1)
+        sections = torch.tensor(spec.rope_sections or (spec.head_size // 2,))
+        self.axis_of_column = torch.repeat_interleave(sections).repeat(2).to(device)
+
+    def at(self, positions: Tensor) -> Tensor:
+        return self.table.gather(0, positions.T.index_select(1, self.axis_of_column).long())

@@ -1,0 +1,49 @@
+"""The weights of a transformer block, as the decoder and the vision towers both hold them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from vergence_kernels.norm import Norm
+
+from .weights import Weights
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+def linear(weights: Weights, name: str) -> Linear:
+    return Linear(weights[f"{name}.weight"], weights.get(f"{name}.bias"))
+
+
+@dataclass(frozen=True)
+class Block:
+    qkv: Linear
+    attention_out: Linear
+    mlp_norm: Norm
+    mlp_in: Linear
+    mlp_out: Linear
+    next_norm: Norm  # the norm after this block, which is fused with the block's last residual sum
+
+
+def stack(weights: Weights, layers: int, eps: float, centered: bool) -> tuple[Norm, list[Block]]:
+    """The first block's opening norm, and the blocks."""
+
+    def norm(name: str) -> Norm:
+        return Norm(*linear(weights, name), eps, centered)
+
+    blocks = [
+        Block(
+            qkv=linear(weights, f"{index}.qkv"),
+            attention_out=linear(weights, f"{index}.attention_out"),
+            mlp_norm=norm(f"{index}.mlp_norm"),
+            mlp_in=linear(weights, f"{index}.mlp_in"),
+            mlp_out=linear(weights, f"{index}.mlp_out"),
+            next_norm=norm(f"{index + 1}.attention_norm" if index + 1 < layers else "final_norm"),
+        )
+        for index in range(layers)
+    ]
+    return norm("0.attention_norm"), blocks

@@ -1,0 +1,111 @@
+"""What a caller gets back."""
+
+import asyncio
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from queue import Empty, SimpleQueue
+
+from .errors import VergenceError
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """A token's log-probability under the raw logits, before penalties, temperature and truncation."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest (token id, log-probability) pairs, best first
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    token_ids: list[int]  # with the stop token, if one ended the reply
+    prompt_token_ids: list[int]
+    finish_reason: str  # "stop", "length" or "cancelled"
+    logprobs: list[TokenLogprob]
+    notices: list[str]
+    image_tokens: int
+    cached_tokens: int  # prompt tokens that the prefix cache supplied
+    first_token_seconds: float  # both times run from when the prepared prompt was queued
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One token's news. Its text is empty while a character or a possible stop string is incomplete."""
+
+    text: str
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    reply: Reply | None = None  # on the last piece only
+
+
+class Mailbox:
+    """Carries pieces from the engine's thread to one reader, which may be a coroutine."""
+
+    def __init__(self) -> None:
+        self.items: SimpleQueue[Piece | VergenceError] = SimpleQueue()
+        self._waiting: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
+
+    def put(self, item: Piece | VergenceError) -> None:
+        self.items.put(item)
+        if waiting := self._waiting:
+            with suppress(RuntimeError):  # the reader's loop has closed
+                waiting[0].call_soon_threadsafe(waiting[1].set)
+
+    async def take(self) -> Piece | VergenceError:
+        arrived = asyncio.Event()
+        self._waiting = (asyncio.get_running_loop(), arrived)
+        try:
+            while True:
+                with suppress(Empty):
+                    return self.items.get_nowait()
+                await arrived.wait()
+                arrived.clear()
+        finally:
+            self._waiting = None
+
+
+class Stream:
+    """The pieces of one reply, for `for` or `async for`. Closing it, or dropping it, ends the generation."""
+
+    def __init__(self, mailbox: Mailbox, cancel: Callable[[], None]) -> None:
+        self._mailbox, self._ended = mailbox, False
+        self._cancel = weakref.finalize(self, cancel)
+
+    def close(self) -> None:
+        """Safe from any thread. A reader still gets a last piece, whose reply says "cancelled"."""
+        self._cancel()
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> Piece:
+        if self._ended:
+            raise StopIteration
+        return self._deliver(self._mailbox.items.get())
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> Piece:
+        if self._ended:
+            raise StopAsyncIteration
+        return self._deliver(await self._mailbox.take())
+
+    def _deliver(self, item: Piece | VergenceError) -> Piece:
+        if isinstance(item, VergenceError) or item.reply:
+            self._ended = True
+            self._cancel.detach()
+        if isinstance(item, VergenceError):
+            raise item
+        return item

@@ -1,0 +1,107 @@
+"""A request's generation settings, checked, with the checkpoint's defaults filled in."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+from . import limits
+from .checkpoint import Fields
+from .errors import RequestError, SetupError
+
+_GREEDY_BELOW = 1e-5
+_NUMBERS = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+_WHOLE_NUMBERS = {
+    "max_tokens": (1, None),
+    "top_k": (-1, None),
+    "seed": (-(2**63), 2**64 - 1),
+    "top_logprobs": (0, limits.TOP_LOGPROBS),
+}
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int | None = None
+    temperature: float = 0.0
+    top_k: int = 0  # 0 and -1 keep every token
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0  # on the prompt and the reply, as in transformers
+    presence_penalty: float = 0.0  # this and the next on the reply alone, as in OpenAI's API
+    frequency_penalty: float = 0.0
+    seed: int = 0
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int) -> "Sampling":
+        settings = {"seed": secrets.randbits(63), **defaults}
+        settings |= {name: _checked(name, value) for name, value in given.items() if value is not None}
+        if any(not 0 <= token < vocabulary for token in settings.get("stop_token_ids", ())):
+            raise RequestError(f"stop_token_ids must be between 0 and {vocabulary - 1}.", "stop_token_ids")
+        if settings.get("top_logprobs") and not settings.setdefault("logprobs", True):
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        return cls(**settings)
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < _GREEDY_BELOW or self.top_k == 1
+
+    @property
+    def penalised(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+
+def checkpoint_defaults(generation: Fields) -> dict[str, Any]:
+    """The settings in generation_config.json. Without `do_sample` a checkpoint is greedy, as in transformers."""
+    values = {"temperature": 1.0} | {key: value for key, value in generation.values.items() if value is not None}
+    if not generation.get("do_sample", bool, False):
+        values["temperature"] = 0.0
+    values["max_tokens"] = values.get("max_new_tokens")
+    try:
+        names = (*_NUMBERS, "top_k", "max_tokens")
+        return {name: _checked(name, values[name]) for name in names if values.get(name) is not None}
+    except RequestError as error:
+        raise SetupError(f"{generation.file}: {error}") from error
+
+
+def _checked(name: str, value: Any) -> Any:
+    def refuse(wanted: str) -> RequestError:
+        return RequestError(f"{name} must be {wanted}, not {value!r:.60}.", name)
+
+    if bounds := _NUMBERS.get(name) or _WHOLE_NUMBERS.get(name):
+        (low, high), whole = bounds, name in _WHOLE_NUMBERS
+        is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+        if not (is_number and low <= value and (high is None or value <= high)):
+            span = f"of at least {low}" if high is None else f"from {low} to {high}"
+            raise refuse(f"a {'whole ' if whole else ''}number {span}")
+        return int(value) if whole else float(value)
+    if name in ("ignore_eos", "logprobs"):
+        if not isinstance(value, bool):
+            raise refuse("true or false")
+        return value
+    if name == "stop":
+        stops = [value] if isinstance(value, str) else value
+        if not _all_of(stops, str) or not all(0 < len(stop) <= limits.STOP_LENGTH for stop in stops):
+            raise refuse(f"up to {limits.STOP_STRINGS} strings of 1 to {limits.STOP_LENGTH} characters")
+        return tuple(stops)
+    if name == "stop_token_ids":
+        if not _all_of(value, int):
+            raise refuse(f"a list of up to {limits.STOP_STRINGS} token ids")
+        return tuple(value)
+    known = ", ".join(field.name for field in fields(Sampling))
+    raise RequestError(f"{name!r} is not a supported setting. These are: {known}, min_pixels, max_pixels.", name)
+
+
+def _all_of(values: Any, kind: type) -> bool:
+    is_short_list = isinstance(values, list | tuple) and len(values) <= limits.STOP_STRINGS
+    return is_short_list and all(type(value) is kind for value in values)
