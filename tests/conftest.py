@@ -1,6 +1,60 @@
+import functools
 import os
+import shutil
+from pathlib import Path
 
+import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined, so before any is imported
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family)` is the folder of a tiny random checkpoint."""
+    from support.tiny import BUILDERS
+
+    @functools.cache
+    def folder_of(family):
+        folder = tmp_path_factory.mktemp(family)
+        BUILDERS[family](folder)
+        return folder
+
+    return folder_of
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    """The same, for a test to damage."""
+    return lambda family: shutil.copytree(tiny(family), tmp_path / family)
+
+
+@pytest.fixture(scope="session")
+def start():
+    """Starts an engine that leaves room on the device for others."""
+    from vergence import Engine
+
+    return functools.partial(Engine, dtype="float32", gpu_memory="4GiB")
+
+
+@pytest.fixture(scope="session")
+def qwen(start, tiny):
+    with start(tiny("qwen2_vl")) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def skeleton(tmp_path_factory):
+    """`skeleton(name)` is a published checkpoint without its weights."""
+
+    @functools.cache
+    def folder_of(name):
+        if "VERGENCE_TEST_MODELS" not in os.environ:
+            pytest.skip("VERGENCE_TEST_MODELS does not name the folder of published small files")
+        models, folder = Path(os.environ["VERGENCE_TEST_MODELS"]), tmp_path_factory.mktemp(name)
+        for file in [*(models / name / "skeleton").iterdir(), *(models / "qwen2-vocab").iterdir()]:
+            shutil.copyfile(file, folder / file.name)
+        return folder
+
+    return folder_of

@@ -1,0 +1,1 @@
+"""Tensor parallelism: the rank processes, the wire to them, and their supervision."""

@@ -1,0 +1,220 @@
+"""The engine's thread: takes requests in, keeps the workers fed, hands tokens out, and recovers from failures."""
+
+import functools
+import logging
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+
+from .. import limits
+from ..errors import EngineError, OutOfService, Overloaded, one_line
+from ..replies import Piece, Reply
+from ..worker.hardware import is_out_of_memory
+from .crew import Crew
+from .protocol import Outcome, Reset
+from .request import Request
+from .scheduler import Capacity, Planned, Scheduler
+
+log = logging.getLogger("vergence")
+
+_IDLE_POLL_SECONDS = 0.1
+_LONGEST_RETRY_SECONDS = 60
+_NO_MEMORY = "Memory ran out, though the plan had room. Free the device of other programs, or lower max_pixels."
+
+
+class Loop:
+    """`submit`, `cancel`, `resize` and `stop` are for other threads. All else runs on the thread that calls `run`."""
+
+    def __init__(self, crew: Crew, capacity: Capacity, max_queue: int, not_finite_advice: str) -> None:
+        self.crew, self.scheduler = crew, Scheduler(capacity)
+        self.trouble: str | None = None  # why requests cannot be served just now
+        self.totals: Counter[str] = Counter(failed=0, restarts=0)
+        self.observers: list[Callable[[Reply], None]] = []
+        self._most_open, self._advice = capacity.seats + max_queue, not_finite_advice
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._in_flight: deque[Planned] = deque()
+        self._at_hand: Planned | None = None  # the step being launched or collected
+        self._open: set[Request] = set()
+        self._lock = threading.Lock()  # over `_open` and `_refusing`
+        self._refusing = self._stopping = False
+        self._most_blocks = capacity.most_blocks
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._open)
+
+    def check_room(self, count: int = 1) -> None:
+        if self._refusing:
+            raise OutOfService(self.trouble)
+        if len(self._open) + count > self._most_open:
+            raise Overloaded(f"The queue is full: {len(self._open)} requests are open. Try again shortly.")
+
+    def submit(self, request: Request) -> None:
+        with self._lock:
+            self.check_room()
+            held = {id(other.prompt): other.pixel_bytes for other in (*self._open, request)}
+            if len(held) > 1 and sum(held.values()) > limits.QUEUED_PIXEL_BYTES:
+                raise Overloaded("The queue is full of large images. Try again shortly.")
+            self._open.add(request)
+            self._inbox.put(lambda: self.scheduler.waiting.append(request))
+
+    def cancel(self, request: Request) -> None:
+        # No lock here: the garbage collector calls this, on any thread and at any moment.
+        self._inbox.put(functools.partial(self._cancel, request))
+
+    def resize(self, blocks: int) -> None:
+        """Gives the KV pool another size, and waits for it. Running requests recompute their tokens."""
+        done: Future[None] = Future()
+
+        def change() -> None:
+            self._most_blocks = blocks
+            try:
+                self._reset()
+            finally:
+                done.set_result(None)
+
+        with self._lock:
+            self.check_room(0)
+            self._inbox.put(change)
+        done.result()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.crew.interrupt()
+        self._inbox.put(lambda: None)
+
+    def run(self) -> None:
+        try:
+            while not self._stopping:
+                if (culprits := self._guarded_turn()) and not self._stopping:
+                    self._recover(*culprits)
+        finally:
+            self._refuse("The engine is closed.")
+
+    def _guarded_turn(self) -> tuple[list[Request], str] | None:
+        """After a failure: the requests that it ends, and why. By then its traceback has let go of its tensors."""
+        try:
+            self._turn()
+            return None
+        except Exception as error:
+            if is_out_of_memory(error) and (planned := self._at_hand):
+                prompts = [r for r, run in zip(planned.requests, planned.step.runs, strict=True) if len(run.tokens) > 1]
+                return prompts or planned.requests, _NO_MEMORY
+            if not isinstance(error, EngineError):
+                log.exception("A step failed")
+            message = str(error) if isinstance(error, EngineError) else f"The engine failed: {one_line(error)}"
+            return [*self.scheduler.running, *self.scheduler.waiting], message
+
+    def _turn(self) -> None:
+        self._at_hand = None
+        self._read_inbox(wait=0)
+        planned = self._at_hand = self.scheduler.plan(steps_in_flight=bool(self._in_flight))
+        if planned:
+            self._in_flight.append(planned)
+            self.crew.launch(planned.step)
+        if not self._in_flight:
+            self.crew.check()
+            self._read_inbox(wait=_IDLE_POLL_SECONDS)
+        # With one step queued behind another, the device does not wait while we read results and plan.
+        elif not planned or len(self._in_flight) > 1:
+            self._collect()
+        if self._in_flight and self.crew.ready():
+            self._collect()
+
+    def _read_inbox(self, wait: float) -> None:
+        with suppress(Empty):
+            if wait:
+                self._inbox.get(timeout=wait)()
+        while not self._inbox.empty():
+            self._inbox.get()()
+
+    def _collect(self) -> None:
+        planned = self._at_hand = self._in_flight.popleft()
+        outcome = self.crew.collect()
+        self._fail_unencoded(outcome)
+        draws = iter(outcome.drawn)
+        for run, request in zip(planned.step.runs, planned.requests, strict=True):
+            drawn = next(draws) if run.draw else None
+            if request.finished:
+                continue
+            if drawn and drawn.token < 0:
+                where = f"token {request.generated + 1} of the reply"
+                self._end(request, EngineError(f"The logits for {where} are NaN or infinite. {self._advice}"))
+                continue
+            self.scheduler.computed(request, run.start + len(run.tokens))
+            if drawn:
+                request.in_flight -= 1
+                piece = request.accept(drawn)
+                if piece.reply:
+                    self._end(request, piece)
+                else:
+                    request.mailbox.put(piece)
+
+    def _fail_unencoded(self, outcome: Outcome) -> None:
+        for key in outcome.unencoded:
+            self.scheduler.views.drop(key)
+            for request in list(self.scheduler.running):
+                if not request.generated and any(span.view.key == key for span in request.prompt.spans):
+                    self._end(request, EngineError(_NO_MEMORY))
+
+    def _cancel(self, request: Request) -> None:
+        if not request.finished:
+            self._end(request, Piece("", reply=request.reply("cancelled")))
+
+    def _end(self, request: Request, last: Piece | EngineError) -> None:
+        """Everything is released before the caller hears of it."""
+        if request.finished:
+            return
+        request.finished = True
+        self.scheduler.remove(request)
+        with self._lock:
+            self._open.discard(request)
+        if isinstance(last, EngineError):
+            self.totals["failed"] += 1
+        elif last.reply:
+            for observe in self.observers:
+                observe(last.reply)
+        request.mailbox.put(last)
+
+    def _reset(self) -> None:
+        self._in_flight.clear()
+        self.scheduler.reset(self._most_blocks)
+        self.crew.reset(Reset(self.scheduler.pool.size))
+
+    def _recover(self, culprits: list[Request], message: str) -> None:
+        """Requests that arrive during the first attempt wait for it. If it fails, they are refused until one works."""
+        self.trouble = message
+        log.error("%s", message)
+        for request in culprits:
+            self._end(request, EngineError(message))
+        pause = 1.0
+        while not self._stopping:
+            try:
+                self._reset()
+            except Exception as error:
+                if self._stopping:
+                    return
+                self._refuse(f"The engine could not restart: {one_line(error)}")
+                log.error("%s Trying again in %.0f s.", self.trouble, pause)
+                resume = time.monotonic() + pause
+                while not self._stopping and time.monotonic() < resume:
+                    time.sleep(_IDLE_POLL_SECONDS)
+                pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+            else:
+                self.totals["restarts"] += 1
+                self.trouble, self._refusing = None, False
+                log.info("Serving again.")
+                return
+
+    def _refuse(self, message: str) -> None:
+        with self._lock:
+            self.trouble, self._refusing = message, True
+        while not self._inbox.empty():
+            with suppress(Exception):  # a resize that cannot be done any more
+                self._read_inbox(wait=0)
+        for request in [*self.scheduler.running, *self.scheduler.waiting]:
+            self._end(request, OutOfService(message))

@@ -1,0 +1,120 @@
+"""The typed messages between the scheduler and the workers. They are plain data, so they can cross a socket."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+LAST_SAMPLED = -1  # in `Run.tokens`: the token that this seat drew in the step before, which only the device knows yet
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    total_bytes: int
+    free_bytes: int
+    native_dtypes: list[str]
+    sharers: int  # ranks that draw on this memory
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that a worker needs to load. The app has settled every "auto" but attention's."""
+
+    model: str
+    folder: str  # where the app found it; another machine may have to fetch its own copy
+    random_weights: bool
+    dtype: str
+    vision_dtype: str
+    attention: str
+    deterministic: bool
+    max_length: int
+    seats: int
+    block_size: int
+    blocks: int
+    encoder_rows: int
+    encode_tokens: int  # image tokens that one rank encodes in one pass, unless a single view has more
+    memory_cap: int | None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    attention: dict[str, str]  # job: back end
+    graphs: bool
+    decoder_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A picture or a tile that the encoder takes whole."""
+
+    key: str  # a hash of the pixels
+    pixels: np.ndarray  # uint8 [height, width, 3]
+    tokens: int
+
+
+@dataclass(slots=True)
+class Splice:
+    """Rows `first` onwards of an encoded view replace `count` embeddings from a run's token `at`."""
+
+    key: str
+    first: int
+    count: int
+    at: int
+
+
+@dataclass(slots=True)
+class Draw:
+    """How to pick the token after a run."""
+
+    temperature: float  # 0 is greedy
+    noise_key: int  # 64 bits
+    top_k: int = 0
+    top_p: float = 1.0
+    penalties: list[float] | None = None  # repetition, presence, frequency
+    history: list[list[int]] | None = None  # the prompt's and the reply's tokens, for a seat that lacks their counts
+    top_logprobs: int | None = None
+    forced: int | None = None
+    keep_logits: bool = False
+
+
+@dataclass(slots=True)
+class Run:
+    """One request's share of a step."""
+
+    seat: int
+    start: int  # tokens already in the cache
+    tokens: list[int]
+    positions: np.ndarray | int  # [axes, tokens]; or, past the prompt, the first token's position on every axis
+    blocks: np.ndarray  # int32
+    splices: list[Splice]
+    draw: Draw | None  # None while the prompt is unfinished
+
+
+@dataclass
+class Step:
+    runs: list[Run] = field(default_factory=list)  # those of one token first
+    forget: list[str] = field(default_factory=list)
+    encode: list[View] = field(default_factory=list)
+    blocks: int = 0  # the pool grows to this first
+
+
+@dataclass(frozen=True)
+class Reset:
+    """Drop all cached state, and resize the pool."""
+
+    blocks: int
+
+
+@dataclass(slots=True)
+class Drawn:
+    token: int  # negative if the logits were not finite
+    logprob: float | None = None
+    top_ids: list[int] | None = None
+    top_logprobs: list[float] | None = None
+    logits: np.ndarray | None = None
+
+
+@dataclass
+class Outcome:
+    drawn: list[Drawn] = field(default_factory=list)  # one for each run with a draw
+    unencoded: list[str] = field(default_factory=list)  # views for which memory ran out; their rows are NaN

@@ -1,0 +1,74 @@
+"""Encodes views, shared out between the ranks, and keeps their rows."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..models.collectives import Collectives
+from ..models.vision import Tower
+from ..runtime.protocol import Setup, View
+from .hardware import is_out_of_memory, upload
+
+
+class Encoder:
+    """Rows live in one pool, so that views of ever new sizes cannot fragment the device's memory."""
+
+    def __init__(self, tower: Tower, setup: Setup, peers: Collectives) -> None:
+        self.tower, self._peers = tower, peers
+        # Alone, a view meets the same kernels at the same shapes whatever else is asked, and so gets the same bits.
+        self._tokens_a_pass = 0 if setup.deterministic else setup.encode_tokens
+        self._pool = tower.patches.weight.new_empty(setup.encoder_rows, tower.spec.connector[-1])
+        self.clear()
+
+    def clear(self) -> None:
+        self._rows_of: dict[str, Tensor] = {}
+        self._free = torch.arange(len(self._pool), device=self._pool.device)  # the entries from `_taken` on
+        self._taken = 0
+
+    def rows(self, key: str, first: int, count: int) -> Tensor:
+        return self._pool[self._rows_of[key][first : first + count]]
+
+    def forget(self, key: str) -> None:
+        rows = self._rows_of.pop(key)
+        self._taken -= len(rows)
+        self._free[self._taken : self._taken + len(rows)] = rows
+
+    def encode(self, views: list[View]) -> list[str]:
+        """Returns the keys for which memory ran out. Their rows are NaN, which keeps the ranks in step."""
+        shares: list[list[View]] = [[] for _ in range(self._peers.ranks)]
+        for view in sorted(views, key=lambda view: -view.tokens):
+            min(shares, key=lambda share: sum(other.tokens for other in share)).append(view)
+            self._rows_of[view.key] = self._free[self._taken : self._taken + view.tokens].clone()
+            self._taken += view.tokens
+        failed = [key for group in self._passes(shares[self._peers.rank]) for key in self._try(group)]
+        for owner, share in enumerate(shares):
+            if share and self._peers.ranks > 1:
+                where = self._where(share)
+                self._pool[where] = self._peers.broadcast(self._pool[where], owner)
+        return failed
+
+    def _passes(self, views: list[View]) -> Iterator[list[View]]:
+        group: list[View] = []
+        for view in views:
+            if group and sum(other.tokens for other in group) + view.tokens > self._tokens_a_pass:
+                yield group
+                group = []
+            group.append(view)
+        if group:
+            yield group
+
+    def _try(self, views: list[View]) -> list[str]:
+        try:
+            self._pool[self._where(views)] = self.tower.encode([upload(v.pixels, self._pool.device) for v in views])
+            return []
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        if len(views) > 1:
+            return [key for view in views for key in self._try([view])]
+        self._pool.index_fill_(0, self._where(views), torch.nan)
+        return [views[0].key]
+
+    def _where(self, views: list[View]) -> Tensor:
+        return torch.cat([self._rows_of[view.key] for view in views])

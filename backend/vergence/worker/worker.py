@@ -1,0 +1,184 @@
+"""Loads one rank's share of a model, and runs steps on it. All of it is called from one thread."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vergence_kernels.ops import Ops, Unavailable, select_ops
+
+from ..checkpoint import Checkpoint
+from ..errors import SetupError
+from ..families import family_of
+from ..models import weights
+from ..models.collectives import Collectives
+from ..models.decoder import Batch, Decoder
+from ..models.decoder_spec import shard
+from ..models.vision import Tower
+from ..runtime.protocol import Draw, Loaded, Outcome, Reset, Run, Setup, Step
+from .batching import Layout
+from .encoder import Encoder
+from .graphs import DecodeGraphs
+from .hardware import upload, use_one_thread
+from .sampler import Sampler, Seated
+
+Progress = Callable[[str, float], None]  # what is being done, and the share of it that is done
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A step that the device may still be working on."""
+
+    done: torch.cuda.Event | None
+    read: Callable[[], Outcome]
+
+    def ready(self) -> bool:
+        return self.done is None or self.done.query()
+
+    def outcome(self) -> Outcome:
+        if self.done:
+            self.done.synchronize()
+        return self.read()
+
+
+def ops_for(setup: Setup, dtype: str, device: torch.device) -> Ops:
+    try:
+        return select_ops(device, getattr(torch, dtype), setup.attention, setup.deterministic)
+    except Unavailable as error:
+        raise SetupError(f"--attention {setup.attention} cannot run here: {error}.") from error
+
+
+class Worker:
+    @torch.inference_mode()
+    def __init__(self, setup: Setup, device: torch.device, peers: Collectives, progress: Progress) -> None:
+        self.setup, self.device = setup, device
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            if setup.memory_cap:
+                share = setup.memory_cap / torch.cuda.get_device_properties(device).total_memory
+                torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
+        elif setup.deterministic:
+            use_one_thread()  # BLAS picks its order of summation from the thread count
+        self.cache: list[Tensor] = []
+        self.graphs: DecodeGraphs | None = None
+        self._load(peers, progress)
+        self.sampler = Sampler(self.decoder.ops, setup.seats, self.decoder.spec.vocabulary, device)
+        self._resize_cache(setup.blocks)
+        if device.type == "cuda":
+            self._warm_up(progress)
+        self.reset(Reset(setup.blocks))
+
+    @torch.inference_mode()
+    def launch(self, step: Step) -> Launched:
+        if step.blocks > self.blocks:
+            self._resize_cache(step.blocks)
+        unencoded = []
+        if self.encoder:
+            for key in step.forget:
+                self.encoder.forget(key)
+            unencoded = self.encoder.encode(step.encode) if step.encode else []
+        hidden = self._hidden_states(step.runs)
+        rows = [Seated(run.seat, run.draw) for run in step.runs if run.draw]
+        drawn = self.sampler.sample(self.decoder.logits(hidden), rows) if rows else list
+        done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+        return Launched(done, lambda: Outcome(drawn(), unencoded))
+
+    @torch.inference_mode()
+    def reset(self, order: Reset) -> None:
+        if self.encoder:
+            self.encoder.clear()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        if order.blocks != self.blocks:
+            self.cache, self.graphs = [], None
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()
+            self._resize_cache(order.blocks)
+        if self.device.type == "cuda" and self.decoder.ops.graphable and not self.graphs:
+            self.graphs = DecodeGraphs(self._decode, self.setup, self.decoder.spec.axes, self.device)
+
+    def report(self) -> Loaded:
+        ops = self.decoder.ops
+        vision = {"vision": self.encoder.tower.ops.packed_name} if self.encoder else {}
+        attention = vision | {"prefill": ops.prefill_name, "decode": ops.decode_name}
+        return Loaded(attention, self.graphs is not None, self._decoder_bytes)
+
+    def _load(self, peers: Collectives, progress: Progress) -> None:
+        setup, device = self.setup, self.device
+        checkpoint = Checkpoint(setup.folder if Path(setup.folder).is_dir() else setup.model)
+        family = family_of(checkpoint)
+        family = family if setup.random_weights else family.fitted_to(checkpoint)
+        ops = ops_for(setup, setup.dtype, device)
+        vision_ops = ops_for(setup, setup.vision_dtype, device)
+        part = shard(family.decoder, peers.rank, peers.ranks, setup.deterministic)
+        read = weights.random_reader(device) if setup.random_weights else weights.file_reader(family.stored(checkpoint))
+        decoder_table, vision_table = family.tables(part)
+        total, so_far = weights.parameters(decoder_table) + weights.parameters(vision_table), 0
+
+        def count(numbers: int) -> None:
+            nonlocal so_far
+            so_far += numbers
+            progress("Loading weights", so_far / total)
+
+        tensors = weights.load(decoder_table, read, getattr(torch, setup.dtype), device, count)
+        self._decoder_bytes = sum(tensor.nbytes for tensor in tensors.values())
+        self.decoder = Decoder(family.decoder, part, tensors, ops, peers, setup.max_length)
+        self.encoder: Encoder | None = None
+        if family.sight:
+            tensors = weights.load(vision_table, read, getattr(torch, setup.vision_dtype), device, count)
+            self.encoder = Encoder(Tower(family.sight.spec, tensors, vision_ops), setup, peers)
+            self._smallest_view = family.sight.smallest_view
+
+    def _resize_cache(self, blocks: int) -> None:
+        """One tensor a layer, so that growing needs room for only one more layer at a time."""
+        decoder = self.decoder
+        shape = (2, blocks * self.setup.block_size, len(decoder.part.kv_heads), decoder.spec.head_size)
+        self.blocks = 0  # until every layer has its room
+        for index in range(decoder.spec.layers):
+            layer = decoder.embedding.new_empty(shape)
+            if index < len(self.cache):
+                layer[:, : self.cache[index].shape[1]] = self.cache[index]
+            self.cache[index : index + 1] = [layer]
+        self.blocks = blocks
+
+    def _hidden_states(self, runs: list[Run]) -> Tensor:
+        """Those of the last token of each run that has a draw."""
+        if self.graphs and all(len(run.tokens) == 1 and run.draw and not run.splices for run in runs):
+            return self.graphs.replay(runs)
+        layout = Layout(sum(len(run.tokens) for run in runs), len(runs), self.decoder.spec.axes, self.setup.block_size)
+        packed, extents = layout.pack(runs)
+        batch = layout.unpack(upload(packed, self.device), extents, max(extent.length for extent in extents))
+        residual = self._embed(batch)
+        for run, extent in zip(runs, extents, strict=True):
+            for splice in run.splices:
+                assert self.encoder
+                at = extent.first_row + splice.at
+                residual[at : at + splice.count] = self.encoder.rows(splice.key, splice.first, splice.count)
+        hidden = self.decoder.forward(residual, batch, self.cache)
+        last_rows = [e.first_row + e.queries - 1 for run, e in zip(runs, extents, strict=True) if run.draw]
+        return hidden if len(last_rows) == len(hidden) else hidden[upload(np.array(last_rows, int), self.device)]
+
+    def _embed(self, batch: Batch) -> Tensor:
+        last_drawn = self.sampler.last_tokens[(-1 - batch.tokens).clamp(min=0)]
+        return self.decoder.embed(torch.where(batch.tokens < 0, last_drawn, batch.tokens))
+
+    def _decode(self, batch: Batch) -> Tensor:
+        return self.decoder.forward(self._embed(batch), batch, self.cache)
+
+    def _warm_up(self, progress: Progress) -> None:
+        """Runs every kernel variant once, so that no request waits for the compiler."""
+        setup, row_classes = self.setup, (1, *self.decoder.ops.row_classes)
+        table = np.zeros(-(-max(row_classes) // setup.block_size), np.int32)
+        for index, rows in enumerate(row_classes):
+            progress("Compiling kernels", index / len(row_classes))
+            length, draw = min(rows, setup.max_length), Draw(1.0, 0, 2, 0.5, [1.0, 0, 0], [[0], []], 1)
+            self.launch(Step([Run(0, 0, [0] * length, 0, table, [], draw)])).outcome()
+            if rows < 2 * setup.seats:
+                self.decoder.logits(self.decoder.embedding.new_zeros(rows, self.decoder.spec.width))
+        if self.encoder:
+            width, height = self._smallest_view
+            self.encoder.tower.encode([torch.zeros(height, width, 3, dtype=torch.uint8, device=self.device)])
+        progress("Compiling kernels", 1.0)

@@ -1,0 +1,72 @@
+"""Pictures, messages, and ways to run them on an engine."""
+
+import base64
+import io
+import time
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from vergence.media.sources import Access
+from vergence.runtime.request import Probe
+
+ROOT = Path(__file__).parents[2]
+CAT, COFFEE, ROCKET = (ROOT / "assets" / "examples" / name for name in ("cat.png", "coffee.png", "rocket.jpg"))
+SMOLVLM, GPT2 = "HuggingFaceTB/SmolVLM-256M-Instruct", "openai-community/gpt2"
+
+
+def noise(width, height, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def saved(picture, format="PNG", **options):
+    buffer = io.BytesIO()
+    picture.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def data_url(data, mime="image/png"):
+    return f"data:{mime};base64,{base64.b64encode(data if isinstance(data, bytes) else saved(data)).decode()}"
+
+
+def turn(role, *parts):
+    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
+    return {"role": role, "content": content}
+
+
+def ask(*parts):
+    return [turn("user", *parts)]
+
+
+class Started:
+    """A request whose logits are kept. Greedy and of full length, unless told otherwise."""
+
+    def __init__(self, engine, messages, forced=(), max_pixels=None, **settings):
+        core, self.probe = engine._core, Probe(list(forced))
+        sampling = core.sampling({"temperature": 0, "ignore_eos": True, "max_tokens": 8, **settings})
+        self.stream = core.submit(core.prompter.chat(messages, Access(), None, max_pixels), sampling, self.probe)
+
+    def result(self):
+        reply = next(piece.reply for piece in self.stream if piece.reply)
+        return reply, np.stack(self.probe.logits)
+
+
+def run(engine, messages, **settings):
+    return Started(engine, messages, **settings).result()
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.02)
+    return result
+
+
+def assert_no_block_lost(core):
+    eventually(lambda: not core.loop.open_requests)
+    pool = core.loop.scheduler.pool
+    counts = pool.counts()
+    assert counts["used"] == 0
+    assert counts["free"] + counts["cached"] == pool.size

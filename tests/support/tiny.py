@@ -1,0 +1,107 @@
+"""Tiny random checkpoints, saved by transformers, with a byte-level tokenizer and templates of our own."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
+QWEN_TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
+    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if p.type == 'image' else p.text }}"
+    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SMOL_TOKENS = [
+    *("<|endoftext|>", "<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>"),
+    *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
+]
+SMOL_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}"
+    "{% endfor %}<end_of_utterance>\n{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def tokenizer(specials, **extras):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(specials)
+    end = specials[0]
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end, pad_token=end, **extras)
+
+
+def save(model_class, config, folder):
+    """Weights large enough that every part moves the logits, and no norm or bias left at its neutral value."""
+    torch.manual_seed(0)
+    model = model_class(config)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1:
+            weight.data.normal_(0.0 if name.endswith("bias") else 1.0, 0.1)
+        else:
+            is_table = "embed_tokens" in name or "wte" in name
+            weight.data.normal_(0, 0.15 if is_table else 1.5 * weight[0].numel() ** -0.5)
+    model.save_pretrained(folder)
+
+
+def qwen2_vl(folder):
+    """6 heads on 2, so that 4 ranks split a group."""
+    words = tokenizer([*QWEN_TOKENS, "<|video_pad|>"])
+    ids = dict(zip(QWEN_TOKENS, words.convert_tokens_to_ids(QWEN_TOKENS), strict=True))
+    config = transformers.Qwen2VLConfig(
+        text_config={
+            **{"vocab_size": 320, "hidden_size": 96, "intermediate_size": 600, "num_hidden_layers": 2},
+            **{"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 4096},
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]},
+            **{"bos_token_id": ids["<|endoftext|>"], "eos_token_id": ids["<|endoftext|>"]},
+        },
+        vision_config={"depth": 2, "embed_dim": 48, "num_heads": 2, "hidden_size": 96},
+        image_token_id=ids["<|image_pad|>"],
+        video_token_id=words.convert_tokens_to_ids("<|video_pad|>"),
+        vision_start_token_id=ids["<|vision_start|>"],
+        vision_end_token_id=ids["<|vision_end|>"],
+    )
+    save(transformers.Qwen2VLForConditionalGeneration, config, folder)
+    images = transformers.Qwen2VLImageProcessor(size={"shortest_edge": 3136, "longest_edge": 200_704})
+    videos = transformers.Qwen2VLVideoProcessor()
+    transformers.Qwen2VLProcessor(images, words, videos, chat_template=QWEN_TEMPLATE).save_pretrained(folder)
+
+
+def smolvlm(folder):
+    """15 heads on 5, as the default model has."""
+    words = tokenizer(SMOL_TOKENS)
+    end = words.eos_token_id
+    config = transformers.Idefics3Config(
+        text_config={
+            **{"model_type": "llama", "vocab_size": 320, "hidden_size": 120, "intermediate_size": 200},
+            **{"num_hidden_layers": 2, "num_attention_heads": 15, "num_key_value_heads": 5},
+            **{"max_position_embeddings": 2048, "bos_token_id": end, "eos_token_id": end},
+        },
+        vision_config={
+            **{"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2},
+            **{"image_size": 64, "patch_size": 8},
+        },
+        image_token_id=words.convert_tokens_to_ids("<image>"),
+        pad_token_id=end,
+    )
+    save(transformers.Idefics3ForConditionalGeneration, config, folder)
+    images = transformers.Idefics3ImageProcessor(size={"longest_edge": 192}, max_image_size={"longest_edge": 64})
+    transformers.Idefics3Processor(images, words, image_seq_len=16, chat_template=SMOL_TEMPLATE).save_pretrained(folder)
+
+
+def gpt2(folder):
+    words = tokenizer(["<|endoftext|>"])
+    ends = {"bos_token_id": words.eos_token_id, "eos_token_id": words.eos_token_id}
+    config = transformers.GPT2Config(vocab_size=257, n_embd=80, n_head=5, n_layer=2, n_positions=512, **ends)
+    save(transformers.GPT2LMHeadModel, config, folder)
+    words.save_pretrained(folder)
+
+
+BUILDERS = {"qwen2_vl": qwen2_vl, "smolvlm": smolvlm, "gpt2": gpt2}
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
