@@ -8,6 +8,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined, so before any is imported
+os.environ.setdefault("VERGENCE_SHARE_GPU", "1")
 
 
 @pytest.fixture(scope="session")

@@ -6,15 +6,15 @@ from PIL import Image
 
 
 class Reference:
-    def __init__(self, model, dtype=torch.float32, device="cpu"):
-        self.sees = transformers.AutoConfig.from_pretrained(model).model_type != "gpt2"
+    def __init__(self, name, dtype=torch.float32, model=None):
+        self.sees = transformers.AutoConfig.from_pretrained(name).model_type != "gpt2"
         if self.sees:
-            self.processor = transformers.AutoProcessor.from_pretrained(model)
-            self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(model, backend="pil")
+            self.processor = transformers.AutoProcessor.from_pretrained(name)
+            self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
         else:
-            self.processor = transformers.AutoTokenizer.from_pretrained(model)
+            self.processor = transformers.AutoTokenizer.from_pretrained(name)
         loader = transformers.AutoModelForImageTextToText if self.sees else transformers.AutoModelForCausalLM
-        self.model = loader.from_pretrained(model, dtype=dtype).to(device).eval()
+        self.model = (model or loader.from_pretrained(name, dtype=dtype)).eval()
 
     def inputs(self, messages, **image_settings):
         if not self.sees:
@@ -37,3 +37,9 @@ class Reference:
         )
         prompt = inputs["input_ids"][0].tolist()
         return prompt, output.sequences[0, len(prompt) :].tolist(), torch.cat(output.logits).float().cpu().numpy()
+
+    def forced_logits(self, messages, forced):
+        """The logits before each of `forced`, through the same cached decoding as a free reply."""
+        start = self.inputs(messages)["input_ids"].shape[1]
+        only = {"prefix_allowed_tokens_fn": lambda _, ids: [forced[len(ids) - start]]}
+        return self.generate(messages, len(forced), only)[2]

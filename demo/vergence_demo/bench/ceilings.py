@@ -1,0 +1,61 @@
+"""What the hardware allows: its measured bandwidth and arithmetic, set against what a request must read and compute."""
+
+import time
+from collections.abc import Callable
+
+import torch
+
+from vergence.core import Core
+from vergence.prompt import Prompt
+
+from .workload import Workload
+
+
+def measure_ceilings(device_type: str, dtype_name: str) -> dict[str, float]:
+    on_gpu, dtype = device_type == "cuda", getattr(torch, dtype_name)
+
+    def best_seconds(work: Callable[[], object]) -> float:
+        times = []
+        for _ in range(5):
+            began = time.perf_counter()
+            for _ in range(10 if on_gpu else 1):
+                work()
+            if on_gpu:
+                torch.cuda.synchronize()
+            times.append((time.perf_counter() - began) / (10 if on_gpu else 1))
+        return min(times)
+
+    source, target = torch.ones(2, 2**27, device=device_type)
+    side = 8192 if on_gpu else 1536
+    matrix = torch.randn(side, side, device=device_type).to(dtype)
+    return {
+        "bytes_a_second": 2 * source.nbytes / best_seconds(lambda: target.copy_(source)),
+        "flop_a_second": 2 * side**3 / best_seconds(lambda: matrix @ matrix.T),
+    }
+
+
+def limits(core: Core, workload: Workload, prompts: dict[str, Prompt], ceilings: dict[str, float]) -> dict[str, float]:
+    """A decode step must read every weight and its context; a prompt must do its products. For one device."""
+    spec, size = core.family.decoder, getattr(torch, core.decisions.setup.dtype).itemsize
+    attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
+    body = spec.layers * spec.width * (attention + (3 if spec.gated else 2) * spec.mlp_width)
+
+    def prompt_seconds(prompt: Prompt) -> float:
+        tokens = len(prompt.token_ids)
+        flop = 2 * tokens * body + 2 * spec.layers * tokens**2 * spec.heads * spec.head_size
+        for span in prompt.spans:
+            assert core.family.sight
+            tower = core.family.sight.spec
+            patches = span.view.tokens * tower.merge**2
+            flop += tower.layers * patches * tower.width * (8 * tower.width + 4 * tower.mlp_width + 4 * patches)
+        return flop / ceilings["flop_a_second"]
+
+    def step_seconds(requests: int) -> float:
+        context = 2 * spec.layers * spec.kv_heads * spec.head_size * len(prompts["first_token"].token_ids)
+        return size * (body + spec.vocabulary * spec.width + requests * context) / ceilings["bytes_a_second"]
+
+    batch = workload.batch * prompt_seconds(prompts["first_token"])
+    return {row: 1000 * prompt_seconds(prompt) for row, prompt in prompts.items()} | {
+        "decode": 1 / step_seconds(1),
+        "batch": batch + (workload.reply_tokens - 1) * step_seconds(workload.batch),
+    }

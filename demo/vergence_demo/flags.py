@@ -1,0 +1,55 @@
+"""The engine's flags, declared once for every command that starts an engine."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from vergence.options import Options
+
+_FLAGS: dict[str, tuple[type, str]] = {
+    "model": (str, "Hub id or folder. Default: Qwen2-VL-2B-Instruct with a CUDA GPU, else SmolVLM2-500M."),
+    "device": (str, "auto, cpu or cuda."),
+    "tp": (int, "Ranks: processes that each hold a share of the model, one to a GPU."),
+    "dtype": (str, "auto, float32, bfloat16 or float16."),
+    "vision_dtype": (str, "The vision tower's dtype. Default: that of --dtype."),
+    "attention": (str, "auto, triton, flash-attn or sdpa."),
+    "min_pixels": (int, "The least area that the encoder is fed for an image. Default: the checkpoint's."),
+    "max_pixels": (int, "The most, summed over an image's views. Default: the checkpoint's."),
+    "deterministic": (bool, "Equal bits whatever the batch, the caches and --tp."),
+    "gpu_memory": (str, "A fraction (0.9) or a size (8GiB) of each GPU, or of RAM. Default: 90% of what is free."),
+    "max_model_len": (int, "Tokens of prompt and reply together. Default: the model's, if it fits."),
+    "max_batch_size": (int, "Requests that run at once."),
+    "max_new_tokens": (int, "The longest reply. Default: what the context has left."),
+    "max_step_tokens": (int, "Tokens in one step; longer prompts go in chunks. Default: 4096 on a GPU, 512 on a CPU."),
+    "max_queue": (int, "Requests that may wait for their turn."),
+    "num_blocks": (int, "Blocks in the KV cache. Default: what fits."),
+    "block_size": (int, "Tokens in a block."),
+    "rank_timeout": (float, "Seconds without progress before a rank counts as stalled; four times that at start."),
+    "audio_dither": (float, "Noise in the audio filter bank, for a model that takes audio."),
+    "random_weights": (bool, "Run a folder that has only its small files; for benchmarks."),
+    "trust_remote_code": (bool, "Accepted for other engines' sake. Our engine never runs a checkpoint's code."),
+}
+_ALIASES = {"tp": ("--tensor-parallel-size",)}
+
+
+def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the flags in place of the command's first parameter, which then gets them as `Options`."""
+
+    @functools.wraps(command)
+    def parse(**values: Any) -> None:
+        command(Options.parse(**{name: values.pop(name) for name in _FLAGS}), **values)
+
+    own = list(inspect.signature(command).parameters.values())[1:]
+    parse.__signature__ = inspect.Signature([*own, *map(_parameter, _FLAGS)])  # type: ignore[attr-defined]
+    parse.__annotations__ = {}
+    return parse
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    (kind, text), default = _FLAGS[name], getattr(Options, name)
+    option = typer.Option("--" + name.replace("_", "-"), *_ALIASES.get(name, ()), help=text, rich_help_panel="Engine")
+    annotation: Any = Annotated[kind | None if default is None else kind, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
