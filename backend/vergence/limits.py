@@ -19,4 +19,4 @@ REDIRECTS = 5
 
 
 def in_units(size: float) -> str:
-    return f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB" if size >= MIB else f"{size:.0f} B"
+    return f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / MIB:.{0 if size >= 10 * MIB else 1}f} MiB"

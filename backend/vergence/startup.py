@@ -60,7 +60,9 @@ def decide(
     wanted = _pixel_range(options, family, notes)
     parts = [shard(family.decoder, rank, options.tp, options.deterministic) for rank in range(options.tp)]
     budget = min(_budget(options, device, notes) for device in devices)
-    memory = Planner(options, family, parts, (dtype, vision_dtype), on_gpu).plan(budget, wanted.most if wanted else 0)
+    fused = options.attention != "sdpa" and all(device.runs_triton for device in devices)
+    planner = Planner(options, family, parts, (dtype, vision_dtype), on_gpu, fused)
+    memory = planner.plan(budget, wanted.most if wanted else 0)
 
     pixels = None
     if family.sight and wanted:

@@ -38,6 +38,7 @@ def serve(
     allow_media_host: Annotated[list[str] | None, Option(help="A host from which API clients may name images.")] = None,
     allow_media_folder: Annotated[list[Path] | None, Option(help="A folder in which they may name images.")] = None,
     page: Annotated[bool, Option(help="Without the page, Gradio is not loaded.")] = True,
+    open_browser: Annotated[bool, Option("--open", help="Open the page in a browser once it is ready.")] = False,
 ) -> None:
     """Serve the page and the HTTP API on one port."""
     from vergence.ranks.cluster import Cluster, run_agent
@@ -56,7 +57,7 @@ def serve(
 
     from .server import serve_until_stopped
 
-    serve_until_stopped(options, site, cluster)
+    serve_until_stopped(options, site, cluster, open_browser)
 
 
 @app.command()

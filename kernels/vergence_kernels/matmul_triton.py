@@ -108,8 +108,12 @@ def choose_tile(rows: int, columns: int, leaves: int, gated: bool, dtype: torch.
         return Tile(16 if rows <= FEW_ROWS else 64, 32, 32, 4, 2)  # the depth is part of Kahan's order
     if rows > FEW_ROWS:
         return Tile(128, 128 if gated else 256, 64, 8, 4) if roomy else Tile(128, 64 if gated else 128, 32, 4, 3)
-    width = next((w for w in (64, 32) if columns * leaves >= 1.4 * w * multiprocessors(device)), 16)
-    return Tile(rows, width, 128 if roomy else 64, 4, 4 if roomy else 3)
+    if rows == FEW_ROWS or not roomy:
+        return Tile(rows, 32, 64, 4, 6 if roomy else 3)
+    # Measured on an H100. Many outputs: shallow pipelines, so that all programs are resident at once.
+    if columns * leaves >= 64 * multiprocessors(device):
+        return Tile(rows, 32 if gated and rows == 16 else 64, 128, 4, 3)
+    return Tile(rows, 16, 128, rows // 8, 4 if gated or leaves > 1 else 6)
 
 
 @functools.cache

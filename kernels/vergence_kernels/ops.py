@@ -43,7 +43,7 @@ class Ops:
 
 def select_ops(device: torch.device, dtype: torch.dtype, attention: str, deterministic: bool) -> Ops:
     """Raises `Unavailable` if `attention` names a back end that cannot run."""
-    no_triton = _why_not_triton(device)
+    no_triton = why_not_triton(device)
     if attention == "auto":
         attention = "sdpa" if no_triton or device.type == "cpu" else "triton"
     if attention == "triton" and no_triton:
@@ -102,7 +102,7 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
     )
 
 
-def _why_not_triton(device: torch.device) -> str | None:
+def why_not_triton(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "the triton package is not installed"
     if device.type == "cpu":

@@ -78,16 +78,20 @@ def _packed_attention(
     whole = length // KEYS * KEYS
     for ragged in tl.static_range(2):  # only the last tile pays for a mask
         for at in tl.range(whole if ragged else 0, length if ragged else whole, KEYS, num_stages=1 if ragged else None):
-            scores = tl.dot(query, keys.load([at, 0]).T, input_precision="ieee")
+            # All loads come first. Otherwise Triton 3.6 lets a narrow tile reuse a wide one's memory, and misreads it.
+            key, value = keys.load([at, 0]), values.load([at, 0])
             if REST:
-                scores = tl.dot(query_rest, keys_rest.load([at, MAIN]).T, scores, input_precision="ieee")
+                key_rest, value_rest = keys_rest.load([at, MAIN]), values_rest.load([at, MAIN])
+            scores = tl.dot(query, key.T, input_precision="ieee")
+            if REST:
+                scores = tl.dot(query_rest, key_rest.T, scores, input_precision="ieee")
             if ragged:
                 scores = tl.where(at + tl.arange(0, KEYS)[None, :] < length, scores, float("-inf"))
             weights, decay, peak = _weigh(scores, peak, scale)
             mass = mass * decay + tl.sum(weights, 1)
-            mixed = _mix(mixed, decay, weights, values.load([at, 0]))
+            mixed = _mix(mixed, decay, weights, value)
             if REST:
-                mixed_rest = _mix(mixed_rest, decay, weights, values_rest.load([at, MAIN]))
+                mixed_rest = _mix(mixed_rest, decay, weights, value_rest)
 
     target = out + (start + row).to(tl.int64) * out_stride + head
     tl.store(target + main, mixed / mass[:, None], (row < length) & (main < SIZE))
@@ -99,7 +103,7 @@ def choose_tile(dtype: torch.dtype, device: torch.device) -> tuple[int, int, int
     """Queries, keys, warps and pipeline stages. They never follow the lengths, so an image's bits do not either."""
     if dtype == torch.float32:
         return 32, 32, 4, 2
-    return (128, 64, 4, 3) if is_hopper_or_newer(device) else (128, 64, 4, 2)
+    return (128, 64, 8, 3) if is_hopper_or_newer(device) else (128, 64, 4, 2)
 
 
 def _scratch(size: int, alignment: int, stream: int | None) -> Tensor:

@@ -6,6 +6,8 @@ from support.determinism import differing_requests, results_alone
 from support.workloads import mixed_requests
 
 REQUESTS = mixed_requests(20, random.Random(0), side=500, longest=24)
+# Short to start with and long in the end: these outgrow a small cache together.
+REQUESTS += [(f"{n}", {"max_tokens": 200, "ignore_eos": True, "temperature": 0}) for n in range(10)]
 CRAMPED = {"num_blocks": 100, "max_step_tokens": 333, "max_batch_size": 20}
 
 

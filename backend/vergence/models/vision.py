@@ -44,11 +44,11 @@ class VisionSpec:
     def token_side(self) -> int:
         return self.patch * self.merge
 
-    def working_bytes(self, tokens: int, item_size: int) -> int:
-        """A bound on what `Tower.encode` allocates for this many image tokens."""
+    def working_bytes(self, tokens: int, item_size: int, fused: bool) -> int:
+        """A bound on what `Tower.encode` allocates for this many image tokens. Unfused steps copy to float32."""
         patches, pixels = tokens * self.merge**2, 3 * self.patch**2
         per_patch = 5 * self.width * item_size + 8 * self.width // self.heads + 2 * pixels + 32
-        per_chunk_row = 14 * max(self.mlp_width, pixels * (self.frames or 1))  # twins widen their input to float32
+        per_chunk_row = (3 * item_size if fused else 14) * max(self.mlp_width, pixels * (self.frames or 1))
         return patches * per_patch + min(patches, CHUNK) * per_chunk_row
 
 

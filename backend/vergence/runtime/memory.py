@@ -56,9 +56,11 @@ class MemoryPlan:
 
 class Planner:
     def __init__(
-        self, options: Options, family: Family, parts: list[Shard], dtypes: tuple[str, str], on_gpu: bool
+        self, options: Options, family: Family, parts: list[Shard], dtypes: tuple[str, str], on_gpu: bool, fused: bool
     ) -> None:
-        self.options, self.spec, self.sight, self.parts, self.on_gpu = options, family.decoder, family.sight, parts, on_gpu
+        """`fused`: our kernels do the work, not their twins."""
+        self.options, self.spec, self.sight, self.parts = options, family.decoder, family.sight, parts
+        self.on_gpu, self.fused = on_gpu, fused
         self.dtype, vision_dtype = (getattr(torch, name) for name in dtypes)
         self.vision_size = vision_dtype.itemsize
         self.weights = max(
@@ -153,11 +155,14 @@ class Planner:
         if self.on_gpu:  # decode's partial sums: the graphs keep one set, and a mixed step needs another
             partial_sums = 4 * seats * heads * -(-length // segment_length(self.dtype)) * (spec.head_size + 2)
             lasting += 2 * partial_sums + _LIBRARY_WORKSPACES
-        per_token = 40 * spec.width + 14 * (heads + 2 * self.kv_heads) * spec.head_size + (3 * size + 16) * mlp
-        gathered_context = length * (4 * self.kv_heads * spec.head_size * size + 1280 * spec.heads // spec.kv_heads)
-        sampling = (12 * seats + 48 * ROWS_AT_ONCE) * spec.vocabulary
-        decoder = min(self.step_tokens, seats * length) * per_token + gathered_context + sampling
-        encoder = self.sight.spec.working_bytes(self._view_tokens(image), self.vision_size) if self.sight else 0
+        qkv, tokens = (heads + 2 * self.kv_heads) * spec.head_size, min(self.step_tokens, seats * length)
+        decoder = tokens * (56 * spec.width + 2 * size * qkv + 3 * size * mlp)  # up to 12 float32 leaves at a time
+        decoder += (12 * seats + 48 * ROWS_AT_ONCE) * spec.vocabulary  # logits, and sorting them
+        if not self.fused:  # the twins' float32 copies, one sequence's gathered context, and its mask
+            decoder += tokens * (12 * qkv + 16 * mlp)
+            decoder += length * (4 * self.kv_heads * spec.head_size * size + 1280 * spec.heads // spec.kv_heads)
+        view = self._view_tokens(image)
+        encoder = self.sight.spec.working_bytes(view, self.vision_size, self.fused) if self.sight else 0
         return lasting + int(_FRAGMENTATION * max(decoder, encoder))
 
     def _refusal(self, needed: int, budget: int) -> str:

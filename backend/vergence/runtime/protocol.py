@@ -13,6 +13,7 @@ class Hardware:
     total_bytes: int
     free_bytes: int
     native_dtypes: list[str]
+    runs_triton: bool
     sharers: int  # ranks that draw on this memory
 
 

@@ -10,6 +10,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from vergence_kernels.ops import why_not_triton
+
 from ..runtime.protocol import Hardware
 
 _CPU_FEATURES = {"bfloat16": ("avx512_bf16", "amx_bf16", "bf16"), "float16": ("avx512_fp16", "amx_fp16", "fp16_arith")}
@@ -20,7 +22,8 @@ def inspect_device(device: torch.device, sharers: int = 1) -> Hardware:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
         newer = ["bfloat16"] if torch.cuda.get_device_capability(device) >= (8, 0) else []
-        return Hardware(torch.cuda.get_device_name(device), total, free, ["float32", "float16", *newer], sharers)
+        dtypes, runs_triton = ["float32", "float16", *newer], why_not_triton(device) is None
+        return Hardware(torch.cuda.get_device_name(device), total, free, dtypes, runs_triton, sharers)
     memory = psutil.virtual_memory()
     total, free = memory.total, memory.available
     with suppress(OSError, ValueError):  # a container's limit, where there is one
@@ -28,7 +31,7 @@ def inspect_device(device: torch.device, sharers: int = 1) -> Hardware:
         total, free = min(total, limit), min(free, limit - psutil.Process().memory_info().rss)
     features = torch.cpu.get_capabilities()
     native = [dtype for dtype, names in _CPU_FEATURES.items() if any(features.get(name) for name in names)]
-    return Hardware(f"{platform.machine()} CPU", total, free, ["float32", *native], sharers)
+    return Hardware(f"{platform.machine()} CPU", total, free, ["float32", *native], False, sharers)
 
 
 def use_one_thread() -> None:

@@ -1,0 +1,123 @@
+"""Writes replies as OpenAI does, whole or in chunks."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from typing import Any
+
+from vergence import Piece, Reply, TokenLogprob
+from vergence.prompt import Prompt
+from vergence.text.tokenizer import Tokenizer
+
+from .schemas import Generation
+
+Json = dict[str, Any]
+
+
+class Format(ABC):
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, request: Generation, model: str, prompts: list[Prompt], tokenizer: Tokenizer) -> None:
+        self.request, self._prompts, self._tokenizer = request, prompts, tokenizer
+        self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._wants_logprobs = bool(request.settings()["logprobs"] or request.settings()["top_logprobs"])
+        self._begun: set[int] = set()
+
+    def whole(self, replies: list[Reply]) -> Json:
+        choices = [
+            self._choice(index, Piece(reply.text, reply.token_ids, reply.logprobs, reply), streaming=False)
+            for index, reply in enumerate(replies)
+        ]
+        body = {"object": self.whole_object, "choices": choices, "usage": self._usage(replies)}
+        return self._head | body | {"notices": _notices(replies)} | self._prompt_ids()
+
+    def chunk(self, index: int, piece: Piece) -> Json | None:
+        """None for a token that brings the client nothing."""
+        if not (piece.text or piece.reply or piece.logprobs or self.request.return_token_ids):
+            return None
+        first = self._prompt_ids() if not self._begun else {}
+        last = {"notices": piece.reply.notices} if piece.reply else {}
+        choice = self._choice(index, piece, streaming=True)
+        return self._head | {"object": self.chunk_object, "choices": [choice]} | first | last
+
+    def usage_chunk(self, replies: list[Reply]) -> Json:
+        return self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage(replies)}
+
+    @abstractmethod
+    def _content(self, text: str, streaming: bool, first: bool) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, index: int, entries: list[TokenLogprob]) -> Json: ...
+
+    def _choice(self, index: int, piece: Piece, streaming: bool) -> Json:
+        choice = {"index": index, **self._content(piece.text, streaming, first=index not in self._begun)}
+        choice["logprobs"] = self._logprobs(index, piece.logprobs) if self._wants_logprobs else None
+        choice["finish_reason"] = piece.reply.finish_reason if piece.reply else None
+        if self.request.return_token_ids:
+            choice["token_ids"] = piece.token_ids
+            if len(self._prompts) > 1 and index not in self._begun:
+                choice["prompt_token_ids"] = self._prompts[index // self.request.n].token_ids
+        self._begun.add(index)
+        return choice
+
+    def _prompt_ids(self) -> Json:
+        return {"prompt_token_ids": self._prompts[0].token_ids} if self.request.return_token_ids else {}
+
+    def _usage(self, replies: list[Reply]) -> Json:
+        firsts = replies[:: self.request.n]  # a prompt counts once, however many choices it has
+        prompt = sum(len(reply.prompt_token_ids) for reply in firsts)
+        completion = sum(len(reply.token_ids) for reply in replies)
+        details = {name: sum(getattr(reply, name) for reply in firsts) for name in ("cached_tokens", "image_tokens")}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": details,
+        }
+
+    def _spelling(self, token: int) -> str:
+        return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
+
+
+class ChatFormat(Format):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _content(self, text: str, streaming: bool, first: bool) -> Json:
+        return {"delta" if streaming else "message": ({"role": "assistant"} if first else {}) | {"content": text}}
+
+    def _logprobs(self, index: int, entries: list[TokenLogprob]) -> Json:
+        def one(token: int, logprob: float) -> Json:
+            return {"token": self._spelling(token), "logprob": logprob, "bytes": [*self._tokenizer.token_bytes(token)]}
+
+        return {"content": [one(e.token_id, e.logprob) | {"top_logprobs": [one(*p) for p in e.top]} for e in entries]}
+
+
+class CompletionFormat(Format):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._characters: Counter[int] = Counter()  # of each choice so far
+
+    def _content(self, text: str, streaming: bool, first: bool) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, index: int, entries: list[TokenLogprob]) -> Json:
+        offsets = []
+        for entry in entries:
+            offsets.append(self._characters[index])
+            opening_bytes = (byte for byte in self._tokenizer.token_bytes(entry.token_id) if byte & 0xC0 != 0x80)
+            self._characters[index] += sum(1 for _ in opening_bytes)
+        return {
+            "tokens": [self._spelling(entry.token_id) for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [{self._spelling(token): logprob for token, logprob in entry.top} for entry in entries],
+            "text_offset": offsets,
+        }
+
+
+def _notices(replies: list[Reply]) -> list[str]:
+    return list(dict.fromkeys(notice for reply in replies for notice in reply.notices))

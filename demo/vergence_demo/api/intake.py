@@ -1,0 +1,81 @@
+"""Takes a request in: reads its body within the limits, prepares it off the event loop, and queues it."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from starlette.requests import ClientDisconnect, Request
+
+from vergence import Overloaded, RequestError
+from vergence.core import Core
+from vergence.limits import GIB, MIB, in_units
+from vergence.media.sources import Access
+
+from ..site import Site
+from .answering import Answer
+from .errors import TooLarge, UnknownModel
+from .formats import ChatFormat, CompletionFormat, Format
+from .schemas import ChatRequest, CompletionRequest
+
+BODY_BYTES = 192 * MIB  # the largest image, in base64
+ALL_BODIES_BYTES = GIB
+BODY_PAUSE_SECONDS = 60
+
+
+class Intake:
+    def __init__(self, core: Core, site: Site) -> None:
+        self.model_name = site.served_model_name or core.checkpoint.name
+        self._core, self._access = core, Access(site.media_hosts, site.media_folders)
+        self._threads = ThreadPoolExecutor(64, "vergence-prepare")
+        self._preparing = self._buffered = 0
+
+    async def answer(self, request: Request, schema: type[ChatRequest | CompletionRequest]) -> Answer:
+        body = bytearray()
+        try:
+            self._core.loop.check_room(self._preparing + 1)
+            await self._read(request, body)
+            self._core.loop.check_room(self._preparing + 1)
+            self._preparing += 1
+            try:
+                return await asyncio.get_running_loop().run_in_executor(self._threads, self._start, schema, body)
+            finally:
+                self._preparing -= 1
+        finally:
+            self._buffered -= len(body)
+
+    async def _read(self, request: Request, body: bytearray) -> None:
+        declared, chunks = int(request.headers.get("content-length", 0)), request.stream()
+        try:
+            while max(declared, len(body)) <= BODY_BYTES:
+                if (chunk := await asyncio.wait_for(anext(chunks, None), BODY_PAUSE_SECONDS)) is None:
+                    return
+                body += chunk
+                self._buffered += len(chunk)
+                if self._buffered > ALL_BODIES_BYTES:
+                    raise Overloaded("Too many large requests are arriving at once. Try again shortly.")
+        except (ClientDisconnect, TimeoutError) as error:
+            raise RequestError("The body stopped before its end.") from error
+        raise TooLarge(f"The body is larger than the limit of {in_units(BODY_BYTES)}.")
+
+    def _start(self, schema: type[ChatRequest | CompletionRequest], body: bytearray) -> Answer:
+        core, request = self._core, schema.parse(body)
+        if request.model not in (None, self.model_name, core.checkpoint.name):
+            raise UnknownModel(f"This server runs {self.model_name!r}, not {request.model!r:.100}.", "model")
+        sampling = core.sampling(request.settings())
+        form: type[Format]
+        if isinstance(request, ChatRequest):
+            pixels = request.mm_processor_kwargs
+            prompts = [core.prompter.chat(request.conversation(), self._access, pixels.min_pixels, pixels.max_pixels)]
+            form = ChatFormat
+        else:
+            prompts, form = list(map(core.prompter.completion, request.prompts())), CompletionFormat
+        streams = []
+        try:
+            for prompt in prompts:
+                for choice in range(request.n):
+                    streams.append(core.submit(prompt, replace(sampling, seed=sampling.seed + choice)))
+        except BaseException:
+            for stream in streams:
+                stream.close()
+            raise
+        return Answer(streams, form(request, self.model_name, prompts, core.tokenizer))

@@ -1,0 +1,54 @@
+"""Prometheus metrics. They count the page's requests as well as the API's."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from vergence import Reply
+from vergence.core import Core
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics(Collector):
+    def __init__(self, core: Core) -> None:
+        self._loop = core.loop
+        self.registry = registry = CollectorRegistry()
+        self._replies = Counter("vergence_replies", "Replies, by how they ended", ["reason"], registry=registry)
+        self._tokens = Counter("vergence_tokens", "Tokens of finished replies", ["kind"], registry=registry)
+        self._first = Histogram("vergence_first_token_seconds", "From the queue", buckets=_SECONDS, registry=registry)
+        self._whole = Histogram("vergence_reply_seconds", "From the queue", buckets=_SECONDS, registry=registry)
+        ProcessCollector(registry=registry)
+        registry.register(self)
+        core.loop.observers.append(self._observe)
+
+    def collect(self) -> Iterator[Metric]:
+        loop, scheduler = self._loop, self._loop.scheduler
+        for name, text, states in (
+            ("requests", "Open requests", {"running": len(scheduler.running), "waiting": len(scheduler.waiting)}),
+            ("kv_blocks", "Blocks of the KV cache", scheduler.pool.counts()),
+        ):
+            gauge = GaugeMetricFamily(f"vergence_{name}", text, labels=["state"])
+            for state, count in states.items():
+                gauge.add_metric([state], count)
+            yield gauge
+        yield GaugeMetricFamily("vergence_encoder_cache_tokens", "Image tokens kept encoded", scheduler.views.rows)
+        for name, text, count in (
+            ("preemptions", "Requests sent back to the queue for lack of blocks", scheduler.totals["preemptions"]),
+            ("encoded_views", "Pictures and tiles that the encoder ran on", scheduler.totals["encoded_views"]),
+            ("failed_requests", "Accepted requests that failed", loop.totals["failed"]),
+            ("restarts", "Recoveries from a failed step or rank", loop.totals["restarts"]),
+        ):
+            yield CounterMetricFamily(f"vergence_{name}", text, count)
+
+    def _observe(self, reply: Reply) -> None:
+        self._replies.labels(reply.finish_reason).inc()
+        if reply.token_ids:
+            self._first.observe(reply.first_token_seconds)
+            self._whole.observe(reply.seconds)
+            self._tokens.labels("prompt").inc(len(reply.prompt_token_ids))
+            self._tokens.labels("image").inc(reply.image_tokens)
+            self._tokens.labels("cached").inc(reply.cached_tokens)
+            self._tokens.labels("generated").inc(len(reply.token_ids))

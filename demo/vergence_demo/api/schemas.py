@@ -1,0 +1,152 @@
+"""The request bodies. They check types and field names; the engine checks values and messages."""
+
+import json
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from vergence import RequestError
+
+from .errors import TooLarge
+
+MOST_CHOICES = 128
+MOST_VALUES = 500_000
+DEEPEST_NESTING = 32
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # they say who asks, not what
+# Fields that we lack, with the values that ask for nothing. Clients send these unprompted.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "tools": ([],),
+    "functions": ([],),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (True, False),
+    "response_format": ({"type": "text"},),
+    "logit_bias": ({},),
+    "modalities": (["text"],),
+    "service_tier": ("auto", "default"),
+    "store": (False,),
+    "echo": (False,),
+    "suffix": ("",),
+    "best_of": (1,),
+    "min_p": (0,),
+}
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+
+
+class PixelLimits(Strict):
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+
+
+class Generation(Strict):
+    """Sampling fields that are left out come from the checkpoint's generation config."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool = False
+    return_token_ids: bool = False
+
+    @classmethod
+    def parse(cls, body: bytes | bytearray) -> Self:
+        given = {
+            name: value
+            for name, value in _json_object(body).items()
+            if value is not None and name not in _LABELS and value not in _NEUTRAL.get(name, ())
+        }
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            unknown = first["type"] == "extra_forbidden"
+            name = ".".join(map(str, first["loc"] if unknown else first["loc"][:1]))[:100]
+            raise RequestError(f"{name} is not supported." if unknown else f"{name}: {first['msg']}.", name) from error
+
+    def settings(self) -> dict[str, Any]:
+        """For the engine."""
+        lengths = {self.max_tokens, self.max_completion_tokens} - {None}
+        if len(lengths) > 1:
+            raise RequestError("max_tokens and max_completion_tokens disagree; give one.", "max_completion_tokens")
+        names = ("temperature", "top_p", "top_k", "seed", "stop", "stop_token_ids", "ignore_eos")
+        penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+        return {name: getattr(self, name) for name in names + penalties} | {"max_tokens": next(iter(lengths), None)}
+
+
+class ChatRequest(Generation):
+    messages: list[Any] | None = Field(
+        None,
+        description="OpenAI's messages, with `text` and `image_url` parts. Images are `data:` URLs. "
+        "`min_pixels` and `max_pixels` may stand inside `image_url` or beside it.",
+        examples=[[{"role": "user", "content": "Hello"}]],
+    )
+    prompt: str | None = Field(None, description="One user message, in place of `messages`.")
+    mm_processor_kwargs: PixelLimits = PixelLimits()
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"logprobs": self.logprobs, "top_logprobs": self.top_logprobs}
+
+    def conversation(self) -> list[Any] | str | None:
+        if (self.messages is None) == (self.prompt is None):
+            raise RequestError("Give either messages or prompt.", "messages")
+        return self.prompt if self.messages is None else self.messages
+
+
+class CompletionRequest(Generation):
+    prompt: str | list[Any] = Field(description="Text or token ids to continue, with no chat template; or a list of them.")
+    logprobs: int | None = Field(None, description="How many of the likeliest tokens to list at each position.")
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"logprobs": self.logprobs is not None, "top_logprobs": self.logprobs}
+
+    def prompts(self) -> list[str | list[int]]:
+        def is_one(prompt: Any) -> bool:
+            return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt))
+
+        prompts = [self.prompt] if is_one(self.prompt) else list(self.prompt)
+        if len(prompts) * self.n > MOST_CHOICES:
+            raise RequestError(f"Prompts times n must not exceed {MOST_CHOICES}.", "prompt")
+        if not all(map(is_one, prompts)):
+            raise RequestError("prompt must be a string, a list of token ids, or a list of those.", "prompt")
+        return prompts
+
+
+def _json_object(body: bytes | bytearray) -> dict[str, Any]:
+    # Parsing holds the GIL, and a body of tiny values would hold it for seconds.
+    if any(body.count(mark) > MOST_VALUES for mark in (b",", b"[", b"{")):
+        raise TooLarge(f"The body holds more than {MOST_VALUES:,} JSON values.")
+    too_deep = RequestError(f"The body is nested more than {DEEPEST_NESTING} levels deep.")
+    try:
+        parsed = json.loads(body)
+    except RecursionError as error:
+        raise too_deep from error
+    except ValueError as error:
+        raise RequestError(f"The body is not JSON: {error}.") from error
+    if not isinstance(parsed, dict):
+        raise RequestError("The body must be a JSON object.")
+    level: list[Any] = [parsed]
+    for _ in range(DEEPEST_NESTING):
+        inner = (value for outer in level for value in (outer.values() if isinstance(outer, dict) else outer))
+        level = [value for value in inner if isinstance(value, dict | list)]
+    if level:
+        raise too_deep
+    return parsed
