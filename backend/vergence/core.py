@@ -51,7 +51,8 @@ class Core:
         except BaseException:
             self._abandoned = True  # an interrupt: the thread notices at its next report of progress
             crew.interrupt()
-            started.add_done_callback(lambda future: future.exception() or future.result().stop())
+            if started.exception() is None:
+                started.result().stop()
             thread.join()
             raise
         self._stop = weakref.finalize(self, _stop, self.loop, thread)  # at exit, too
@@ -76,7 +77,9 @@ class Core:
         if sampling.max_tokens and sampling.max_tokens > most:
             cause = "all that the context has left" if most == room else "the server's limit"
             notices.append(f"The reply was held to {most} tokens, {cause}.")
-        stop_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self.tokenizer.stop_ids)
+        stop_ids = frozenset(sampling.stop_token_ids) | (
+            frozenset() if sampling.ignore_eos else self.tokenizer.stop_ids
+        )
         text = TextStream(self.tokenizer.decode, sampling.stop)
         request = Request(prompt, sampling, min(most, sampling.max_tokens or most), stop_ids, text, notices, probe)
         self.loop.submit(request)

@@ -42,7 +42,9 @@ def open_model(options: Options, device_type: str) -> tuple[Checkpoint, Family]:
     family = family_of(checkpoint)
     if options.audio_dither is not None:
         raise SetupError(f"--audio-dither does not apply: {family.title} takes no audio.")
-    if family.sight is None and (options.min_pixels or options.max_pixels or options.vision_dtype not in (None, "auto")):
+    if family.sight is None and (
+        options.min_pixels or options.max_pixels or options.vision_dtype not in (None, "auto")
+    ):
         raise SetupError(f"--min-pixels, --max-pixels and --vision-dtype do not apply: {family.title} takes text only.")
     part = shard(family.decoder, 0, options.tp, options.deterministic)
     if not options.random_weights:
@@ -117,7 +119,9 @@ def _pixel_range(options: Options, family: Family, notes: list[str]) -> PixelRan
         return None
     most = options.max_pixels or sight.own_range.most
     if options.min_pixels and options.min_pixels > most:
-        raise SetupError(f"--min-pixels {options.min_pixels} is above the checkpoint's maximum, {most}. Set --max-pixels.")
+        raise SetupError(
+            f"--min-pixels {options.min_pixels} is above the checkpoint's maximum, {most}. Set --max-pixels."
+        )
     if most < sight.least_pixels:
         most = sight.least_pixels
         notes.append(f"Images get {most:,} pixels, the least that {family.title} takes.")

@@ -33,7 +33,9 @@ def serve(
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 7860,
     served_model_name: Annotated[str | None, Option(help="The model's name in the API.")] = None,
     api_key: Annotated[str | None, Option(envvar="VERGENCE_API_KEY", help="The bearer token for the API.")] = None,
-    auth: Annotated[str | None, Option(envvar="VERGENCE_AUTH", metavar="USER:PASSWORD", help="The page's login.")] = None,
+    auth: Annotated[
+        str | None, Option(envvar="VERGENCE_AUTH", metavar="USER:PASSWORD", help="The page's login.")
+    ] = None,
     root_path: Annotated[str, Option(help="The sub-path under which a reverse proxy serves us.")] = "",
     allow_media_host: Annotated[list[str] | None, Option(help="A host from which API clients may name images.")] = None,
     allow_media_folder: Annotated[list[Path] | None, Option(help="A folder in which they may name images.")] = None,

@@ -50,5 +50,5 @@ def test_it_computes_the_same_model(start, tiny, qwen):
 
 
 def test_more_ranks_than_leaves_are_refused(start, tiny):
-    with pytest.raises(SetupError, match="--deterministic.*--tp 4 or less"):
+    with pytest.raises(SetupError, match=r"--deterministic.*--tp 4 or less"):
         start(tiny("qwen2_vl"), tp=5, deterministic=True)

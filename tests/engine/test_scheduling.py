@@ -67,7 +67,9 @@ def test_a_stream_can_be_awaited(qwen):
     async def read():
         return [piece async for piece in qwen.stream("Hello", max_tokens=20, ignore_eos=True)]
 
-    assert "".join(piece.text for piece in asyncio.run(read())) == qwen.chat("Hello", max_tokens=20, ignore_eos=True).text
+    assert (
+        "".join(piece.text for piece in asyncio.run(read())) == qwen.chat("Hello", max_tokens=20, ignore_eos=True).text
+    )
 
 
 def test_a_follow_up_pays_for_neither_its_image_nor_its_history(start, tiny, qwen):

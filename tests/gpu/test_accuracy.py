@@ -34,7 +34,9 @@ def assert_within_the_bound(engine, reference_logits):
     assert all(loaded.graphs for loaded in engine._core.loaded)
     for messages, (exact, theirs) in zip(MESSAGES, reference_logits, strict=True):
         _, ours = run(engine, messages, forced=FORCED, max_tokens=len(FORCED))
-        ratios = [measure(ours - exact) / measure(theirs - exact) for measure in (np.linalg.norm, lambda e: abs(e).max())]
+        ratios = [
+            measure(ours - exact) / measure(theirs - exact) for measure in (np.linalg.norm, lambda e: abs(e).max())
+        ]
         print(f"error against float32, as a share of transformers': {ratios[0]:.2f} rms, {ratios[1]:.2f} max")
         assert max(ratios) <= 1.5
 

@@ -2,7 +2,9 @@
 
 import base64
 import io
+import struct
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -26,13 +28,22 @@ def saved(picture, format="PNG", **options):
     return buffer.getvalue()
 
 
+def png_declaring(width, height):
+    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return saved(noise(9, 9))[:12] + header + struct.pack(">I", zlib.crc32(header)) + saved(noise(9, 9))[33:]
+
+
 def data_url(data, mime="image/png"):
     return f"data:{mime};base64,{base64.b64encode(data if isinstance(data, bytes) else saved(data)).decode()}"
 
 
 def turn(role, *parts):
-    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
-    return {"role": role, "content": content}
+    def part(given):
+        if isinstance(given, str) and given.startswith("data:"):
+            return {"type": "image_url", "image_url": {"url": given}}
+        return {"type": "text", "text": given} if isinstance(given, str) else {"type": "image", "image": given}
+
+    return {"role": role, "content": list(map(part, parts))}
 
 
 def ask(*parts):

@@ -1,10 +1,12 @@
 """The page, in a real Chromium."""
 
 import re
+import shutil
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
+from safetensors.torch import load_file, save_file
 
 from support.requests import CAT, SMOLVLM, eventually, noise
 from support.servers import app, client_of, metric
@@ -62,10 +64,6 @@ def test_a_photograph_of_a_cat_streams_a_reply_that_says_cat(browser):
 @pytest.fixture(scope="module")
 def endless(tiny, tmp_path_factory):
     """A model that never ends its reply, since it can write only printable ASCII."""
-    import shutil
-
-    from safetensors.torch import load_file, save_file
-
     folder = shutil.copytree(tiny("qwen2_vl"), tmp_path_factory.mktemp("endless") / "model")
     weights = load_file(folder / "model.safetensors")
     weights["lm_head.weight"][94:] = 0

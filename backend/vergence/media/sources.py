@@ -50,8 +50,8 @@ def _check_size(size: int) -> None:
 
 
 def _from_data_url(url: str) -> bytes:
+    _check_size((len(url) - url.find(",") - 1) * 3 // 4)
     header, _, payload = url.partition(",")
-    _check_size(len(payload) * 3 // 4)
     raw = unquote_to_bytes(payload)
     if not header.lower().endswith(";base64"):
         return raw

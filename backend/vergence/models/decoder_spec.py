@@ -79,9 +79,11 @@ def shard(spec: DecoderSpec, rank: int, ranks: int, deterministic: bool) -> Shar
             f"Use --tp {LEAVES} or less, or drop the flag."
         )
     head_edges = _leaf_edges(spec.heads, rank, ranks, deterministic)
-    unit = next((size for size in (128, 16) if spec.mlp_width >= size * max(LEAVES, ranks)), 1)
-    groups = _leaf_edges(-(-spec.mlp_width // unit), rank, ranks, deterministic)
-    mlp_edges = [min(edge * unit, spec.mlp_width) for edge in groups]
+    # Whole quantization groups of 128 columns, where the width is made of enough of them.
+    unit = next(
+        n for n in (128, 16, 4, 1) if n == 1 or (spec.mlp_width % n == 0 and spec.mlp_width >= n * max(8, ranks))
+    )
+    mlp_edges = [edge * unit for edge in _leaf_edges(spec.mlp_width // unit, rank, ranks, deterministic)]
     heads, group = range(head_edges[0], head_edges[-1]), spec.heads // spec.kv_heads
     stride = spec.vocabulary if ranks == 1 else -(-spec.vocabulary // (16 * ranks)) * 16
     if stride * (ranks - 1) >= spec.vocabulary:

@@ -107,7 +107,7 @@ class Tower:
 
     def encode(self, views: list[Tensor]) -> Tensor:
         """`views` are uint8 `[height, width, 3]`. Returns their tokens' rows, end to end."""
-        spec, ops = self.spec, self.ops
+        spec, ops, heads = self.spec, self.ops, self.spec.heads
         packing = Packing.of([view.shape[0] * view.shape[1] // spec.patch**2 for view in views], self.device)
         residual, cos_sin = self._embed(views)
 
@@ -117,10 +117,10 @@ class Tower:
         del normed
         for block in self.blocks:
             # `x` is rebound at each stage, so that no more than two whole-image tensors live beside the residual.
-            x = ops.bulk_linear(x, *block.qkv).unflatten(1, (3 * spec.heads, -1))
+            x = ops.bulk_linear(x, *block.qkv).unflatten(1, (3 * heads, -1))
             if cos_sin is not None:
-                ops.rotate_and_cache(x, spec.heads, cos_sin)
-            x = ops.packed_attention(*x.chunk(3, dim=1), packing).flatten(1)
+                ops.rotate_and_cache(x, heads, cos_sin)
+            x = ops.packed_attention(x[:, :heads], x[:, heads:-heads], x[:, -heads:], packing).flatten(1)
             for start in range(0, len(x), CHUNK):
                 rows = residual[start : start + CHUNK]
                 y = ops.bulk_linear(x[start : start + CHUNK], *block.attention_out)

@@ -64,7 +64,9 @@ def check_tensors(tables: Iterable[Table], stored: Mapping[str, StoredTensor]) -
             if tensor.shape != wanted[name]
         ],
         "not in a floating-point type that we run": [
-            f"{tensor.name} is {tensor.dtype}" for _, tensor in found if tensor.dtype not in ("F64", "F32", "F16", "BF16")
+            f"{tensor.name} is {tensor.dtype}"
+            for _, tensor in found
+            if tensor.dtype not in ("F64", "F32", "F16", "BF16")
         ],
     }
     listed = [

@@ -179,7 +179,9 @@ class RankGroup:
         advice = "If it was only slow, raise --rank-timeout." if self._healthy else _START_ADVICE
         self._healthy = False
         who = " and ".join(f"rank {link.rank}" for link in culprits).capitalize()
-        return EngineError(f"{who} stalled for {seconds:.0f} s while {_lower(culprits[0].heartbeat.activity)}. {advice}")
+        return EngineError(
+            f"{who} stalled for {seconds:.0f} s while {_lower(culprits[0].heartbeat.activity)}. {advice}"
+        )
 
 
 def _lower(activity: str) -> str:

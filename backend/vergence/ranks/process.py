@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 
+ENTRY = "vergence.ranks.main"
 SHARE_GPU = "VERGENCE_SHARE_GPU"
 
 
@@ -22,7 +23,7 @@ def spawn(connection: socket.socket, rank: int, local_rank: int, local_ranks: in
         environment |= {"NCCL_HOSTID": f"vergence-{rank}", "NCCL_IB_DISABLE": "1"}
     arguments = map(str, (connection.fileno(), rank, local_rank, local_ranks))
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "vergence.ranks.main", *arguments],
+        [sys.executable, "-P", "-m", ENTRY, *arguments],
         env=environment,
         stdin=subprocess.DEVNULL,
         stdout=2,  # standard output is the app's

@@ -77,7 +77,8 @@ class Planner:
         self.pack_tokens = 2048 if on_gpu else self.smallest_image
 
     def plan(self, budget: int, max_pixels: int) -> MemoryPlan:
-        options, notes = self.options, []
+        options = self.options
+        notes: list[str] = []
         length = self._wanted_length(notes)
         least = length if options.max_model_len else min(length, self.smallest_image + _SHORTEST_CONTEXT)
         if (needed := self._need(self.smallest_image, least, length)) > budget:

@@ -75,7 +75,7 @@ class Scheduler:
             request.published = full
 
     def remove(self, request: Request) -> None:
-        """A step in flight may still write to the freed blocks, but steps run in order: their next owner comes later."""
+        """A step in flight may still write to the freed blocks. Steps run in order, so that is harmless."""
         if request.seat is None:
             self.waiting.remove(request)
             return

@@ -112,7 +112,9 @@ class ChatRequest(Generation):
 
 
 class CompletionRequest(Generation):
-    prompt: str | list[Any] = Field(description="Text or token ids to continue, with no chat template; or a list of them.")
+    prompt: str | list[Any] = Field(
+        description="Text or token ids to continue, with no chat template; or a list of them."
+    )
     logprobs: int | None = Field(None, description="How many of the likeliest tokens to list at each position.")
 
     def settings(self) -> dict[str, Any]:
@@ -130,9 +132,17 @@ class CompletionRequest(Generation):
         return prompts
 
 
+def _has_too_many(body: bytes | bytearray, mark: int) -> bool:
+    at = -1
+    for _ in range(MOST_VALUES):
+        if (at := body.find(mark, at + 1)) < 0:  # ten times faster than `count` through an image's base64
+            return False
+    return True
+
+
 def _json_object(body: bytes | bytearray) -> dict[str, Any]:
     # Parsing holds the GIL, and a body of tiny values would hold it for seconds.
-    if any(body.count(mark) > MOST_VALUES for mark in (b",", b"[", b"{")):
+    if any(_has_too_many(body, mark) for mark in b",[{"):
         raise TooLarge(f"The body holds more than {MOST_VALUES:,} JSON values.")
     too_deep = RequestError(f"The body is nested more than {DEEPEST_NESTING} levels deep.")
     try:

@@ -55,7 +55,9 @@ def measure(options: Options, only: list[str], with_reference: bool, repeats: in
         runs = ours.rows()
         if lacking := [name for name in only if name not in runs]:
             raise SetupError(f"The row {lacking[0]!r} does not apply to this model, device and pixel limit.")
-        prompts = {"first_token": ours.usual()} | ({"large_first_token": ours.large()} if workload.large_picture else {})
+        prompts = {"first_token": ours.usual()} | (
+            {"large_first_token": ours.large()} if workload.large_picture else {}
+        )
         figures = {}
         for name in only or [name for name in ROWS if name in runs]:
             log.info("Measuring %s...", name)

@@ -63,10 +63,14 @@ class ChatTab:
                 temperature = core.sampling({}).temperature
                 self.temperature = gr.Slider(0, max(2, temperature), temperature, step=0.01, label="Temperature")
                 longest = max(2, min(core.max_length, core.options.max_new_tokens or core.max_length))
-                self.length = gr.Slider(1, longest, min(1024, longest // 2 + 1), step=1, label="Longest reply, in tokens")
+                self.length = gr.Slider(
+                    1, longest, min(1024, longest // 2 + 1), step=1, label="Longest reply, in tokens"
+                )
                 self.system = gr.Textbox(label="System prompt", lines=2)
 
-    async def _ask(self, request: gr.Request, message: dict[str, Any], history: list[Exchange], *settings: Any) -> Updates:
+    async def _ask(
+        self, request: gr.Request, message: dict[str, Any], history: list[Exchange], *settings: Any
+    ) -> Updates:
         pictures = list(map(Path, message["files"]))
         if not (message["text"].strip() or pictures):
             raise _refusal("Write a message or add a picture first.")
@@ -77,25 +81,25 @@ class ChatTab:
         visitor = request.cookies.get(COOKIE, "")
         thumbnails = [self._files.result(visitor, "picture", ".jpg", content) for content in small]
         exchanges = [*history, Exchange(message["text"], pictures, thumbnails)]
-        async for update in self._answer(request.session_hash, exchanges, *settings, clear_box=True):
+        async for update in self._answer(request.session_hash, exchanges, True, *settings):
             yield update
 
     async def _retry(self, request: gr.Request, history: list[Exchange], *settings: Any) -> Updates:
         if history:
             again = Exchange(history[-1].question, history[-1].pictures, history[-1].thumbnails)
-            async for update in self._answer(request.session_hash, [*history[:-1], again], *settings, clear_box=False):
+            async for update in self._answer(request.session_hash, [*history[:-1], again], False, *settings):
                 yield update
 
     async def _answer(
         self,
         tab: str | None,
         exchanges: list[Exchange],
+        clear_box: bool,
         least: float,
         most: float,
         system: str,
         temperature: float,
         length: float,
-        clear_box: bool,
     ) -> Updates:
         if tab in self._streams:
             raise _refusal("Wait for the reply, or stop it.")

@@ -1,0 +1,115 @@
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from support.requests import CAT, ask, noise, run
+from support.tiny import edit_json
+from vergence import SetupError
+from vergence.checkpoint import Checkpoint
+from vergence.families import family_of
+from vergence.media.sources import Access
+from vergence.models import weights
+from vergence.models.decoder_spec import shard
+from vergence.prompt import PixelLimits, Prompter
+from vergence.text.tokenizer import Tokenizer
+
+MESSAGES = ask(noise(90, 60), "What?")
+
+
+def rewrite(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+def in_shards_under_new_names(folder):
+    tensors = load_file(folder / "model.safetensors")
+    newer = (name.replace("model.", "model.language_model.").replace("visual.", "model.visual.") for name in tensors)
+    renamed = {f"module.{name}": tensor for name, tensor in zip(newer, tensors.values(), strict=True)}
+    (folder / "model.safetensors").unlink()
+    files = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(renamed)}
+    for file in set(files.values()):
+        save_file({name: tensor for name, tensor in renamed.items() if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def as_editors_save(folder):
+    for index, file in enumerate(folder.glob("*.json")):
+        file.write_text(file.read_text(), encoding=["utf-8-sig", "utf-16"][index % 2], newline="\r\n")
+
+
+def wrongly_tied(folder):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+
+
+@pytest.mark.parametrize("change", [in_shards_under_new_names, as_editors_save, wrongly_tied])
+def test_other_layouts_give_the_same_logits(start, tiny_copy, qwen, change):
+    change(folder := tiny_copy("qwen2_vl"))
+    with start(folder) as engine:
+        assert np.abs(run(engine, MESSAGES)[1] - run(qwen, MESSAGES)[1]).max() <= 1e-4
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (
+            lambda f: rewrite(f, lambda t: {k: v for k, v in t.items() if k != "model.norm.weight"}),
+            "1 missing .model.norm",
+        ),
+        (lambda f: rewrite(f, lambda t: t | {"extra": torch.ones(1)}), "1 left over .extra"),
+        (lambda f: rewrite(f, lambda t: t | {"model.norm.weight": torch.ones(3)}), r"is \[3\], not \[96\]"),
+        (lambda f: os.truncate(f / "model.safetensors", 9999), "model.safetensors is not a whole"),
+        (lambda f: (f / "model.safetensors").unlink(), "lacks model.safetensors"),
+        (lambda f: (f / "tokenizer.json").unlink(), "no tokenizer.json"),
+        (lambda f: (f / "chat_template.jinja").unlink(), "no chat template"),
+        (lambda f: (f / "processor_config.json").unlink(), "no preprocessor_config.json"),
+        (lambda f: (f / "config.json").write_text('{\n"a": 1,,}'), "config.json cannot be read as JSON.*line 2"),
+        (lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "gptq"}), "quantized with gptq"),
+        (lambda f: edit_json(f / "config.json", vision_config={"depth": "two"}), "'depth' should be of type int"),
+    ],
+)
+def test_a_fault_is_named_before_any_weight_loads(start, tiny_copy, monkeypatch, damage, cause):
+    damage(folder := tiny_copy("qwen2_vl"))
+    monkeypatch.delattr(weights, "load")
+    with pytest.raises(SetupError, match=cause):
+        start(folder)
+
+
+def test_the_flag_wins_over_the_config_which_wins_over_the_tensors(start, tiny_copy):
+    folder = tiny_copy("gpt2")
+    rewrite(folder, lambda tensors: {name: tensor.half() for name, tensor in tensors.items()})
+    assert (Checkpoint(str(folder)).stored_dtype(), Checkpoint(str(folder)).declared_dtype()) == ("float16", "float32")
+    for flag, expected in (("auto", torch.float32), ("bf16", torch.bfloat16), ("half", torch.float16)):
+        with start(folder, dtype=flag) as engine:
+            assert engine._core.loop.crew.worker.cache[0].dtype == expected
+
+
+@pytest.mark.parametrize("name", ["qwen2-vl-2b", "qwen2-vl-7b", "resaved-qwen2-vl-7b"])
+def test_published_layouts_name_every_tensor_and_give_the_processors_prompt(skeleton, name):
+    folder = skeleton(name)
+    checkpoint = Checkpoint(str(folder))
+    family = family_of(checkpoint)
+    tables = family.tables(shard(family.decoder, 0, 1, False))
+    ours = {source.name: list(source.shape) for table in tables for sources in table.values() for source in sources}
+    shapes = Path(os.environ["VERGENCE_TEST_MODELS"], name.removeprefix("resaved-"), "tensor_shapes.json")
+    assert ours == json.loads(shapes.read_text())
+
+    processor, messages = transformers.AutoProcessor.from_pretrained(folder), ask(CAT, "Is 1 < 2? 猫")
+    text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    tokenizer = Tokenizer(checkpoint, family.sight.placeholder)
+    prompter = Prompter(family, tokenizer, 32768, PixelLimits(family.sight.own_range, ""))
+    assert prompter.chat(messages, Access()).token_ids == processor(text=text, images=[str(CAT)])["input_ids"][0]
+    assert tokenizer.stop_ids == {151645, 151643}
+
+
+def test_shards_cover_every_head_and_column_once_and_cut_at_group_edges(skeleton):
+    spec = family_of(Checkpoint(str(skeleton("qwen2-vl-7b")))).decoder
+    for ranks in range(1, spec.heads + 1):
+        parts = [shard(spec, rank, ranks, False) for rank in range(ranks)]
+        for share, size in (("heads", spec.heads), ("mlp", spec.mlp_width), ("vocabulary", spec.vocabulary)):
+            assert [index for part in parts for index in getattr(part, share)] == list(range(size))
+        assert all(part.heads and (part.mlp.start + edge) % 128 == 0 for part in parts for edge in part.mlp_edges)

@@ -1,0 +1,139 @@
+"""A file as people really save it gives the logits of the clean picture, or a refusal that names the cause."""
+
+import io
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from support.requests import ask, data_url, noise, png_declaring, run, saved
+from vergence import RequestError
+from vergence.checkpoint import Checkpoint
+from vergence.families import family_of
+from vergence.families.family import PixelRange
+
+CLEAN = noise(84, 56)
+GREY = CLEAN.convert("L")
+
+
+def assert_seen_as(engine, source, clean, notice=None):
+    reply, logits = run(engine, ask(source, "?"), max_tokens=1)
+    assert np.abs(logits - run(engine, ask(clean.convert("RGB"), "?"), max_tokens=1)[1]).max() <= 1e-4
+    assert (notice in " ".join(reply.notices)) if notice else not reply.notices
+
+
+def test_one_wrong_pixel_would_show(qwen):
+    touched = CLEAN.copy()
+    touched.putpixel((5, 5), (0, 0, 0))
+    with pytest.raises(AssertionError):
+        assert_seen_as(qwen, touched, CLEAN)
+
+
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "WEBP", "JPEG"])
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_every_orientation(qwen, format, orientation):
+    # EXIF says which sides of the scene the stored top row and left column are.
+    scene = np.asarray(CLEAN)
+    mirrored = scene[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    stored = mirrored.swapaxes(0, 1) if orientation > 4 else mirrored
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = saved(Image.fromarray(stored), format, exif=exif, lossless=True)
+    clean = ImageOps.exif_transpose(Image.open(io.BytesIO(file))) if format == "JPEG" else CLEAN
+    assert_seen_as(qwen, file, clean, "upright")
+    assert_seen_as(qwen, Image.open(io.BytesIO(file)), clean, "upright")
+
+
+def test_transparency_in_any_mode_goes_on_white(qwen):
+    def on_white(picture, alpha):
+        share = alpha[..., None] / 255
+        return Image.fromarray(np.rint(np.asarray(picture.convert("RGB")) * share + 255 * (1 - share)).astype(np.uint8))
+
+    alpha = np.asarray(noise(84, 56, 1))[..., 0]
+    for picture in (CLEAN.copy(), GREY.copy()):
+        clean = on_white(picture, alpha)
+        picture.putalpha(Image.fromarray(alpha))
+        assert_seen_as(qwen, saved(picture), clean, "white")
+    palette = CLEAN.quantize(16)
+    for format in ("PNG", "GIF"):
+        clean = on_white(palette, 255 * (np.asarray(palette) != 3))
+        assert_seen_as(qwen, saved(palette, format, transparency=3), clean, "white")
+    clean, deep = on_white(GREY, 255 * (np.asarray(GREY) != 128)), Image.fromarray(np.asarray(GREY) * np.uint16(257))
+    assert_seen_as(qwen, saved(GREY, transparency=128), clean, "white")
+    assert_seen_as(qwen, saved(deep, transparency=128 * 257), clean, "white")
+
+
+@pytest.mark.parametrize(
+    ("stored", "format", "clean"),
+    [
+        *((Image.fromarray(np.asarray(GREY) * np.uint16(257)), format, GREY) for format in ("PNG", "TIFF", "PPM")),
+        (Image.fromarray(np.asarray(GREY) / np.float32(255)), "TIFF", GREY),
+        (GREY, "PNG", GREY),
+        (GREY.convert("1"), "PNG", GREY.convert("1")),
+        (CLEAN.convert("CMYK"), "TIFF", CLEAN),
+        (CLEAN.quantize(64), "GIF", CLEAN.quantize(64)),
+        *((CLEAN, format, CLEAN) for format in ("BMP", "TIFF", "WEBP")),
+    ],
+    ids=lambda value: getattr(value, "mode", value),
+)
+def test_modes_and_formats_are_read_by_content(qwen, stored, format, clean):
+    assert_seen_as(qwen, data_url(saved(stored, format, lossless=True), "image/jpeg"), clean)
+
+
+@pytest.mark.parametrize("format", ["HEIF", "AVIF"])
+def test_phone_formats_under_a_wrong_name(qwen, tmp_path, format):
+    pytest.importorskip("pillow_heif")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    smooth = noise(6, 4).resize((84, 56))
+    (tmp_path / "photo.jpg").write_bytes(saved(smooth.rotate(90, expand=True), format, exif=exif.tobytes(), quality=95))
+    decoded = ImageOps.exif_transpose(Image.open(tmp_path / "photo.jpg"))
+    assert np.abs(np.asarray(decoded, float) - np.asarray(smooth)).mean() < 4
+    assert_seen_as(qwen, tmp_path / "photo.jpg", Image.fromarray(np.asarray(decoded)), "upright")
+
+
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "TIFF"])
+def test_an_animation_gives_its_first_frame(qwen, format):
+    first, second = CLEAN.quantize(32).convert("RGB"), noise(84, 56, 2)
+    assert_seen_as(qwen, saved(first, format, save_all=True, append_images=[second], lossless=True), first, "first")
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "smolvlm"])
+def test_any_shape_is_answered_within_the_limit_with_a_notice(start, tiny, family):
+    with start(tiny(family)) as engine:
+        sight, most = engine._core.family.sight, engine._core.decisions.pixels.default.most
+        for size in [(1, 1), (257, 27), (690, 15420), (1, 10000), (10000, 1), (8000, 6000)]:
+            reply, logits = run(engine, ask(saved(noise(9, 9).resize(size, 0), "JPEG"), "?"), max_tokens=1)
+            assert np.isfinite(logits).all()
+            assert 0 < reply.image_tokens <= sight.tokens(most)
+            assert "resized from {}x{}".format(*size) in reply.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (png_declaring(40_000, 40_000), "declares too many pixels"),
+        (png_declaring(17_000, 17_000), "declares 17000x17000 pixels"),
+        (png_declaring(1, 5_000_000), "pixels a side"),
+        *((saved(CLEAN, format)[:1500], "damaged") for format in ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")),
+        (b"", "empty"),
+        (b"%PDF-1.7 and so on", "not an image"),
+        (data_url(b"<svg/>"), "not an image"),
+        ("data:image/png;base64,@@@@", "base64 is damaged"),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
+)
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_bad_bytes_are_refused_by_cause(qwen, source, cause):
+    parts = [{"type": "image", "image": CLEAN}, {"type": "image", "image": source}]
+    with pytest.raises(RequestError, match=f"Image 2 .*{cause}"):
+        qwen.stream([{"role": "user", "content": parts}])
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "smolvlm"])
+def test_no_plan_passes_its_maximum(tiny, family):
+    sight, chance = family_of(Checkpoint(str(tiny(family)))).sight, np.random.default_rng(0)
+    for _ in range(3000):
+        size = tuple(int(side) for side in np.exp(chance.uniform(0, 11, 2)))
+        least, most = sorted(int(sight.least_pixels * steps) for steps in np.exp(chance.uniform(0, 9, 2)))
+        assert sight.least_pixels <= sight.plan(size, PixelRange(least, most)).pixels <= most

@@ -1,0 +1,142 @@
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from support.requests import Started, ask, assert_no_block_lost, noise, run, saved
+from vergence import EngineError, Overloaded, RequestError, SetupError, limits
+from vergence.limits import GIB
+from vergence.models import vision, weights
+from vergence.options import Options
+from vergence.runtime.protocol import Hardware
+from vergence.startup import decide, open_model
+
+
+def plan_for(folder, total_gib, native=("float32", "float16", "bfloat16"), device="cuda", **options):
+    options = Options.parse(model=folder, random_weights=True, **options)
+    hardware = Hardware("test device", int(total_gib * GIB), int(total_gib * GIB), list(native), device == "cuda", 1)
+    return decide(options, *open_model(options, device), device, [hardware] * options.tp)
+
+
+def test_every_plan_fits_its_budget_and_its_largest_image(skeleton):
+    largest = []
+    for budget in (5.6, 6, 6.5, 7, 8, 24, 80):
+        memory = plan_for(skeleton("qwen2-vl-2b"), 80, gpu_memory=f"{budget}GiB").memory
+        assert memory.weights == 2 * 2_208_985_600
+        assert memory.used <= budget * GIB
+        assert memory.image_tokens <= memory.capacity.encoder_rows
+        assert memory.image_tokens < memory.max_length <= memory.capacity.most_blocks * 16
+        largest.append(memory.image_tokens)
+    assert largest == sorted(largest)
+    assert largest[0] < largest[4] == 16384
+
+
+def test_a_model_that_cannot_fit_is_refused_with_remedies_that_work(skeleton):
+    folder = skeleton("qwen2-vl-7b")
+    with pytest.raises(SetupError, match=r"needs at least.*--dtype bfloat16; a higher --tp"):
+        plan_for(folder, 24, dtype="float32")
+    assert plan_for(folder, 24, dtype="bfloat16").memory.image_tokens == 16384
+    assert plan_for(folder, 24, dtype="float32", tp=2).memory.used <= 24 * GIB
+
+
+def test_nothing_loads_before_that_refusal(start, tiny, monkeypatch):
+    monkeypatch.delattr(weights, "load")
+    with pytest.raises(SetupError, match="a higher --gpu-memory"):
+        start(tiny("qwen2_vl"), gpu_memory="2MiB")
+
+
+@pytest.mark.parametrize(("device", "native", "expected"), [("cpu", [], "float32"), ("cuda", ["float16"], "float16")])
+def test_auto_gives_way_where_the_hardware_lacks_the_type(skeleton, device, native, expected):
+    decisions = plan_for(skeleton("qwen2-vl-2b"), 32, ["float32", *native], device)
+    assert decisions.setup.dtype == decisions.setup.vision_dtype == expected
+    assert f"The checkpoint is bfloat16, which this test device lacks; running in {expected}." in decisions.notes
+
+
+def test_an_image_beyond_the_plan_is_scaled_with_a_notice(start, tiny):
+    with start(tiny("qwen2_vl"), device="cpu", gpu_memory="45MiB", max_batch_size=2, max_pixels=10**7) as engine:
+        reply, _ = run(engine, ask(noise(2000, 1500), "?"))
+        assert 256 < reply.image_tokens <= engine._core.decisions.memory.image_tokens < 3000
+        assert "the most that fits in memory" in reply.notices[-1]
+
+
+def test_encoding_in_chunks_changes_nothing(start, tiny, qwen, monkeypatch):
+    messages = ask(noise(400, 300, 70), noise(90, 200, 71), "?")
+    _, whole = run(qwen, messages)
+    monkeypatch.setattr(vision, "CHUNK", 36)
+    with start(tiny("qwen2_vl")) as engine:
+        assert np.abs(run(engine, messages)[1] - whole).max() <= 1e-4
+
+
+def test_the_pool_grows_on_demand_and_keeps_what_it_held(start, tiny, qwen, monkeypatch):
+    monkeypatch.setattr("vergence.runtime.memory._FIRST_CPU_TOKENS", 32)
+    with start(tiny("qwen2_vl"), device="cpu") as engine:
+        _, logits = run(engine, "Grow.", max_tokens=150)
+        assert np.abs(logits - run(qwen, "Grow.", max_tokens=150)[1]).max() <= 1e-3
+        grown = engine._core.loop.scheduler.pool.size
+        for index in range(30):
+            run(engine, f"{index} is another prompt, which takes blocks that were only cached.")
+        assert 11 <= grown == engine._core.loop.scheduler.pool.size == engine._core.loop.crew.worker.blocks < 20
+
+
+def test_the_pool_shrinks_and_regrows_while_serving(start, tiny, qwen):
+    with start(tiny("qwen2_vl"), num_blocks=200, max_model_len=320) as engine:
+        core, prompts = engine._core, [f"Request {index}" for index in range(4)]
+        running = [Started(engine, prompt, max_tokens=150) for prompt in prompts]
+        next(running[-1].stream)
+        with core.lending_memory(GIB) as lent:
+            assert lent == 180 * core.decisions.memory.block_bytes
+            assert core.loop.crew.worker.cache[0].shape[1] == 320
+            results = [running[0].result()]
+        assert core.loop.crew.worker.cache[0].shape[1] == 3200
+        results += [started.result() for started in running[1:]]
+        for prompt, (reply, _) in zip(prompts, results, strict=True):
+            assert reply.token_ids == run(qwen, prompt, max_tokens=150)[0].token_ids
+        assert_no_block_lost(core)
+
+
+@pytest.mark.parametrize("place", ["vergence.models.vision.Tower.encode", "vergence.worker.encoder.Encoder.rows"])
+def test_a_failed_allocation_fails_only_the_request_involved(qwen, monkeypatch, place):
+    messages = ask(noise(100, 100, len(place)), "?")
+    expected = run(qwen, "Go on.", max_tokens=200)[0].token_ids
+    bystander = Started(qwen, "Go on.", max_tokens=200)
+    next(bystander.stream)
+    with monkeypatch.context() as patch:
+        patch.setattr(place, lambda *_: torch.empty(2**50, device=qwen._core.device_type))
+        with pytest.raises(EngineError, match="Memory ran out"):
+            qwen.chat(messages)
+    assert bystander.result()[0].token_ids == expected
+    assert np.isfinite(run(qwen, messages)[1]).all()
+    assert_no_block_lost(qwen._core)
+
+
+def test_caches_stay_bounded_over_ever_new_images(start, tiny, qwen, monkeypatch):
+    monkeypatch.setattr("vergence.runtime.memory._MOST_ENCODER_ROWS", 300)
+    monkeypatch.setattr("vergence.media.views._REMEMBERED_BYTES", 500_000)
+    with start(tiny("qwen2_vl")) as engine:
+        for index in range(200):
+            run(engine, ask(saved(noise(30 + index, 250 - index, index)), "?"), max_tokens=1)
+        assert engine._core.loop.scheduler.views.rows <= 300
+        assert sum(image.size for image in engine._core.prompter._views._recent.values()) <= 500_000
+        several = ask(*(noise(440, 440, seed) for seed in range(5)), "Each fits; together they do not.")
+        assert np.abs(run(engine, several)[1] - run(qwen, several)[1]).max() <= 1e-3
+
+
+def test_images_that_fill_the_context_are_refused_with_both_counts(qwen):
+    with pytest.raises(RequestError) as refusal:
+        qwen.stream(ask(*[noise(448, 448)] * 17, "?"))
+    assert re.search(r"has \d\d text tokens and 4352 image tokens.*context of 4096", str(refusal.value))
+
+
+def test_huge_settings_are_held_to_the_limits(start, tiny):
+    with start(tiny("qwen2_vl"), max_new_tokens=5) as engine:
+        reply = engine.chat(ask(noise(30, 30)), min_pixels=10**400, max_tokens=10**30, ignore_eos=True)
+    assert (reply.image_tokens, len(reply.token_ids), reply.finish_reason) == (256, 5, "length")
+    assert "held to 200,704 pixels" in reply.notices[1]
+    assert "held to 5 tokens" in reply.notices[2]
+
+
+def test_waiting_pictures_are_bounded_in_bytes(qwen, monkeypatch):
+    monkeypatch.setattr(limits, "QUEUED_PIXEL_BYTES", 50_000)
+    with qwen.stream(ask(noise(112, 112)), ignore_eos=True), pytest.raises(Overloaded, match="large images"):
+        qwen.stream(ask(noise(112, 112, 1)))

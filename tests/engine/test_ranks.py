@@ -1,0 +1,142 @@
+import os
+import pickle
+import signal
+import socket
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from support.processes import alive, listening, ranks_of
+from support.requests import Started, ask, eventually, noise, run
+from support.servers import Command
+from vergence import EngineError, SetupError
+from vergence.ranks import group, wire
+from vergence.runtime.protocol import Draw, Run, Step, View
+
+PICTURES = ask("Compare", noise(150, 100), "with", noise(60, 130, 1), "and", noise(90, 90, 2))
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "smolvlm", "gpt2"])
+def test_greedy_tokens_at_every_tp_equal_those_at_one(start, tiny, family):
+    requests = ["A bare prompt", "Another one" if family == "gpt2" else PICTURES]
+    with start(tiny(family)) as engine:
+        expected = [run(engine, messages, max_tokens=24) for messages in requests]
+        all_bytes = engine._core.loaded[0].decoder_bytes
+    for tp in (2, 3, 4):
+        with start(tiny(family), tensor_parallel_size=tp) as engine:
+            running = [Started(engine, messages, max_tokens=24) for messages in requests]
+            for started, (expected_reply, expected_logits) in zip(running, expected, strict=True):
+                reply, logits = started.result()
+                assert reply.token_ids == expected_reply.token_ids
+                assert np.abs(logits - expected_logits).max() <= 1e-3
+            if family != "gpt2":  # the tiny one's table of positions, which no rank can share, is a fifth of it
+                assert max(rank.decoder_bytes for rank in engine._core.loaded) <= 0.6 * all_bytes
+    assert not ranks_of(os.getpid())
+
+
+def test_more_ranks_than_heads_or_gpus_are_refused(start, tiny, monkeypatch):
+    with pytest.raises(SetupError, match="--tp 7 is more than the model's 6 attention heads"):
+        start(tiny("qwen2_vl"), tp=7)
+    monkeypatch.delenv("VERGENCE_SHARE_GPU")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(SetupError, match=r"2 ranks need 2 GPUs.*finds 1"):
+        start(tiny("qwen2_vl"), tp=2)
+
+
+@pytest.fixture
+def with_fault(tmp_path, monkeypatch):
+    """Runs some code first in rank 1's process."""
+
+    def plant(code):
+        script = f"import sys, time\nif sys.argv[2] == '1':\n{textwrap.indent(textwrap.dedent(code), ' ')}\n"
+        (tmp_path / "faulty_rank.py").write_text(f"{script}from vergence.ranks.main import main\nmain()\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setattr("vergence.ranks.process.ENTRY", "faulty_rank")
+
+    return plant
+
+
+def test_a_rank_that_stalls_with_its_heart_beating_is_named_and_replaced(start, tiny, with_fault):
+    with_fault("""
+        from vergence.worker.worker import Worker
+        launch = Worker.launch
+        Worker.launch = lambda self, step: time.sleep(1e6) if len(step.runs[0].tokens) == 5 else launch(self, step)
+    """)
+    with start(tiny("gpt2"), tp=2, rank_timeout=6) as engine:
+        expected = engine.chat("Fine", max_tokens=4).token_ids
+        with pytest.raises(EngineError, match="Rank 1 stalled"):
+            engine.chat("Stall")
+        assert engine.chat("Fine", max_tokens=4).token_ids == expected
+
+
+def test_a_rank_that_hangs_while_the_group_forms_is_named(start, tiny, with_fault, monkeypatch):
+    with_fault("""
+        import torch.distributed
+        torch.distributed.init_process_group = lambda *_, **__: time.sleep(1e6)
+    """)
+    monkeypatch.setattr(group, "_START_PATIENCE", 1)
+    with pytest.raises(SetupError, match=r"[Rr]ank 1 stalled for 12 s while joining the group.*--rank-timeout"):
+        start(tiny("gpt2"), tp=2, rank_timeout=12)
+    assert not ranks_of(os.getpid())
+
+
+def test_memory_running_out_on_one_rank_fails_only_the_request_involved(start, tiny, with_fault):
+    with_fault("""
+        from vergence.models.vision import Tower
+        def encode(self, views):
+            raise MemoryError
+        Tower.encode = encode
+    """)
+    with start(tiny("qwen2_vl"), tp=2, max_pixels=200_000, max_step_tokens=2048, device="cpu") as engine:
+        bystander = Started(engine, "Go on.", max_tokens=100)
+        with pytest.raises(EngineError, match="Memory ran out"):
+            engine.chat(ask(noise(28, 28), noise(28, 28, 1)), min_pixels=1)
+        assert bystander.result()[0].token_ids == run(engine, "Go on.", max_tokens=100)[0].token_ids
+        assert engine._core.loop.totals["restarts"] == 0
+
+
+def test_two_groups_run_side_by_side_on_loopback_only(start, tiny):
+    with ThreadPoolExecutor() as threads:
+        first, second = threads.map(lambda _: start(tiny("gpt2"), tp=2), range(2))
+    with first, second:
+        assert first.chat("Hello", max_tokens=5).token_ids == second.chat("Hello", max_tokens=5).token_ids
+        assert listening([psutil.Process(), *ranks_of(os.getpid())]) == {"127.0.0.1"}
+
+
+@pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), signal.SIGKILL)"], ids=["exit", "SIGKILL"])
+def test_a_script_needs_no_main_guard_and_leaves_no_rank_behind(tiny, tmp_path, ending):
+    (tmp_path / "script.py").write_text(
+        "import os, signal, psutil\n"
+        "from vergence import Engine\n"
+        f"engine = Engine({str(tiny('gpt2'))!r}, tp=2, gpu_memory='2GiB')\n"
+        "busy = engine.stream('Hello', ignore_eos=True)\n"
+        "next(busy)\n"
+        "ranks = [child.pid for child in psutil.Process().children()]\n"
+        "os.kill(ranks[0], signal.SIGSTOP)\n"
+        "print('ranks', *ranks, flush=True)\n" + ending
+    )
+    with Command(sys.executable, tmp_path / "script.py") as script:
+        eventually(lambda: "ranks " in script.output, seconds=200)
+        ranks = list(map(int, script.output.partition("ranks ")[2].split()[:2]))
+        eventually(lambda: not any(map(alive, ranks)), seconds=10)
+        assert script.process.wait(20) == (-signal.SIGKILL if ending else 0)
+
+
+def test_the_wire_carries_our_types_and_no_pickles():
+    view = View("key", np.arange(24, dtype=np.uint8).reshape(2, 4, 3), 1)
+    positions = np.arange(12, dtype=np.int32).reshape(3, 4)[:, 1:]
+    step = Step([Run(1, 2, [3, 4, 5], positions, np.empty(0, np.int32), [], Draw(0.5, 2**64 - 1))], ["old"], [view], 7)
+    left, right = socket.socketpair()
+    with left, right:
+        wire.send(left, wire.encode(step))
+        assert repr(wire.receive(right)) == repr(step)
+        for payload in (pickle.dumps(step), b'{"$": "Popen", "args": "true"}'):
+            left.sendall(len(payload).to_bytes(4, "little") + payload)
+            with pytest.raises(ValueError):
+                wire.receive(right)
