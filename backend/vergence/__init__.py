@@ -2,13 +2,16 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .errors import EngineError, Overloaded, RequestError, SetupError, VergenceError
+from .comparison.report import Comparison
+from .errors import ComparisonError, EngineError, Overloaded, RequestError, SetupError, VergenceError
 from .replies import Piece, Reply, Stream, TokenLogprob
 
 if TYPE_CHECKING:
     from .engine import Engine
 
 __all__ = [
+    "Comparison",
+    "ComparisonError",
     "Engine",
     "EngineError",
     "Overloaded",

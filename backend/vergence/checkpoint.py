@@ -140,6 +140,11 @@ class Checkpoint:
                 sizes[_STORED_DTYPES[tensor.dtype]] += math.prod(tensor.shape)
         return sizes.most_common(1)[0][0]
 
+    def widest_dtype(self) -> str:
+        """A type that holds every stored number."""
+        names = {_STORED_DTYPES.get(tensor.dtype) for tensor in self.tensors.values()} - {None}
+        return str(names.pop()) if len(names) == 1 else "float32"
+
     def _weight_files(self) -> list[str]:
         if self.has(_SINGLE_FILE) or not self.has(_INDEX):
             return [_SINGLE_FILE]

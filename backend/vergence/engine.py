@@ -4,6 +4,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from .comparison.reference_side import ReferenceOptions
+from .comparison.report import Comparison
+from .comparison.run import compare_engine
 from .core import Core
 from .media.sources import Access
 from .options import Options
@@ -40,6 +43,26 @@ class Engine:
         sampling = core.sampling(settings)
         core.loop.check_room()
         return core.submit(core.prompter.chat(messages, Access(), min_pixels, max_pixels), sampling)
+
+    def compare(
+        self,
+        messages: Messages,
+        *,
+        max_tokens: int | None = None,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        reference: str | os.PathLike[str] | None = None,
+        reference_dtype: str = "auto",
+        reference_attention: str = "auto",
+        reference_python: str | os.PathLike[str] | None = None,
+    ) -> Comparison:
+        """Answers greedily here and in transformers, and finds the stage where the two part, if they do.
+
+        Raises `ComparisonError` if transformers cannot run the model. Other requests are served meanwhile.
+        """
+        model, python = (None if path is None else os.fspath(path) for path in (reference, reference_python))
+        options = ReferenceOptions(model, reference_dtype, reference_attention, python)
+        return compare_engine(self._core, messages, options, max_tokens, (min_pixels, max_pixels))
 
     def close(self) -> None:
         """Ends open requests, stops the ranks and frees the device."""

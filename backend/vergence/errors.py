@@ -29,8 +29,16 @@ class EngineError(VergenceError):
     """An accepted request failed, or the engine cannot serve."""
 
 
+class NotFinite(EngineError):
+    """A request's logits held NaN or an infinity."""
+
+
 class OutOfService(EngineError):
     """The engine is closed, or its ranks are down."""
+
+
+class ComparisonError(VergenceError):
+    """A comparison reached no verdict, or a saved one cannot be opened."""
 
 
 def one_line(error: BaseException) -> str:

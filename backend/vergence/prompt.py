@@ -88,11 +88,11 @@ class Prompter:
         opened: list[tuple[bytes | Image.Image, PixelRange, list[str]]] = []
         tokens = size = 0
         for number, part in enumerate(parts, 1):
-            with _about_image(number):
+            with about_image(number):
                 source = part.source if isinstance(part.source, Image.Image) else read_source(part.source, access)
                 if (size := size + (len(source) if isinstance(source, bytes) else 0)) > limits.REQUEST_IMAGE_BYTES:
                     raise RequestError(f"takes the request past {limits.in_units(limits.REQUEST_IMAGE_BYTES)}.")
-                pixels, held = self._range(sight, part.min_pixels or asked[0], part.max_pixels or asked[1])
+                pixels, held = self.pixel_range(sight, part.min_pixels or asked[0], part.max_pixels or asked[1])
                 tokens += sight.tokens(sight.plan(open_image(source).size, pixels).pixels)
                 opened.append((source, pixels, held))
         if tokens >= self._max_length:  # known from the headers, before anything is decoded
@@ -100,7 +100,7 @@ class Prompter:
 
         images, notices = [], []
         for number, (source, pixels, held) in enumerate(opened, 1):
-            with _about_image(number):
+            with about_image(number):
                 images.append(self._views.see(source, pixels))
             notices += [f"Image {number} {phrase}" for phrase in images[-1].notices + held]
             if self._pixels and (ceiling := self._pixels.default.most) == pixels.most and not held:
@@ -113,7 +113,7 @@ class Prompter:
         assert self._pixels
         return f"was held to {self._pixels.default.most:,} pixels, {self._pixels.ceiling_cause}."
 
-    def _range(self, sight: Sight, least: int | None, most: int | None) -> tuple[PixelRange, list[str]]:
+    def pixel_range(self, sight: Sight, least: int | None, most: int | None) -> tuple[PixelRange, list[str]]:
         assert self._pixels
         default, notices = self._pixels.default, []
         if least and most and least > most:
@@ -173,7 +173,7 @@ def _spread_over_axes(positions: np.ndarray, spans: list[Span], token_side: int)
 
 
 @contextmanager
-def _about_image(number: int) -> Iterator[None]:
+def about_image(number: int) -> Iterator[None]:
     try:
         yield
     except RequestError as error:

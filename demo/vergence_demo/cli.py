@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -24,6 +24,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+Images = Annotated[list[str] | None, Option(help="A file or a web address; may be repeated.")]
+System = Annotated[str | None, Option(help="A system prompt.")]
+ReferenceModel = Annotated[str | None, Option(help="Another checkpoint for transformers' side of a comparison.")]
+ReferencePython = Annotated[str | None, Option(help="The interpreter in which transformers runs.")]
+
 
 @app.command()
 @with_engine_flags
@@ -39,6 +44,8 @@ def serve(
     root_path: Annotated[str, Option(help="The sub-path under which a reverse proxy serves us.")] = "",
     allow_media_host: Annotated[list[str] | None, Option(help="A host from which API clients may name images.")] = None,
     allow_media_folder: Annotated[list[Path] | None, Option(help="A folder in which they may name images.")] = None,
+    reference: ReferenceModel = None,
+    reference_python: ReferencePython = None,
     page: Annotated[bool, Option(help="Without the page, Gradio is not loaded.")] = True,
     open_browser: Annotated[bool, Option("--open", help="Open the page in a browser once it is ready.")] = False,
 ) -> None:
@@ -55,7 +62,7 @@ def serve(
     from .site import Site
 
     media = (tuple(allow_media_host or ()), tuple(allow_media_folder or ()))
-    site = Site(host, port, served_model_name, api_key, auth, root_path, *media, page)
+    site = Site(host, port, served_model_name, api_key, auth, root_path, *media, page, reference, reference_python)
 
     from .server import serve_until_stopped
 
@@ -67,40 +74,75 @@ def serve(
 def chat(
     options: Options,
     prompt: Annotated[str, Option(help="The question.")],
-    image: Annotated[list[str] | None, Option(help="A file or a web address; may be repeated.")] = None,
+    image: Images = None,
     audio: Annotated[Path | None, Option(help="For a model that takes audio.")] = None,
     video: Annotated[Path | None, Option(help="For a model that takes video.")] = None,
-    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    system: System = None,
     temperature: Annotated[float | None, Option(help="0 is greedy. Default: the checkpoint's.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
     """Stream one answer to standard output."""
-    from vergence.media.images import open_image
-    from vergence.media.sources import Access, read_source
-
     if audio or video:
         raise RequestError(f"The supported models take text and images, not {'audio' if audio else 'video'}.")
-    pictures = []
-    for source in image or []:  # a slip should show now, not after the model has loaded
-        try:
-            pictures.append(read_source(source, Access()))
-            open_image(pictures[-1])
-        except RequestError as error:
-            raise RequestError(f"The image {source[:200]} {error}") from error
-    messages = [{"role": "system", "content": system}] if system else []
+    messages = _messages(system, image, prompt)
 
     from vergence.core import Core
+    from vergence.media.sources import Access
 
     core = Core(options)
     try:
         sampling = core.sampling({"temperature": temperature, "seed": seed})
-        prepared = core.prompter.chat([*messages, {"role": "user", "content": [*pictures, prompt]}], Access())
+        prepared = core.prompter.chat(messages, Access())
         for notice in prepared.notices:
             log.info("%s", notice)
         for piece in core.submit(prepared, sampling):
             print(piece.text, end="\n" if piece.reply else "", flush=True)
     finally:
         core.close()
+
+
+@app.command()
+@with_engine_flags
+def compare(
+    options: Options,
+    prompt: Annotated[str | None, Option(help="The question.")] = None,
+    image: Images = None,
+    system: System = None,
+    reference: ReferenceModel = None,
+    reference_dtype: Annotated[str, Option(help="transformers' dtype. Default: the engine's.")] = "auto",
+    reference_attention: Annotated[str, Option(help="auto, sdpa, eager or flash-attn.")] = "auto",
+    reference_python: ReferencePython = None,
+    endpoint: Annotated[str | None, Option(help="An OpenAI-compatible server, in the engine's place.")] = None,
+    endpoint_model: Annotated[str | None, Option(help="The model's name there. Default: --model.")] = None,
+    save: Annotated[Path | None, Option(help="Write the comparison to this new file.")] = None,
+    saved: Annotated[
+        list[Path] | None, Option(help="Show a saved comparison; twice, set two against each other.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON in place of Markdown.")] = False,
+) -> None:
+    """Set the engine against transformers, and name the stage where they part. Exit status 1 for a mismatch."""
+    from .comparing import reopen, run_comparison
+
+    if save and (save.exists() or not save.parent.is_dir()):
+        raise RequestError(f"--save {save} must be a new file in an existing folder.")
+    if endpoint_model and not endpoint:
+        raise RequestError("--endpoint-model needs --endpoint.")
+    reference_flags = (reference, reference_dtype, reference_attention, reference_python)
+    if saved:
+        asks_for_a_run = prompt or image or system or endpoint or reference_flags != (None, "auto", "auto", None)
+        if asks_for_a_run or options != Options() or len(saved) > 2:
+            raise RequestError("--saved takes one or two files, and no flags but --json and --save.")
+        comparison = reopen(saved)
+    elif prompt is None:
+        raise RequestError("Give --prompt, or --saved with a file.")
+    else:
+        comparison = run_comparison(
+            options, _messages(system, image, prompt), reference_flags, endpoint, endpoint_model
+        )
+    print(json.dumps(comparison.to_json(), indent=2) if as_json else comparison.to_markdown())
+    if save:
+        comparison.save(save)
+    raise typer.Exit(int(comparison.verdict == "mismatch"))
 
 
 @app.command()
@@ -120,6 +162,22 @@ def bench(
         print(json.dumps(report, indent=2))
     else:
         print_table(report)
+
+
+def _messages(system: str | None, images: list[str] | None, prompt: str) -> list[dict[str, Any]]:
+    """Reads the images now, so that a slip shows before the model loads."""
+    from vergence.media.images import open_image
+    from vergence.media.sources import Access, read_source
+
+    pictures = []
+    for source in images or []:
+        try:
+            pictures.append(read_source(source, Access()))
+            open_image(pictures[-1])
+        except RequestError as error:
+            raise RequestError(f"The image {source[:200]} {error}") from error
+    opening = [{"role": "system", "content": system}] if system else []
+    return [*opening, {"role": "user", "content": [*pictures, prompt]}]
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -30,7 +30,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "rank_timeout": (float, "Seconds without progress before a rank counts as stalled; four times that at start."),
     "audio_dither": (float, "Noise in the audio filter bank, for a model that takes audio."),
     "random_weights": (bool, "Run a folder that has only its small files; for benchmarks."),
-    "trust_remote_code": (bool, "Accepted for other engines' sake. Our engine never runs a checkpoint's code."),
+    "trust_remote_code": (bool, "Lets a comparison's reference run a checkpoint's code. The engine never does."),
 }
 _ALIASES = {"tp": ("--tensor-parallel-size",)}
 

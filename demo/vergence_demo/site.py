@@ -20,6 +20,8 @@ class Site:
     media_hosts: tuple[str, ...] = ()
     media_folders: tuple[Path, ...] = ()
     page: bool = True
+    reference: str | None = None  # for the Compare tab
+    reference_python: str | None = None
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():
@@ -28,6 +30,8 @@ class Site:
             raise SetupError("--auth must be USER:PASSWORD, with neither empty.")
         if not re.fullmatch(r"(/[\w.~@-]+)*/?", self.root_path):
             raise SetupError(f"--root-path must be a path such as /vergence, not {self.root_path!r}.")
+        if (self.reference or self.reference_python) and not self.page:
+            raise SetupError("--reference and --reference-python are for the Compare tab, which --no-page leaves out.")
         for folder in self.media_folders:
             if not folder.is_dir():
                 raise SetupError(f"--allow-media-folder {folder} is not a folder.")

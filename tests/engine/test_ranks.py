@@ -89,7 +89,7 @@ def test_a_rank_that_hangs_while_the_group_forms_is_named(start, tiny, with_faul
 def test_memory_running_out_on_one_rank_fails_only_the_request_involved(start, tiny, with_fault):
     with_fault("""
         from vergence.models.vision import Tower
-        def encode(self, views):
+        def encode(*_):
             raise MemoryError
         Tower.encode = encode
     """)

@@ -45,6 +45,7 @@ class Sight(ABC):
     placeholder: str  # the token that the chat template writes for an image
     own_range: PixelRange  # the checkpoint's
     smallest_view: Size
+    rows_first: bool  # whether the published tower orders patches row by row, not token by token
     tiled: bool  # whether every view has the smallest size
 
     @abstractmethod
@@ -54,6 +55,10 @@ class Sight(ABC):
     @abstractmethod
     def cut(self, picture: Image.Image, plan: ImagePlan) -> list[Image.Image]:
         """The views."""
+
+    @abstractmethod
+    def processor_settings(self, plan: ImagePlan, pixels: PixelRange) -> dict[str, object]:
+        """What tells transformers' processor to keep to the same limits."""
 
     def markup(self, plan: ImagePlan) -> str:
         """What takes the placeholder's place in the prompt. It holds the placeholder once for each view."""

@@ -27,7 +27,7 @@ def describe(checkpoint: Checkpoint) -> Family:
 
 class QwenSight(Sight):
     placeholder = "<|image_pad|>"
-    tiled = False
+    rows_first = tiled = False
     names = VisionNames(
         patches="visual.patch_embed.proj",
         positions="",
@@ -81,6 +81,9 @@ class QwenSight(Sight):
         view = Image.new("RGB", plan.views[0], "white")
         view.paste(resized)
         return [view]
+
+    def processor_settings(self, plan: ImagePlan, pixels: PixelRange) -> dict[str, object]:
+        return {"size": {"shortest_edge": pixels.least, "longest_edge": pixels.most}}
 
     def _fit(self, size: Size, pixels: PixelRange) -> Size:
         """Sides in whole tokens. The arithmetic is the published one, since its rounding decides the grid."""

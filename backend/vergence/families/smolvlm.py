@@ -25,7 +25,7 @@ def describe(checkpoint: Checkpoint) -> Family:
 
 class SmolSight(Sight):
     placeholder = "<image>"
-    tiled = True
+    rows_first = tiled = True
     names = VisionNames(
         patches="model.vision_model.embeddings.patch_embedding",
         positions="model.vision_model.embeddings.position_embedding",
@@ -79,6 +79,9 @@ class SmolSight(Sight):
         corners = [(x, y) for y in range(0, picture.height, self.tile) for x in range(0, picture.width, self.tile)]
         tiles = [picture.crop((x, y, x + self.tile, y + self.tile)) for x, y in corners]
         return [*tiles, picture.resize(self.smallest_view, self.filter)]
+
+    def processor_settings(self, plan: ImagePlan, pixels: PixelRange) -> dict[str, object]:
+        return {"do_image_splitting": len(plan.views) > 1, "size": {"longest_edge": max(plan.resizes[0])}}
 
     def markup(self, plan: ImagePlan) -> str:
         overview = f"{_FENCE}<global-img>{self.placeholder}{_FENCE}"

@@ -11,7 +11,7 @@ from vergence_kernels.paged_attention import PagedBatch
 
 from .collectives import Collectives
 from .decoder_spec import DecoderSpec, Shard
-from .layers import stack
+from .layers import Recorder, stack
 from .weights import Weights
 
 
@@ -43,16 +43,19 @@ class Decoder:
         # All ranks but one add zeros, so this sum is exact in any order.
         return self.peers.sum(torch.where((local == ours)[:, None], F.embedding(ours, self.embedding).float(), 0))
 
-    def forward(self, residual: Tensor, batch: Batch, cache: list[Tensor]) -> Tensor:
+    def forward(self, residual: Tensor, batch: Batch, cache: list[Tensor], record: Recorder | None = None) -> Tensor:
         """The hidden states after the final norm."""
         spec, part, ops, peers = self.spec, self.part, self.ops, self.peers
         heads = len(part.heads)
         if self.learned_positions is not None:
             residual += F.embedding(batch.positions[0], self.learned_positions)
         cos_sin = self.rotary.at(batch.positions) if self.rotary else None
+        if record:
+            record("positions", batch.positions.T)
+            record("embeddings", residual)
 
         x = ops.add_norm(residual, self.first_norm)
-        for block, layer_cache in zip(self.blocks, cache, strict=True):
+        for index, (block, layer_cache) in enumerate(zip(self.blocks, cache, strict=True)):
             qkv = ops.linear(x, *block.qkv).unflatten(1, (-1, spec.head_size))
             ops.rotate_and_cache(qkv, heads, cos_sin, layer_cache, batch.slots)
             x = ops.paged_attention(qkv, heads, layer_cache, batch.paged, part.grouping).flatten(1)
@@ -62,6 +65,8 @@ class Decoder:
             x = ops.linear(x, *block.mlp_in, spec.activation, spec.gated)
             branch = peers.combine(ops.leaves(x, block.mlp_out.weight, part.mlp_edges))
             x = ops.add_norm(residual, block.next_norm, branch, block.mlp_out.bias)
+            if record:
+                record(f"decoder.{index}", residual)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

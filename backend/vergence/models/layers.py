@@ -1,5 +1,6 @@
 """The weights of a transformer block, as the decoder and the vision towers both hold them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ from torch import Tensor
 from vergence_kernels.norm import Norm
 
 from .weights import Weights
+
+Recorder = Callable[[str, Tensor], None]  # is shown each stage's rows, when a comparison asks for them
 
 
 class Linear(NamedTuple):

@@ -13,7 +13,7 @@ from vergence_kernels.activation import Activation
 from vergence_kernels.ops import Ops
 from vergence_kernels.packed_attention import Packing
 
-from .layers import linear, stack
+from .layers import Recorder, linear, stack
 from .weights import Source, Table, Weights, whole
 
 # Everything but attention works on this many patches at a time, so a large image needs little more than its q, k, v.
@@ -105,17 +105,17 @@ class Tower:
         half = spec.width // spec.heads // 2
         self.frequencies = (1.0 / _ROPE_THETA ** (torch.arange(0, half, 2).float() / half)).to(self.device)
 
-    def encode(self, views: list[Tensor]) -> Tensor:
+    def encode(self, views: list[Tensor], record: Recorder | None = None) -> Tensor:
         """`views` are uint8 `[height, width, 3]`. Returns their tokens' rows, end to end."""
         spec, ops, heads = self.spec, self.ops, self.spec.heads
         packing = Packing.of([view.shape[0] * view.shape[1] // spec.patch**2 for view in views], self.device)
-        residual, cos_sin = self._embed(views)
+        residual, cos_sin = self._embed(views, record)
 
         x = torch.empty_like(residual)
         for rows, normed in zip(residual.split(CHUNK), x.split(CHUNK), strict=True):
             ops.add_norm(rows, self.first_norm, out=normed)
         del normed
-        for block in self.blocks:
+        for index, block in enumerate(self.blocks):
             # `x` is rebound at each stage, so that no more than two whole-image tensors live beside the residual.
             x = ops.bulk_linear(x, *block.qkv).unflatten(1, (3 * heads, -1))
             if cos_sin is not None:
@@ -127,17 +127,22 @@ class Tower:
                 y = ops.bulk_linear(ops.add_norm(rows, block.mlp_norm, y[None]), *block.mlp_in, spec.activation)
                 y = ops.bulk_linear(y, *block.mlp_out)
                 ops.add_norm(rows, block.next_norm, y[None], out=x[start : start + CHUNK])
+            if record:
+                record(f"vision.{index}", residual)
         merged = x.view(-1, spec.width * spec.merge**2)
         return torch.cat([self._connect(rows) for rows in merged.split(CHUNK // spec.merge**2)])
 
-    def _embed(self, views: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+    def _embed(self, views: list[Tensor], record: Recorder | None) -> tuple[Tensor, Tensor | None]:
         spec = self.spec
         patches = torch.cat([self._patches(view) for view in views])
         places = torch.cat([self._places(view) for view in views])
         residual = self.patches.weight.new_empty(len(patches), spec.width)
         for rows, pixels, at in zip(residual.split(CHUNK), patches.split(CHUNK), places.split(CHUNK), strict=True):
-            values = ((pixels[:, :, None].float() * spec.scale - self.mean) / self.std).to(rows.dtype)
-            rows.copy_(self.ops.bulk_linear(values.expand(-1, -1, spec.frames or 1, -1).flatten(1), *self.patches))
+            values = (pixels[:, :, None].float() * spec.scale - self.mean) / self.std
+            if record:
+                record("pixels", values.flatten(1))
+            values = values.to(rows.dtype).expand(-1, -1, spec.frames or 1, -1).flatten(1)
+            rows.copy_(self.ops.bulk_linear(values, *self.patches))
             if self.learned_positions is not None and spec.position_side:
                 rows += self.learned_positions[at[:, 0] * spec.position_side + at[:, 1]]
         if spec.position_side:

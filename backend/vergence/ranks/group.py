@@ -81,7 +81,8 @@ class RankGroup:
 
     def collect(self) -> Outcome:
         outcomes: list[Outcome] = self._await_all(self._allowances.popleft())
-        return Outcome(outcomes[0].drawn, [key for outcome in outcomes for key in outcome.unencoded])
+        unencoded = [key for outcome in outcomes for key in outcome.unencoded]
+        return Outcome(outcomes[0].drawn, unencoded, [record for outcome in outcomes for record in outcome.records])
 
     def check(self) -> None:
         self._raise_for_trouble(self._timeout)

@@ -12,7 +12,7 @@ import numpy as np
 from ..runtime import protocol
 
 _LENGTH = struct.Struct("<I")
-_ARRAY_TYPES = ("uint8", "int32", "float32")
+_ARRAY_TYPES = ("uint8", "int32", "float32", "float64")
 
 
 @dataclass(frozen=True)

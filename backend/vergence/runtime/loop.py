@@ -11,7 +11,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from .. import limits
-from ..errors import EngineError, OutOfService, Overloaded, one_line
+from ..errors import EngineError, NotFinite, OutOfService, Overloaded, one_line
 from ..replies import Piece, Reply
 from ..worker.hardware import is_out_of_memory
 from .crew import Crew
@@ -135,6 +135,7 @@ class Loop:
     def _collect(self) -> None:
         planned = self._at_hand = self._in_flight.popleft()
         outcome = self.crew.collect()
+        _deliver_records(planned, outcome)
         self._fail_unencoded(outcome)
         draws = iter(outcome.drawn)
         for run, request in zip(planned.step.runs, planned.requests, strict=True):
@@ -143,7 +144,7 @@ class Loop:
                 continue
             if drawn and drawn.token < 0:
                 where = f"token {request.generated + 1} of the reply"
-                self._end(request, EngineError(f"The logits for {where} are NaN or infinite. {self._advice}"))
+                self._end(request, NotFinite(f"The logits for {where} are NaN or infinite. {self._advice}"))
                 continue
             self.scheduler.computed(request, run.start + len(run.tokens))
             if drawn:
@@ -218,3 +219,11 @@ class Loop:
                 self._read_inbox(wait=0)
         for request in [*self.scheduler.running, *self.scheduler.waiting]:
             self._end(request, OutOfService(message))
+
+
+def _deliver_records(planned: Planned, outcome: Outcome) -> None:
+    for record in outcome.records:
+        for index, (run, request) in enumerate(zip(planned.step.runs, planned.requests, strict=True)):
+            if request.probe and record.owner in (index, *(splice.key for splice in run.splices)):
+                place = run.start if record.owner == index else record.owner
+                request.probe.stages.setdefault(record.stage, {})[place] = record.values

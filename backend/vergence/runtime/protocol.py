@@ -51,6 +51,7 @@ class View:
     key: str  # a hash of the pixels
     pixels: np.ndarray  # uint8 [height, width, 3]
     tokens: int
+    record: bool = False
 
 
 @dataclass(slots=True)
@@ -89,6 +90,7 @@ class Run:
     blocks: np.ndarray  # int32
     splices: list[Splice]
     draw: Draw | None  # None while the prompt is unfinished
+    record: bool = False
 
 
 @dataclass
@@ -115,7 +117,17 @@ class Drawn:
     logits: np.ndarray | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Record:
+    """One stage's rows for a recorded view or run."""
+
+    stage: str
+    owner: str | int  # the view's key, or the run's place in its step
+    values: np.ndarray
+
+
 @dataclass
 class Outcome:
     drawn: list[Drawn] = field(default_factory=list)  # one for each run with a draw
     unencoded: list[str] = field(default_factory=list)  # views for which memory ran out; their rows are NaN
+    records: list[Record] = field(default_factory=list)

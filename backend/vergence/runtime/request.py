@@ -19,6 +19,10 @@ class Probe:
 
     forced: list[int] = field(default_factory=list)  # the reply's first tokens, whatever the logits say
     logits: list[np.ndarray] = field(default_factory=list)  # filled in: one row for each token of the reply
+    salt: str = ""  # keeps the request apart from all others in the prefix cache
+    record: bool = False
+    # Filled in if `record`: each stage's rows, under the key of their view or the index of their first token.
+    stages: dict[str, dict[str | int, np.ndarray]] = field(default_factory=dict)
 
 
 class Request:
@@ -70,7 +74,7 @@ class Request:
         for index in range(len(self._digests), blocks):
             start, stop = index * block_size, (index + 1) * block_size
             views = [(span.start, span.view.key) for span in self.prompt.spans if start <= span.start < stop]
-            content = repr((self._digests[-1:], self.tokens[start:stop], views))
+            content = repr((self._digests[-1:], self.probe.salt if self.probe else "", self.tokens[start:stop], views))
             self._digests.append(hashlib.sha256(content.encode()).digest())
         return self._digests[:blocks]
 

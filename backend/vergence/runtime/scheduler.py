@@ -144,4 +144,5 @@ class Scheduler:
         draw = request.next_draw() if stop - start == request.unscheduled else None
         request.scheduled = stop
         request.in_flight += draw is not None
-        return Run(request.seat, start, tokens, positions, request.blocks, splices, draw)
+        record = bool(request.probe and request.probe.record)
+        return Run(request.seat, start, tokens, positions, request.blocks, splices, draw, record)

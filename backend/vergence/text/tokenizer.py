@@ -10,6 +10,7 @@ from tokenizers.decoders import ByteLevel
 from ..checkpoint import Checkpoint
 from ..errors import RequestError, SetupError, one_line
 from .messages import Turn
+from .streaming import TextStream
 
 FILES = [
     *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -22,7 +23,7 @@ _BYTE_OF = {chr(byte): byte for byte in range(256)} | {chr(256 + n): byte for n,
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint, placeholder: str | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, placeholder: str | None, takes_parts: bool = False) -> None:
         from transformers import AutoTokenizer
 
         if not checkpoint.has("tokenizer.json") and not all(map(checkpoint.has, ("vocab.json", "merges.txt"))):
@@ -36,7 +37,7 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self.template: str | None = chat_template(checkpoint)
-        self._takes_parts = placeholder is not None
+        self._takes_parts = takes_parts or placeholder is not None
         if placeholder and (self.template is None or self._backend.token_to_id(placeholder) is None):
             lacking = "chat template" if self.template is None else f"token {placeholder}"
             raise SetupError(f"{checkpoint.name} has no {lacking}. Copy the original checkpoint's tokenizer files.")
@@ -72,16 +73,26 @@ class Tokenizer:
             if index % 2:
                 ids.append(self._controls[piece])
             elif piece:
-                ids += self._encode(piece.translate(self._restore), add_special_tokens=False)
+                ids += self.encode(piece.translate(self._restore))
         return ids
 
     def encode_plain(self, text: str) -> list[int]:
         """Text to be continued as it is, with whatever the tokenizer puts before every text."""
-        return self._encode(_valid(text), add_special_tokens=True)
+        return self.encode(_valid(text), add_special_tokens=True)
 
     def decode(self, ids: list[int]) -> str:
         """Control tokens, and ids beyond the tokenizer's vocabulary, have no text."""
         return self._backend.decode(ids, skip_special_tokens=True)
+
+    def pieces(self, ids: list[int]) -> list[str]:
+        """Each token's share of the text; a character goes to the token that completes it."""
+        return list(map(TextStream(self.decode, ()).push, ids))
+
+    def spelling(self, token: int) -> str:
+        return self.token_bytes(token).decode(errors="backslashreplace")
+
+    def has_control(self, text: str) -> bool:
+        return bool(self._control_pattern.search(text))
 
     def token_bytes(self, token: int) -> bytes:
         """One token may hold only part of a character."""
@@ -89,7 +100,7 @@ class Tokenizer:
             return self._backend.decode([token], skip_special_tokens=False).encode()
         return bytes(_BYTE_OF[symbol] for symbol in self._backend.id_to_token(token) or "")
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # The batch form releases the GIL, so a long text does not hold up the engine's thread.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 

@@ -9,6 +9,7 @@ from ..models.collectives import Collectives
 from ..models.vision import Tower
 from ..runtime.protocol import Setup, View
 from .hardware import is_out_of_memory, upload
+from .recording import Recording
 
 
 class Encoder:
@@ -34,14 +35,14 @@ class Encoder:
         self._taken -= len(rows)
         self._free[self._taken : self._taken + len(rows)] = rows
 
-    def encode(self, views: list[View]) -> list[str]:
+    def encode(self, views: list[View], recording: Recording) -> list[str]:
         """Returns the keys for which memory ran out. Their rows are NaN, which keeps the ranks in step."""
         shares: list[list[View]] = [[] for _ in range(self._peers.ranks)]
         for view in sorted(views, key=lambda view: -view.tokens):
             min(shares, key=lambda share: sum(other.tokens for other in share)).append(view)
             self._rows_of[view.key] = self._free[self._taken : self._taken + view.tokens].clone()
             self._taken += view.tokens
-        failed = [key for group in self._passes(shares[self._peers.rank]) for key in self._try(group)]
+        failed = [key for group in self._passes(shares[self._peers.rank]) for key in self._try(group, recording)]
         for owner, share in enumerate(shares):
             if share and self._peers.ranks > 1:
                 where = self._where(share)
@@ -58,15 +59,16 @@ class Encoder:
         if group:
             yield group
 
-    def _try(self, views: list[View]) -> list[str]:
+    def _try(self, views: list[View], recording: Recording) -> list[str]:
         try:
-            self._pool[self._where(views)] = self.tower.encode([upload(v.pixels, self._pool.device) for v in views])
+            pixels = [upload(view.pixels, self._pool.device) for view in views]
+            self._pool[self._where(views)] = self.tower.encode(pixels, recording.of_views(views, self.tower.spec.merge))
             return []
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
         if len(views) > 1:
-            return [key for view in views for key in self._try([view])]
+            return [key for view in views for key in self._try([view], recording)]
         self._pool.index_fill_(0, self._where(views), torch.nan)
         return [views[0].key]
 

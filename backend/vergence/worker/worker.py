@@ -23,6 +23,7 @@ from .batching import Layout
 from .encoder import Encoder
 from .graphs import DecodeGraphs
 from .hardware import upload, use_one_thread
+from .recording import Recording
 from .sampler import Sampler, Seated
 
 Progress = Callable[[str, float], None]  # what is being done, and the share of it that is done
@@ -75,16 +76,16 @@ class Worker:
     def launch(self, step: Step) -> Launched:
         if step.blocks > self.blocks:
             self._resize_cache(step.blocks)
-        unencoded = []
+        unencoded, recording = [], Recording()
         if self.encoder:
             for key in step.forget:
                 self.encoder.forget(key)
-            unencoded = self.encoder.encode(step.encode) if step.encode else []
-        hidden = self._hidden_states(step.runs)
+            unencoded = self.encoder.encode(step.encode, recording) if step.encode else []
+        hidden = self._hidden_states(step.runs, recording)
         rows = [Seated(run.seat, run.draw) for run in step.runs if run.draw]
         drawn = self.sampler.sample(self.decoder.logits(hidden), rows) if rows else list
         done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        return Launched(done, lambda: Outcome(drawn(), unencoded))
+        return Launched(done, lambda: Outcome(drawn(), unencoded, recording.records()))
 
     @torch.inference_mode()
     def reset(self, order: Reset) -> None:
@@ -144,9 +145,9 @@ class Worker:
             self.cache[index : index + 1] = [layer]
         self.blocks = blocks
 
-    def _hidden_states(self, runs: list[Run]) -> Tensor:
+    def _hidden_states(self, runs: list[Run], recording: Recording) -> Tensor:
         """Those of the last token of each run that has a draw."""
-        if self.graphs and all(len(run.tokens) == 1 and run.draw and not run.splices for run in runs):
+        if self.graphs and all(len(run.tokens) == 1 and run.draw and not (run.splices or run.record) for run in runs):
             return self.graphs.replay(runs)
         layout = Layout(sum(len(run.tokens) for run in runs), len(runs), self.decoder.spec.axes, self.setup.block_size)
         packed, extents = layout.pack(runs)
@@ -157,7 +158,8 @@ class Worker:
                 assert self.encoder
                 at = extent.first_row + splice.at
                 residual[at : at + splice.count] = self.encoder.rows(splice.key, splice.first, splice.count)
-        hidden = self.decoder.forward(residual, batch, self.cache)
+        record = recording.of_runs(runs) if self.decoder.peers.rank == 0 else None  # every rank has the same rows
+        hidden = self.decoder.forward(residual, batch, self.cache, record)
         last_rows = [e.first_row + e.queries - 1 for run, e in zip(runs, extents, strict=True) if run.draw]
         return hidden if len(last_rows) == len(hidden) else hidden[upload(np.array(last_rows, int), self.device)]
 

@@ -78,9 +78,6 @@ class Format(ABC):
             "prompt_tokens_details": details,
         }
 
-    def _spelling(self, token: int) -> str:
-        return self._tokenizer.token_bytes(token).decode(errors="backslashreplace")
-
 
 class ChatFormat(Format):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
@@ -90,7 +87,11 @@ class ChatFormat(Format):
 
     def _logprobs(self, index: int, entries: list[TokenLogprob]) -> Json:
         def one(token: int, logprob: float) -> Json:
-            return {"token": self._spelling(token), "logprob": logprob, "bytes": [*self._tokenizer.token_bytes(token)]}
+            return {
+                "token": self._tokenizer.spelling(token),
+                "logprob": logprob,
+                "bytes": [*self._tokenizer.token_bytes(token)],
+            }
 
         return {"content": [one(e.token_id, e.logprob) | {"top_logprobs": [one(*p) for p in e.top]} for e in entries]}
 
@@ -112,9 +113,11 @@ class CompletionFormat(Format):
             opening_bytes = (byte for byte in self._tokenizer.token_bytes(entry.token_id) if byte & 0xC0 != 0x80)
             self._characters[index] += sum(1 for _ in opening_bytes)
         return {
-            "tokens": [self._spelling(entry.token_id) for entry in entries],
+            "tokens": [self._tokenizer.spelling(entry.token_id) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{self._spelling(token): logprob for token, logprob in entry.top} for entry in entries],
+            "top_logprobs": [
+                {self._tokenizer.spelling(token): logprob for token, logprob in entry.top} for entry in entries
+            ],
             "text_offset": offsets,
         }
 

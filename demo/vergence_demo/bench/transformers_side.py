@@ -20,7 +20,7 @@ Variants = dict[str, Callable[[], float]]
 class TransformersSide:
     def __init__(self, core: Core, workload: Workload) -> None:
         setup, self.workload, self.sight = core.decisions.setup, workload, core.family.sight
-        self.on_gpu = core.device_type == "cuda"
+        self.on_gpu, self._prompter = core.device_type == "cuda", core.prompter
         dtype = getattr(torch, setup.dtype)
         loader = transformers.AutoModelForImageTextToText if self.sight else transformers.AutoModelForCausalLM
         if setup.random_weights:
@@ -94,19 +94,11 @@ class TransformersSide:
             return self.processor([content[0]["text"] for content in parts], padding=True, return_tensors="pt")
         images = [[Image.open(io.BytesIO(content[0]["image"]))] for content in parts]
         texts = self.processor.apply_chat_template(requests, add_generation_prompt=True, tokenize=False)
-        limits: dict[str, Any] = {}
-        if self.workload.max_pixels and images[0][0].size == self.workload.picture:
-            limits = self._limits(self.workload.max_pixels, images[0][0].size)
+        size = images[0][0].size
+        most = self.workload.max_pixels if size == self.workload.picture else None
+        pixels, _ = self._prompter.pixel_range(self.sight, None, most)
+        limits = self.sight.processor_settings(self.sight.plan(size, pixels), pixels)
         return self.processor(text=texts, images=images, padding=True, return_tensors="pt", **limits)
-
-    def _limits(self, max_pixels: int, size: tuple[int, int]) -> dict[str, Any]:
-        """The processor's settings that give the views which our engine was fed."""
-        assert self.sight
-        least = min(self.sight.own_range.least, max_pixels)
-        if not self.sight.tiled:
-            return {"size": {"shortest_edge": least, "longest_edge": max_pixels}}
-        plan = self.sight.plan(size, self.sight.own_range._replace(most=max(max_pixels, self.sight.least_pixels)))
-        return {"do_image_splitting": len(plan.views) > 1, "size": {"longest_edge": max(plan.resizes[0])}}
 
     def _now(self) -> float:
         if self.on_gpu:

@@ -1,0 +1,139 @@
+"""Runs the question through the serving code itself: freely, recorded, and batched. No cache is consulted."""
+
+import platform
+import secrets
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError, version
+
+import numpy as np
+
+from ..core import Core
+from ..errors import NotFinite
+from ..families.family import Sight
+from ..prompt import Prompt, Span
+from ..replies import Reply
+from ..runtime.request import Probe
+from .reference_side import Question, Stages, Watch, describe_views
+from .report import Side
+
+
+class EngineRun:
+    def __init__(self, core: Core, prompt: Prompt, question: Question, watch: Watch) -> None:
+        """Starts with the free reply."""
+        self.core, self.prompt, self._question, self._watch = core, prompt, question, watch
+        self.token_ids: list[int] = []
+        probe = Probe()
+        self._reply = self._run(probe, question.max_tokens, self.token_ids)
+        self.failed = self._reply is None
+        self.free_logits = self._logits(probe)
+        self.paths: dict[str, np.ndarray] = {}  # logits for the forced reply
+        self.stages: Stages = {}
+        self.views: list[np.ndarray] = []
+
+    def force(self, tokens: list[int]) -> None:
+        core, graphs = self.core, "graph-captured" if self.core.loaded[0].graphs else "serving"
+        self._watch("Recording the engine's stages", [])
+        recorded = Probe(tokens, record=True)
+        self._run(recorded, len(tokens))
+        self._gather(recorded)
+        self.paths["recorded"] = self._logits(recorded)
+
+        pairs = enumerate(zip(self.token_ids, tokens, strict=False))
+        shared = next((index + 1 for index, (ours, theirs) in pairs if ours != theirs), len(tokens))
+        self.paths[graphs] = self.free_logits[:shared]
+
+        self._watch("Running the engine's batched path", [])
+        batched = Probe(tokens)
+        with ExitStack() as company:
+            if core.options.max_batch_size > 1:
+                chunks = len(self.prompt.token_ids) // core.decisions.memory.capacity.step_tokens
+                length = len(tokens) + len(self.prompt.spans) + chunks + 64
+                other = core.sampling({"max_tokens": length, "ignore_eos": True})
+                company.enter_context(core.submit(core.prompter.completion(self.prompt.token_ids[-1:]), other))
+            self._run(batched, len(tokens))
+        self.paths[f"{graphs}, batched"] = self._logits(batched)
+
+    def side(self) -> Side:
+        core, setup, memory = self.core, self.core.decisions.setup, self.core.decisions.memory
+        attention = ", ".join(dict.fromkeys(core.loaded[0].attention.values()))
+        settings = {"model": core.checkpoint.name, "dtype": setup.dtype, "attention": attention}
+        if spans := self.prompt.spans:
+            sizes = [span.view.pixels.shape[1::-1] for span in spans]
+            settings |= {"vision dtype": setup.vision_dtype, "resize": "Pillow", "views": describe_views(sizes)}
+        settings |= {"ranks": str(core.options.tp), "deterministic": str(setup.deterministic)}
+        settings |= {"hardware": core.hardware[0].name, "python": platform.python_version()}
+        blocks = -(-(len(self.prompt.token_ids) + len(self.token_ids)) // setup.block_size)
+        return Side(
+            name="Vergence",
+            token_ids=self.token_ids,
+            pieces=core.tokenizer.pieces(self.token_ids),
+            prompt_tokens=len(self.prompt.token_ids),
+            first_token_seconds=self._reply.first_token_seconds if self._reply else None,
+            seconds=self._reply.seconds if self._reply else None,
+            memory_bytes=core.options.tp * (memory.weights + blocks * memory.block_bytes),
+            memory_measure="weights and this request's cache",
+            settings=settings | _versions("torch", "triton", "transformers", "vergence"),
+        )
+
+    def _run(self, probe: Probe, length: int, tokens: list[int] | None = None) -> Reply | None:
+        """None if the logits stopped being finite. What was recorded until then still says where."""
+        probe.salt = secrets.token_hex(8)
+        spans = [
+            Span(start, replace(view, key=f"{probe.salt}-{index}", record=probe.record))
+            for index, (start, view) in enumerate(self.prompt.spans)
+        ]
+        settings = {"temperature": 0, "repetition_penalty": self._question.repetition_penalty, "max_tokens": length}
+        sampling = self.core.sampling(settings | {"ignore_eos": bool(probe.forced)})
+        try:
+            with self.core.submit(replace(self.prompt, spans=spans), sampling, probe) as stream:
+                for piece in stream:
+                    if tokens is not None:
+                        tokens += piece.token_ids
+                        self._watch("engine", tokens)
+                return piece.reply
+        except NotFinite:
+            return None
+
+    def _logits(self, probe: Probe) -> np.ndarray:
+        return np.stack(probe.logits) if probe.logits else np.empty((0, self.core.family.decoder.vocabulary))
+
+    def _gather(self, probe: Probe) -> None:
+        """Puts each stage's rows in the order that the published model has them."""
+        sight, shapes = self.core.family.sight, [span.view.pixels.shape for span in self.prompt.spans]
+        for stage, parts in probe.stages.items():
+            if sight and stage.startswith(("pixels", "vision")):
+                by_view = [(parts[f"{probe.salt}-{index}"], shape) for index, shape in enumerate(shapes)]
+                if stage == "pixels":
+                    self.views = [_picture(sight, *view) for view in by_view]
+                else:
+                    ordered = [_row_by_row(sight, *view) if sight.rows_first else view[0] for view in by_view]
+                    self.stages[stage] = np.concatenate(ordered)
+            else:  # after a preemption, runs overlap
+                runs = [(int(start), rows) for start, rows in parts.items()]
+                whole = np.empty((max(start + len(rows) for start, rows in runs), runs[0][1].shape[1]))
+                for start, rows in runs:
+                    whole[start : start + len(rows)] = rows
+                self.stages[stage] = whole
+
+
+def _row_by_row(sight: Sight, patches: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    side, merge = sight.spec.token_side, sight.spec.merge
+    by_token = patches.reshape(shape[0] // side, shape[1] // side, merge, merge, -1)
+    return by_token.swapaxes(1, 2).reshape(patches.shape)
+
+
+def _picture(sight: Sight, patches: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    patch = sight.spec.patch
+    grid = _row_by_row(sight, patches, shape).reshape(shape[0] // patch, shape[1] // patch, 3, patch, patch)
+    return grid.transpose(0, 3, 1, 4, 2).reshape(shape)
+
+
+def _versions(*packages: str) -> dict[str, str]:
+    versions = {}
+    for package in packages:
+        try:
+            versions[package] = version(package)
+        except PackageNotFoundError:
+            continue
+    return versions

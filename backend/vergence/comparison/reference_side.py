@@ -1,0 +1,157 @@
+"""Asks transformers the same question, within the memory that it is granted, and holds its answer."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..checkpoint import Checkpoint
+from ..errors import ComparisonError, RequestError
+from ..options import DTYPES, dtype_name
+from ..text.messages import Turn
+from .reference_process import REFERENCE, ReferenceFailed
+from .report import Side
+
+Stages = dict[str, np.ndarray]
+Dtypes = tuple[str, str]  # the decoder's and the vision tower's
+Watch = Callable[[str, list[int]], None]  # a side's name and its tokens so far; or a status, with no tokens
+
+ATTENTIONS = ("auto", "sdpa", "eager", "flash-attn")
+
+
+@dataclass(frozen=True)
+class ReferenceOptions:
+    model: str | None = None
+    dtype: str = "auto"  # the engine's
+    attention: str = "auto"
+    python: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", dtype_name(self.dtype))
+        for name, choices in (("dtype", ("auto", *DTYPES)), ("attention", ATTENTIONS)):
+            if (value := getattr(self, name)) not in choices:
+                raise RequestError(f"Unknown --reference-{name} {value!r}. Choose one of: {', '.join(choices)}.")
+        if self.python and not shutil.which(self.python):
+            raise RequestError(f"--reference-python {self.python} is not a program.")
+
+
+@dataclass
+class Question:
+    """What both sides are given."""
+
+    turns: list[Turn]
+    files: list[bytes]  # the images as they came, or as PNG
+    pictures: list[Image.Image]
+    max_tokens: int
+    repetition_penalty: float
+    stop_ids: list[int]
+    image_settings: dict[str, object] = field(default_factory=dict)
+    view_sizes: list[tuple[int, int]] = field(default_factory=list)
+    limits_given: bool = False  # whether `image_settings` differ from the checkpoint's own
+
+    def messages(self) -> list[dict[str, Any]]:
+        files = iter(self.files)
+        return [
+            {"role": turn.role, "content": [part if isinstance(part, str) else next(files) for part in turn.parts]}
+            for turn in self.turns
+        ]
+
+    def template_turns(self) -> list[dict[str, Any]]:
+        def part(given: object) -> dict[str, str]:
+            return {"type": "text", "text": given} if isinstance(given, str) else {"type": "image"}
+
+        return [{"role": turn.role, "content": list(map(part, turn.parts))} for turn in self.turns]
+
+
+class ReferenceRun:
+    """One reply, traced three times: as shown to the user, in the other side's dtypes, and wider than both."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: ReferenceOptions,
+        question: Question,
+        dtypes: Dtypes,
+        watch: Watch,
+        scratch: Path,
+        **settings: Any,
+    ) -> None:
+        """`settings` are the job's `device`, `memory` and `trust_remote_code`, and any that override the others."""
+        wide = wider_than(dtypes)
+        shown = dtypes if options.dtype == "auto" else (options.dtype, options.dtype)
+        for index, picture in enumerate(question.pictures):
+            np.save(scratch / f"{index}.npy", np.asarray(picture))
+        shared = ("max_tokens", "repetition_penalty", "stop_ids", "image_settings", "view_sizes", "limits_given")
+        job = {name: getattr(question, name) for name in shared} | {
+            "folder": str(checkpoint.folder),
+            "stored_dtype": checkpoint.widest_dtype(),
+            "attention": {"auto": None, "flash-attn": "flash_attention_2"}.get(options.attention, options.attention),
+            "dtypes": {"shown": shown, "narrow": dtypes, "wide": (wide, wide)},
+            "turns": question.template_turns(),
+            "pictures": [str(scratch / f"{index}.npy") for index in range(len(question.pictures))],
+            "pillow": True,
+            "forced_ids": None,
+            "out": str(scratch),
+        }
+        tokens: list[int] = []
+        status = "Starting the reference"
+
+        def listen(event: dict[str, Any]) -> None:
+            nonlocal status
+            status = event.get("status", status)
+            if "token" in event:
+                tokens.append(event["token"])
+            watch(*(("reference", tokens) if "token" in event else (status, [])))
+
+        try:
+            self.facts = REFERENCE.run(options.python, job | settings, listen)
+        except ReferenceFailed as error:
+            raise ComparisonError(_cannot_run(checkpoint, str(error), settings["trust_remote_code"])) from error
+        self.name, self.wide_dtype = checkpoint.name, wide
+        loaded = {file: dict(np.load(file)) for file in set(self.facts["files"].values())}
+        self.shown, self.narrow, self.wide = (loaded[self.facts["files"][role]] for role in job["dtypes"])
+        self.views: list[np.ndarray] = list(dict(np.load(scratch / "views.npz")).values())
+        self.forced: list[int] = self.facts["forced"]
+
+    def side(self, spell: Callable[[list[int]], list[str]]) -> Side:
+        facts = self.facts
+        settings = {"model": self.name, "dtype": facts["used"].get("decoder", ""), "attention": facts["attention"]}
+        if self.views:
+            settings |= {"vision dtype": facts["used"].get("vision", ""), "resize": facts["resize"][1]}
+            settings["views"] = describe_views([view.shape[1::-1] for view in self.views])
+        return Side(
+            name="transformers",
+            token_ids=facts["token_ids"],
+            pieces=spell(facts["token_ids"]),
+            prompt_tokens=len(facts["prompt_token_ids"]),
+            first_token_seconds=facts["first_token_seconds"],
+            seconds=facts["seconds"],
+            memory_bytes=facts["memory"][0],
+            memory_measure=facts["memory"][1],
+            settings=settings | {"hardware": facts["hardware"]} | facts["versions"],
+        )
+
+
+def wider_than(dtypes: Dtypes) -> str:
+    return "float64" if "float32" in dtypes else "float32"
+
+
+def describe_views(sizes: list[tuple[int, ...]]) -> str:
+    return ", ".join(f"{sizes.count(size)} of {size[0]}x{size[1]}" for size in dict.fromkeys(sizes))
+
+
+def _cannot_run(checkpoint: Checkpoint, cause: str, trusted: bool) -> str:
+    message = f"No verdict: transformers could not run {checkpoint.name} ({cause})."
+    if "auto_map" in checkpoint.config.values and not trusted:
+        return f"{message} The checkpoint brings its own code; allow that with --trust-remote-code."
+    version = checkpoint.config.values.get("transformers_version")
+    if version and ("auto_map" in checkpoint.config.values or cause.startswith(("Import", "ModuleNot", "Attribute"))):
+        return (
+            f"{message}\nIt was saved with transformers {version}. To run that: python -m venv old && old/bin/pip "
+            f"install torch torchvision pillow transformers=={version}, then --reference-python old/bin/python."
+        )
+    return message

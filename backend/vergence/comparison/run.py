@@ -1,0 +1,161 @@
+"""A comparison of the engine with transformers, from the question to the report."""
+
+import base64
+import hashlib
+import io
+import json
+import math
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from ..checkpoint import Checkpoint
+from ..core import Core
+from ..errors import RequestError
+from ..limits import GIB
+from ..media.sources import Access
+from ..models import weights
+from ..models.decoder_spec import shard
+from ..prompt import Prompt
+from ..reference.fingerprint import fingerprint
+from ..worker.hardware import inspect_device
+from .engine_side import EngineRun
+from .question import differing_defaults, inputs_of, read_question
+from .reference_side import Question, ReferenceOptions, ReferenceRun, Watch, wider_than
+from .report import Comparison
+from .verdict import Judge
+
+_KEPT_ROWS = 48  # of each stage, in a saved file
+_ACTIVATIONS = 2 * GIB
+_CUDA_CONTEXT = 0.6 * GIB
+
+
+def compare_engine(
+    core: Core,
+    messages: Any,
+    options: ReferenceOptions,
+    max_tokens: int | None = None,
+    pixels: tuple[int | None, int | None] = (None, None),
+    watch: Watch = lambda what, tokens: None,
+) -> Comparison:
+    penalty, stop_ids = core.sampling({}).repetition_penalty, sorted(core.tokenizer.stop_ids)
+    question = read_question(messages, core.family.sight is not None, max_tokens, penalty, stop_ids)
+    prompt = core.prompter.chat(question.messages(), Access(), *pixels)
+    room = core.max_length - len(prompt.token_ids)
+    question.max_tokens = min(question.max_tokens, room, core.options.max_new_tokens or room)
+    _share_pixel_limits(core, question, pixels)
+    other = Checkpoint(options.model) if options.model else None
+
+    engine = EngineRun(core, prompt, question, watch)
+    with TemporaryDirectory(prefix="vergence-") as folder, ExitStack() as loan:
+        setup = core.decisions.setup
+        checkpoint = other or (_written_out(core, Path(folder, "random")) if setup.random_weights else core.checkpoint)
+        dtypes = (setup.dtype, setup.vision_dtype if prompt.spans else setup.dtype)
+        grant = _grant_memory(core, checkpoint, wider_than(dtypes), loan)
+        trust = core.options.trust_remote_code
+        reference = ReferenceRun(
+            checkpoint, options, question, dtypes, watch, Path(folder), trust_remote_code=trust, **grant
+        )
+        reference.name = options.model or core.checkpoint.name
+    engine.force(reference.forced)
+
+    judge = Judge(engine, reference, question)
+    verdict, first_stage, summary = judge.verdict()
+    pixels_differ = any(finding.fault and finding.stage.name == "pixels" for finding in judge.findings)
+    moved = ["The GPU had no room to spare, so transformers ran on the CPU."] * (grant["device"] != core.device_type)
+    return Comparison(
+        verdict=verdict,
+        first_stage=first_stage,
+        summary=summary,
+        stages=[finding.stage for finding in judge.findings],
+        parting=judge.parting,
+        engine=engine.side(),
+        reference=reference.side(core.tokenizer.pieces),
+        positions=judge.positions,
+        defaults=differing_defaults(reference, question),
+        notes=prompt.notices + moved + reference.facts["notes"],
+        inputs=inputs_of(question),
+        pixels=_most_different_views(engine, reference) if pixels_differ else [],
+        fingerprints=_kept_rows(engine, prompt),
+    )
+
+
+def _share_pixel_limits(core: Core, question: Question, asked: tuple[int | None, int | None]) -> None:
+    if not (sight := core.family.sight) or not question.pictures:
+        return
+    pixels, _ = core.prompter.pixel_range(sight, *asked)
+    plans = [sight.plan(picture.size, pixels) for picture in question.pictures]
+    first, *others = (sight.processor_settings(plan, pixels) for plan in plans)
+    if any(settings != first for settings in others):
+        raise RequestError(
+            "Under this pixel limit the pictures get grids of different sizes, which transformers' processor cannot "
+            "do in one request. Compare at one view, or at the checkpoint's own limit."
+        )
+    question.image_settings, question.limits_given = first, pixels != sight.own_range
+    question.view_sizes = [view for plan in plans for view in plan.views]
+
+
+def _grant_memory(core: Core, checkpoint: Checkpoint, wide: str, loan: ExitStack) -> dict[str, Any]:
+    """On a GPU: what the plan leaves unused, and as much of the KV pool as the reference needs besides."""
+    if core.device_type == "cuda":
+        sizes = [math.prod(tensor.shape) * getattr(torch, wide).itemsize for tensor in checkpoint.tensors.values()]
+        plan = core.decisions.memory
+        room, wanted = plan.budget - plan.used - _CUDA_CONTEXT, 2 * sum(sizes) + _ACTIVATIONS
+        if room < wanted:
+            room += loan.enter_context(core.lending_memory(int(wanted - room)))
+        if room > 3 * max(sizes) + _ACTIVATIONS / 2:  # the embedding and the head stay while blocks come and go
+            return {"device": "cuda", "memory": int(room)}
+    return {"device": "cpu", "memory": inspect_device(torch.device("cpu")).free_bytes}
+
+
+def _written_out(core: Core, folder: Path) -> Checkpoint:
+    """The engine's random weights as a checkpoint, so that the reference runs the same model."""
+    shutil.copytree(core.checkpoint.folder, folder, ignore=shutil.ignore_patterns("*.safetensors*", "*.bin", ".*"))
+    read, files = weights.random_reader(torch.device(core.device_type)), {}
+    tables = core.family.tables(shard(core.family.decoder, 0, 1, False))
+    shapes = {source.name: source.shape for table in tables for sources in table.values() for source in sources}
+    for index, (name, shape) in enumerate(shapes.items()):
+        files[name] = f"{index}.safetensors"
+        save_file({name: read(weights.Source(name, shape)).cpu()}, folder / files[name], {"format": "pt"})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return Checkpoint(str(folder))
+
+
+def _most_different_views(engine: EngineRun, reference: ReferenceRun) -> list[str]:
+    """Both are turned back into pictures by the reference's mean and std, so that a wrong one shows as a tint."""
+
+    def gap(pair: tuple[np.ndarray, np.ndarray]) -> float:
+        return float(np.abs(pair[0] - pair[1]).mean()) if pair[0].shape == pair[1].shape else math.inf
+
+    mean, std = (np.array(values or 0.5) for values in reference.facts["mean_and_std"])
+    encoded = []
+    for view in max(zip(engine.views, reference.views, strict=False), key=gap, default=()):
+        file = io.BytesIO()
+        Image.fromarray(np.rint((view * std + mean).clip(0, 1) * 255).astype(np.uint8)).save(file, "PNG")
+        encoded.append(base64.b64encode(file.getvalue()).decode())
+    return encoded
+
+
+def _kept_rows(engine: EngineRun, prompt: Prompt) -> dict[str, list[list[float]]]:
+    """Evenly spread rows of the prompt, which another run of the same question has too."""
+    length = len(prompt.token_ids)
+    stages = {name: rows if name.startswith("vision") else rows[:length] for name, rows in engine.stages.items()}
+    embeddings = stages.pop("embeddings")
+    if prompt.spans:
+        stages["projector"] = np.concatenate([embeddings[span.start : span.stop] for span in prompt.spans])
+        stages["pixels"] = np.concatenate([fingerprint(torch.from_numpy(view).flatten(1)) for view in engine.views])
+    for name, exact in (("tokens", np.array(prompt.token_ids)), ("positions", stages["positions"])):
+        stages[name] = np.frombuffer(hashlib.sha256(exact.astype("<i8").tobytes()).digest(), np.uint8)[None] + 1.0
+    if len(first_logits := engine.paths["recorded"][:1]):
+        stages["logits"] = fingerprint(torch.from_numpy(first_logits))
+    spread = {
+        name: rows[np.unique(np.linspace(0, len(rows) - 1, _KEPT_ROWS, dtype=int))] for name, rows in stages.items()
+    }
+    return {name: rows.tolist() for name, rows in spread.items() if np.isfinite(rows).all()}

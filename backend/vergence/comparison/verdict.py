@@ -1,0 +1,218 @@
+"""Sets the two runs against each other, stage by stage, and says in words what that shows."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from .engine_side import EngineRun
+from .measures import BAND, EPSILON, distance, first_difference, penalised, position, rounding_shift
+from .reference_side import Question, ReferenceRun, describe_views
+from .report import Position, Stage
+
+_REMEDIES = {
+    "vision": "Look at that block's weights, activation and attention; for the first, at the patch and position tables too.",
+    "projector": "The tower agrees, so look at the last norm, the merge and the connector's weights.",
+    "decoder": "Look at that layer's weights, and whether --tp 1 or --attention sdpa changes it.",
+}
+
+
+@dataclass
+class Finding:
+    stage: Stage
+    fault: str = ""  # in words, if the stage is beyond rounding
+
+
+class Judge:
+    def __init__(self, engine: EngineRun, reference: ReferenceRun, question: Question) -> None:
+        self._engine, self._reference, self._question = engine, reference, question
+        self._setup, self._tokenizer = engine.core.decisions.setup, engine.core.tokenizer
+        self._last_noise = 0.0
+        self.aligned = engine.prompt.token_ids == reference.facts["prompt_token_ids"]
+        self.parting = first_difference(engine.token_ids, reference.facts["token_ids"])
+        self.positions = self._positions()
+        self.findings = self._findings()
+
+    def verdict(self) -> tuple[str, str | None, str]:
+        """The verdict, the first stage beyond rounding, and the explanation."""
+        if fault := next((finding for finding in self.findings if finding.fault), None):
+            same = " The replies are equal all the same." if self.parting is None else ""
+            return "mismatch", fault.stage.name, fault.fault + same
+        if self.parting is None:
+            count = len(self._engine.token_ids)
+            return "identical", None, f"Both sides wrote the same {count} tokens, and every stage is within rounding."
+        words = f"They part at token {self.parting + 1}"
+        if self.parting < len(self.positions):
+            words += self._close_call(self.parting)
+        finer = "" if self._setup.dtype == self._reference.facts["used"]["decoder"] == "float32" else _FLOAT32
+        return "rounding", None, f"{words}. Every stage is within rounding, so neither side is wrong.{finer}"
+
+    def _close_call(self, index: int) -> str:
+        ours, theirs = self._engine.token_ids[index], self._reference.facts["token_ids"][index]
+        earlier = self._engine.prompt.token_ids + self._engine.token_ids[:index]
+        exact = penalised(self._reference.wide["logits"][index], earlier, self._question.repetition_penalty)
+        return (
+            f", where {self._tokenizer.spelling(ours)!r} and {self._tokenizer.spelling(theirs)!r} are "
+            f"{abs(exact[ours] - exact[theirs]):.2g} apart and rounding moves logits by "
+            f"{self.positions[index].rounding:.2g}"
+        )
+
+    def _positions(self) -> list[Position]:
+        reference, ours = self._reference, self._engine.paths["recorded"]
+        shown, narrow, wide = (stages["logits"] for stages in (reference.shown, reference.narrow, reference.wide))
+        if ours.shape[1] != wide.shape[1] or not (np.isfinite(shown).all() and np.isfinite(wide).all()):
+            return []
+        return [
+            position(token, row, shown[n], rounding_shift(wide[n], narrow[n], shown[n]), self._tokenizer.spelling)
+            for n, (token, row) in enumerate(zip(reference.forced, ours, strict=False))
+        ]
+
+    def _findings(self) -> list[Finding]:
+        def blocks(kind: str) -> list[str]:
+            names = {name for name in (*self._engine.stages, *self._reference.wide) if name.startswith(f"{kind}.")}
+            return [f"{kind}.{index}" for index in range(len(names))]
+
+        sees = bool(self._engine.prompt.spans)
+        findings = [self._tokens(), *([self._pixels()] if sees else [])]
+        if "positions" in self._reference.wide:
+            findings.append(self._position_ids())
+        findings += map(self._block, [*blocks("vision"), *(["projector"] if sees else []), *blocks("decoder")])
+        return [*findings, self._logits()]
+
+    def _tokens(self) -> Finding:
+        ours, theirs = self._engine.prompt.token_ids, self._reference.facts["prompt_token_ids"]
+        if (at := first_difference(ours, theirs)) is None:
+            return Finding(Stage("tokens", 0.0, 0.0))
+        here, there = ("".join(map(self._tokenizer.spelling, ids[at : at + 4])) for ids in (ours, theirs))
+        typed = any(
+            isinstance(p, str) and self._tokenizer.has_control(p) for t in self._question.turns for p in t.parts
+        )
+        cause = "Look at the chat template, the tokenizer's special tokens and the pictures' sizes."
+        if typed:
+            cause = "The text holds a control token, which transformers obeys and Vergence keeps as text."
+        return Finding(
+            Stage("tokens", 1 - at / max(len(ours), len(theirs)), 0.0),
+            f"The prompts differ from token {at + 1}: Vergence has {here!r} and transformers {there!r} "
+            f"({len(ours)} and {len(theirs)} tokens in all). {cause}",
+        )
+
+    def _pixels(self) -> Finding:
+        ours, theirs, noise = self._engine.views, self._reference.views, 2 * EPSILON["float32"]
+        if [view.shape for view in ours] != [view.shape for view in theirs]:
+            sizes = (describe_views([view.shape[1::-1] for view in views]) for views in (ours, theirs))
+            return Finding(Stage("pixels", None, noise), "The views differ in size: {} against {}.".format(*sizes))
+        differences = np.concatenate([(a - b).reshape(-1, 3) for a, b in zip(ours, theirs, strict=True)])
+        error = float(np.sqrt(np.mean(np.square(differences), dtype=np.float64)))
+        if error <= BAND * noise:
+            return Finding(Stage("pixels", error, noise))
+        uniform = differences.std(axis=0, dtype=np.float64).max() < error / 10
+        cause = (
+            "by the same amount everywhere: look at the mean" if uniform else "look at the resize filter and the std"
+        )
+        words = f"The pixels differ by {error:.2g} of a standard deviation{', ' if uniform else ': '}{cause}"
+        return Finding(Stage("pixels", error, noise), f"{words} in the image processor's settings.")
+
+    def _position_ids(self) -> Finding:
+        ours, theirs = self._engine.stages["positions"], self._reference.wide["positions"]
+        if not self.aligned:
+            return Finding(Stage("positions", None, 0.0))
+        theirs = theirs[: len(ours), -ours.shape[1] :]  # some releases put an axis of plain indices first
+        wrong = np.flatnonzero((ours != theirs).any(axis=1))
+        stage = Stage("positions", len(wrong) / len(ours), 0.0)
+        if not len(wrong):
+            return Finding(stage)
+        return Finding(
+            stage,
+            f"Token {wrong[0] + 1} is at position {ours[wrong[0]].astype(int).tolist()} in Vergence and "
+            f"{theirs[wrong[0]].tolist()} in transformers. Look at how positions go on after each image.",
+        )
+
+    def _block(self, name: str) -> Finding:
+        reference, kind = self._reference, name.partition(".")[0]
+        runs = [
+            self._rows(run, name) for run in (self._engine.stages, reference.shown, reference.narrow, reference.wide)
+        ]
+        ours, shown, narrow, wide = runs
+        if not self.aligned and kind != "vision":
+            return Finding(Stage(name, None, None))
+        if ours is None or shown is None or narrow is None or wide is None:
+            return Finding(Stage(name, None, None), f"Only one side has a {_title(name)}. The checkpoints differ.")
+        if kind == "vision" and len(ours) != len(wide):
+            return Finding(Stage(name, None, None))
+        finding = self._measured(name, ours, shown, narrow, wide)
+        finding.fault = finding.fault or _beyond(finding.stage, _title(name), _REMEDIES[kind])
+        return finding
+
+    def _rows(self, stages: dict[str, np.ndarray], name: str) -> np.ndarray | None:
+        if name != "projector" or not self.aligned:
+            return stages.get(name)
+        return np.concatenate([stages["embeddings"][span.start : span.stop] for span in self._engine.prompt.spans])
+
+    def _measured(
+        self, name: str, ours: np.ndarray, shown: np.ndarray, narrow: np.ndarray, wide: np.ndarray
+    ) -> Finding:
+        """The error and the noise, with words for a run that is not finite."""
+        in_tower = name.startswith(("vision", "projector"))
+        dtype = self._setup.vision_dtype if in_tower else self._setup.dtype
+        if not np.isfinite(wide).all():
+            words = f"transformers is not finite in {_title(name)}, even in {self._reference.wide_dtype}"
+            return Finding(Stage(name, None, None), f"{words}: the weights are damaged.")
+        error, noise = distance(ours, wide), distance(narrow[: len(ours) or None], wide)
+        self._last_noise = max(noise if math.isfinite(noise) else self._last_noise, EPSILON[dtype] / 2)
+        stage = Stage(name, error if math.isfinite(error) else None, self._last_noise)
+        half = "the vision tower (--vision-dtype)" if in_tower else "the language model (--dtype)"
+        if stage.error is None and dtype == "float16":
+            return Finding(stage, f"float16 overflows in {_title(name)}: choose bfloat16 for {half}.")
+        if stage.error is None:
+            return Finding(stage, f"Vergence gives NaN or infinity in {_title(name)}, where transformers does not.")
+        if not np.isfinite(shown).all():
+            return Finding(stage, f"transformers overflows in {_title(name)}: choose --reference-dtype bfloat16.")
+        return Finding(stage)
+
+    def _logits(self) -> Finding:
+        reference = self._reference
+        shown, narrow, wide = (stages["logits"] for stages in (reference.shown, reference.narrow, reference.wide))
+        if not self.aligned:
+            return Finding(Stage("logits", None, None))
+        if self._engine.free_logits.shape[1] != wide.shape[1]:
+            return Finding(Stage("logits", None, None), "The vocabularies differ in size. The checkpoints differ.")
+        worst: Finding | None = None
+        for path, ours in self._engine.paths.items():
+            failed = len(ours) < len(wide) and (path == "recorded" or path.endswith("batched") or self._engine.failed)
+            finding = self._measured("logits", np.full((1, 1), np.nan) if failed else ours, shown, narrow, wide)
+            finding.fault = finding.fault or _beyond(finding.stage, "the logits", "Look at the last norm and the head.")
+            if finding.fault and path != "recorded":
+                finding.fault = f"Only the {path} path is wrong: every stage agrees when run alone and without graphs."
+                finding.fault += " Try --attention sdpa or --max-batch-size 1, and report it."
+            if finding.fault:
+                return finding
+            worst = finding if worst is None or (finding.stage.error or 0) > (worst.stage.error or 0) else worst
+        assert worst
+        return Finding(worst.stage, self._wrong_choice())
+
+    def _wrong_choice(self) -> str:
+        """Right logits are not enough: the engine must also have picked the best of them."""
+        engine = self._engine
+        for index, (token, logits) in enumerate(zip(engine.token_ids, engine.free_logits, strict=True)):
+            earlier = engine.prompt.token_ids + engine.token_ids[:index]
+            scores = penalised(logits, earlier, self._question.repetition_penalty)
+            if scores.max() - scores[token] > BAND * EPSILON["float32"] * abs(scores.max()):
+                return f"The logits agree, but at token {index + 1} the sampler did not pick the best. Report it."
+        return ""
+
+
+_FLOAT32 = " For equal replies, run both in float32."
+
+
+def _title(stage: str) -> str:
+    kind, _, index = stage.partition(".")
+    return {"vision": f"vision block {index}", "decoder": f"decoder layer {index}"}.get(kind, f"the {kind}")
+
+
+def _beyond(stage: Stage, title: str, remedy: str) -> str:
+    if stage.error is None or stage.noise is None or stage.error <= BAND * stage.noise:
+        return ""
+    return (
+        f"The runs part in {title}: its error is {stage.error:.2g}, {stage.error / stage.noise:,.0f} times what "
+        f"rounding causes ({stage.noise:.2g}), and every stage before it agrees. {remedy}"
+    )

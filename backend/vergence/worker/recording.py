@@ -1,0 +1,51 @@
+"""Collects the stages of the views and runs that a comparison asked to see. The others cost nothing."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+
+import numpy as np
+from torch import Tensor
+
+from ..models.layers import Recorder
+from ..reference.fingerprint import fingerprint
+from ..runtime.protocol import Record, Run, View
+
+_KEPT_WHOLE = ("pixels", "positions")
+
+
+class Recording:
+    def __init__(self) -> None:
+        self._passes: list[tuple[Mapping[str | int, slice], dict[str, list[np.ndarray]]]] = []
+
+    def of_views(self, views: list[View], merge: int) -> Recorder | None:
+        rows = _spans([view.tokens * merge**2 for view in views])
+        return self._recorder({view.key: span for view, span in zip(views, rows, strict=True) if view.record})
+
+    def of_runs(self, runs: list[Run]) -> Recorder | None:
+        rows = _spans([len(run.tokens) for run in runs])
+        return self._recorder({index: rows[index] for index, run in enumerate(runs) if run.record})
+
+    def records(self) -> list[Record]:
+        return [
+            Record(stage, owner, np.concatenate(chunks)[rows])
+            for owners, stages in self._passes
+            for stage, chunks in stages.items()
+            for owner, rows in owners.items()
+        ]
+
+    def _recorder(self, owners: Mapping[str | int, slice]) -> Recorder | None:
+        if not owners:
+            return None
+        stages: dict[str, list[np.ndarray]] = {}
+        self._passes.append((owners, stages))
+
+        def record(stage: str, rows: Tensor) -> None:
+            stages.setdefault(stage, []).append(
+                rows.cpu().numpy().copy() if stage in _KEPT_WHOLE else fingerprint(rows)
+            )
+
+        return record
+
+
+def _spans(lengths: list[int]) -> list[slice]:
+    return [slice(stop - length, stop) for length, stop in zip(lengths, accumulate(lengths), strict=True)]
