@@ -1,10 +1,14 @@
 import functools
+import logging
 import os
 import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
 import torch
+
+from vergence_demo.cli import main
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined, so before any is imported
@@ -59,3 +63,32 @@ def skeleton(tmp_path_factory):
         return folder
 
     return folder_of
+
+
+@pytest.fixture
+def with_fault(tmp_path, monkeypatch):
+    """Runs some code first in rank 1's process."""
+
+    def plant(code):
+        script = f"import sys, time\nif sys.argv[2] == '1':\n{textwrap.indent(textwrap.dedent(code), ' ')}\n"
+        (tmp_path / "faulty_rank.py").write_text(f"{script}from vergence.ranks.main import main\nmain()\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        monkeypatch.setattr("vergence.ranks.process.ENTRY", "faulty_rank")
+
+    return plant
+
+
+@pytest.fixture
+def vergence(capfd, monkeypatch):
+    """Returns the exit status, standard output and standard error."""
+
+    def call(*arguments):
+        monkeypatch.setattr(logging.getLogger("vergence"), "handlers", [])
+        monkeypatch.setattr(logging.getLogger("vergence"), "propagate", True)
+        monkeypatch.setattr("signal.signal", lambda *_: None)
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main(list(map(str, arguments)))
+        return ending.value.code, *capfd.readouterr()
+
+    return call

@@ -1,7 +1,6 @@
 """The commands, as users type them."""
 
 import json
-import logging
 import shutil
 import socket
 import subprocess
@@ -20,23 +19,6 @@ from vergence.families import family_of
 from vergence.models.decoder_spec import shard
 from vergence.models.weights import parameters
 from vergence.startup import DEFAULT_MODELS
-from vergence_demo.cli import main
-
-
-@pytest.fixture
-def vergence(capfd, monkeypatch):
-    """Returns the exit status, standard output and standard error."""
-
-    def call(*arguments):
-        monkeypatch.setattr(logging.getLogger("vergence"), "handlers", [])
-        monkeypatch.setattr(logging.getLogger("vergence"), "propagate", True)
-        monkeypatch.setattr("signal.signal", lambda *_: None)
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as ending:
-            main(list(map(str, arguments)))
-        return ending.value.code, *capfd.readouterr()
-
-    return call
 
 
 def test_chat_prints_the_answer_alone_on_standard_output(vergence, tiny, qwen):

@@ -94,6 +94,9 @@ class Core:
         memory = self.decisions.memory
         all_blocks, least = memory.capacity.most_blocks, -(-self.max_length // memory.capacity.block_size)
         kept = max(least, all_blocks + (-size // memory.block_bytes))
+        if kept >= all_blocks:
+            yield 0
+            return
         with self._lending:
             self.loop.resize(kept)
             try:

@@ -140,7 +140,7 @@ class Prompter:
         if max(ids) >= self._family.decoder.vocabulary:
             raise RequestError(f"The tokenizer gave id {max(ids)}, for which the model has no embedding.", "messages")
         positions = np.tile(np.arange(len(ids), dtype=np.int32), (axes, 1))
-        if sight and axes > 1:
+        if sight and spans and axes > 1:
             _spread_over_axes(positions, spans, sight.spec.token_side)
         return Prompt(ids, positions, spans, notices)
 

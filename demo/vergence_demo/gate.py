@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from .api.errors import error_response
 from .site import Site
 
-_API_PATHS = ("/v1", "/chat", "/completions", "/metrics", "/health")
+_API_PATHS = ("/v1", "/chat", "/metrics", "/health")
 _DOCS_PATHS = ("/docs", "/openapi.json")
 
 
@@ -31,7 +31,9 @@ class Gate:
         headers, is_api = Headers(scope=scope), any(f"{path}/".startswith(f"{start}/") for start in _API_PATHS)
 
         target: ASGIApp = self._api if is_api or path in _DOCS_PATHS else self._page
-        if headers.get("sec-fetch-site") in ("cross-site", "same-site") and scope["method"] not in ("GET", "HEAD"):
+        if target is not self._api and prefix and path.startswith(f"{prefix}/"):
+            target = error_response(404, "Not found.")  # Gradio would strip it again, behind the file guard's back
+        elif scope["method"] not in ("GET", "HEAD") and _from_another_site(headers):
             target = error_response(403, "Another site's page may not send requests here.")
         elif path != "/health" and not self._admits(headers.get("authorization", ""), is_api, path in _DOCS_PATHS):
             target = self._challenge(is_api)
@@ -63,3 +65,11 @@ class Gate:
             response = error_response(401, f"Log in with {wanted}.")
         response.headers["www-authenticate"] = "Bearer" if is_api else 'Basic realm="Vergence", charset="UTF-8"'
         return response
+
+
+def _from_another_site(headers: Headers) -> bool:
+    if relation := headers.get("sec-fetch-site"):
+        return relation in ("cross-site", "same-site")
+    # Over plain HTTP to anything but localhost, browsers send only the origin.
+    ours = (headers.get("host"), headers.get("x-forwarded-host"))
+    return "origin" in headers and headers["origin"].partition("://")[2] not in ours

@@ -8,6 +8,7 @@ import threading
 import webbrowser
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from types import FrameType
 
 import uvicorn
 
@@ -20,6 +21,16 @@ from .gate import Gate
 from .site import Site
 
 log = logging.getLogger("vergence")
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, core: Core) -> None:
+        super().__init__(config)
+        self._core = core
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._core.loop.stop()  # open requests then end with an error that says why, not with a cut connection
+        super().handle_exit(sig, frame)
 
 
 def serve_until_stopped(options: Options, site: Site, cluster: Cluster | None, open_browser: bool) -> None:
@@ -50,4 +61,4 @@ def web_server(core: Core, site: Site, listener: socket.socket) -> Iterator[uvic
             listener.listen(2048)
         except OSError as error:
             raise site.cannot_listen(error) from error
-        yield uvicorn.Server(uvicorn.Config(gate, log_level="warning", ws="none", timeout_graceful_shutdown=2))
+        yield _Server(uvicorn.Config(gate, log_level="warning", ws="none", timeout_graceful_shutdown=2), core)

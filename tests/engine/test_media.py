@@ -1,6 +1,8 @@
 """A file as people really save it gives the logits of the clean picture, or a refusal that names the cause."""
 
+import base64
 import io
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -78,6 +80,18 @@ def test_transparency_in_any_mode_goes_on_white(qwen):
 )
 def test_modes_and_formats_are_read_by_content(qwen, stored, format, clean):
     assert_seen_as(qwen, data_url(saved(stored, format, lossless=True), "image/jpeg"), clean)
+
+
+@pytest.mark.parametrize("format", ["PNG", "WEBP"])
+def test_damaged_metadata_does_not_cost_the_picture(qwen, format):
+    assert_seen_as(qwen, saved(CLEAN, format, lossless=True, exif=b"Exif\0\0" + bytes(20)), CLEAN)
+    assert_seen_as(qwen, saved(CLEAN.convert("CMYK"), "TIFF", icc_profile=b"junk"), CLEAN)
+
+
+def test_base64_as_other_encoders_write_it(qwen):
+    packed = base64.encodebytes(saved(CLEAN)).decode()
+    for payload in (packed, quote(packed, safe=""), packed.translate(str.maketrans("+/", "-_", "="))):
+        assert_seen_as(qwen, f"data:image/png;base64,{payload}", CLEAN)
 
 
 @pytest.mark.parametrize("format", ["HEIF", "AVIF"])

@@ -110,6 +110,19 @@ def test_a_failed_allocation_fails_only_the_request_involved(qwen, monkeypatch, 
     assert_no_block_lost(qwen._core)
 
 
+def test_a_failed_allocation_while_recomputing_leaves_nothing_in_the_cache(start, tiny, monkeypatch):
+    messages = ask(noise(280, 280), "?")
+    with start(tiny("qwen2_vl"), max_step_tokens=32) as engine:
+        running = engine.stream(messages, ignore_eos=True)
+        next(running)
+        with monkeypatch.context() as patch:
+            patch.setattr(vision.Tower, "encode", lambda *_: np.empty(2**50))
+            engine._core.loop.resize(engine._core.decisions.memory.capacity.most_blocks)
+            with pytest.raises(EngineError, match="Memory ran out"):
+                list(running)
+        assert np.isfinite(run(engine, messages)[1]).all()
+
+
 def test_caches_stay_bounded_over_ever_new_images(start, tiny, qwen, monkeypatch):
     monkeypatch.setattr("vergence.runtime.memory._MOST_ENCODER_ROWS", 300)
     monkeypatch.setattr("vergence.media.views._REMEMBERED_BYTES", 500_000)

@@ -3,7 +3,6 @@ import pickle
 import signal
 import socket
 import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -47,19 +46,6 @@ def test_more_ranks_than_heads_or_gpus_are_refused(start, tiny, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(SetupError, match=r"2 ranks need 2 GPUs.*finds 1"):
         start(tiny("qwen2_vl"), tp=2)
-
-
-@pytest.fixture
-def with_fault(tmp_path, monkeypatch):
-    """Runs some code first in rank 1's process."""
-
-    def plant(code):
-        script = f"import sys, time\nif sys.argv[2] == '1':\n{textwrap.indent(textwrap.dedent(code), ' ')}\n"
-        (tmp_path / "faulty_rank.py").write_text(f"{script}from vergence.ranks.main import main\nmain()\n")
-        monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.setattr("vergence.ranks.process.ENTRY", "faulty_rank")
-
-    return plant
 
 
 def test_a_rank_that_stalls_with_its_heart_beating_is_named_and_replaced(start, tiny, with_fault):

@@ -86,6 +86,18 @@ def test_the_official_client_raises_its_own_error(qwen):
 
 def test_another_sites_page_cannot_post(client):
     assert client.post("/v1/completions", json=QUESTION, headers={"sec-fetch-site": "cross-site"}).status_code == 403
+    for origin, status in (("http://other.test", 403), ("null", 403), (str(client.base_url).rstrip("/"), 200)):
+        assert client.post("/v1/completions", json=QUESTION, headers={"origin": origin}).status_code == status
+
+
+def test_a_doubled_root_path_is_no_way_round(qwen):
+    with whole_site(qwen, root_path="/vg", api_key=KEY, auth=LOGIN) as client:
+        client.headers.update(basic(LOGIN))
+        (path,) = client.post("/vg/gradio_api/upload", files={"files": ("a.png", b"mine")}).json()
+        client.cookies.clear()
+        statuses = [client.get(f"{prefix}/gradio_api/file={path}").status_code for prefix in ("", "/vg", "/vg/vg")]
+        assert statuses == [403, 403, 404]
+        assert [client.get(f"{prefix}/v1/models").status_code for prefix in ("", "/vg", "/vg/vg")] == [401, 401, 404]
 
 
 def test_only_ones_own_uploads_can_be_downloaded_or_used(qwen, tmp_path):

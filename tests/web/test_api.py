@@ -64,6 +64,13 @@ def test_completions_take_text_ids_and_lists(official, qwen):
     assert "".join(chunk.choices[0].text for chunk in chunks) == reply.choices[0].text
 
 
+def test_logprobs_are_bounded(client, monkeypatch):
+    monkeypatch.setattr("vergence_demo.api.intake.LOGPROB_ENTRIES", 60)
+    reply = client.post(CHAT, json={"prompt": "Hi", "n": 2, "top_logprobs": 9, **LONG}).json()
+    assert reply["usage"]["completion_tokens"] == 6
+    assert "held to 3 tokens" in reply["notices"][0]
+
+
 def test_token_bytes_spell_split_characters(qwen):
     tokenizer = qwen._core.tokenizer
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode_plain("a 猫\n🙂"))) == "a 猫\n🙂".encode()
@@ -152,6 +159,7 @@ def test_a_full_queue_answers_429(start, tiny):
         with one, two, pytest.raises(openai.RateLimitError, match="queue is full"):
             official.completions.create(model=str(tiny("qwen2_vl")), prompt="Three")
         assert_no_block_lost(engine._core)
+        assert client.post(CHAT, json={"prompt": "Never fits", "n": 3}).status_code == 400
         assert client.post(CHAT, json={"prompt": "Four", "max_tokens": 1}).status_code == 200
 
 

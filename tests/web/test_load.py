@@ -77,6 +77,8 @@ def messages(*parts):
     ("body", "status", "cause"),
     [
         (lambda: messages("data:;base64," + "AAAA" * (limits.IMAGE_BYTES // 3 + 1)), 400, "limit of 128 MiB"),
+        (lambda: messages("data:;base64," + "A " * 10**7), 400, "not an image"),
+        (lambda: messages("data:;base64," + "%41" * 10**7), 400, "base64 is damaged"),
         (lambda: messages(data_url(png_declaring(40_000, 40_000))), 400, "megapixels"),
         (lambda: messages(*[data_url(png_declaring(15_000, 15_000))] * 100), 400, "image tokens"),
         (lambda: messages(*[data_url(noise(2, 2))] * (limits.IMAGES + 1)), 400, "129 images"),
@@ -101,3 +103,17 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(server, body, status, 
     print(f"{cause}: refused in {response.elapsed.total_seconds():.2f} s")
     assert response.status_code == status
     assert cause in response.json()["error"]["message"]
+
+
+def test_stopping_the_server_ends_open_requests_with_the_reason(tiny):
+    with app("--model", tiny("qwen2_vl"), "--no-page") as server, client_of(server.url()) as client:
+        with ThreadPoolExecutor() as threads:
+            asking = threads.submit(client.post, CHAT, json={"prompt": "Go on.", "ignore_eos": True, "n": 8})
+            eventually(lambda: metric(client, 'vergence_requests{state="running"}'))
+            server.process.terminate()
+        assert (asking.result().status_code, asking.result().json()["error"]["message"]) == (
+            503,
+            "The engine is closed.",
+        )
+        assert server.process.wait(30) == 0
+    assert "Traceback" not in server.output

@@ -86,7 +86,7 @@ class ReferenceRun:
         for index, picture in enumerate(question.pictures):
             np.save(scratch / f"{index}.npy", np.asarray(picture))
         shared = ("max_tokens", "repetition_penalty", "stop_ids", "image_settings", "view_sizes", "limits_given")
-        job = {name: getattr(question, name) for name in shared} | {
+        job: dict[str, Any] = {name: getattr(question, name) for name in shared} | {
             "folder": str(checkpoint.folder),
             "stored_dtype": checkpoint.widest_dtype(),
             "attention": {"auto": None, "flash-attn": "flash_attention_2"}.get(options.attention, options.attention),

@@ -11,7 +11,7 @@ from .reference_side import Question, ReferenceRun, describe_views
 from .report import Position, Stage
 
 _REMEDIES = {
-    "vision": "Look at that block's weights, activation and attention; for the first, at the patch and position tables too.",
+    "vision": "Look at that block's weights, activation and attention; in block 0, at the embeddings too.",
     "projector": "The tower agrees, so look at the last norm, the merge and the connector's weights.",
     "decoder": "Look at that layer's weights, and whether --tp 1 or --attention sdpa changes it.",
 }

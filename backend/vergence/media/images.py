@@ -5,8 +5,9 @@ Errors and notices are phrases that go on from the image's name.
 
 import importlib.util
 import io
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
@@ -35,6 +36,30 @@ _TO_UPRIGHT = {
 _TOO_LARGE = f"the limits are {limits.IMAGE_PIXELS // 10**6} megapixels and {limits.IMAGE_SIDE:,} pixels a side."
 
 
+class _DecodingBudget:
+    """Decoding takes up to 20 bytes a pixel, so all threads together decode no more than one largest image."""
+
+    def __init__(self) -> None:
+        self._left = limits.IMAGE_PIXELS
+        self._turn, self._freed = threading.Lock(), threading.Condition()
+
+    @contextmanager
+    def __call__(self, image: Image.Image) -> Iterator[None]:
+        pixels = min(image.width * image.height, limits.IMAGE_PIXELS)
+        with self._turn, self._freed:  # in turn, or small images could keep a large one waiting for ever
+            self._freed.wait_for(lambda: self._left >= pixels)
+            self._left -= pixels
+        try:
+            yield
+        finally:
+            with self._freed:
+                self._left += pixels
+                self._freed.notify()
+
+
+room_to_decode = _DecodingBudget()  # hold it for as long as the picture is kept at full size
+
+
 def open_image(source: bytes | Image.Image) -> Image.Image:
     """Reads only the header, and holds the declared size to the limits. The format is told by content."""
     if isinstance(source, bytes):
@@ -56,9 +81,9 @@ def upright_rgb(image: Image.Image) -> tuple[Image.Image, list[str]]:
     with _decoding():
         if image.format != "MPO" and getattr(image, "is_animated", False):  # an MPO's further frames are previews
             notices.append("has several frames; only the first was used.")
-        tagged = image.getexif().get(ExifTags.Base.Orientation) if image.format == "TIFF" else None
+        tagged = _orientation(image) if image.format == "TIFF" else None
         image.load()  # TIFF and HEIF turn themselves here
-        turn = _TO_UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        turn = _TO_UPRIGHT.get(_orientation(image))
         if turn is not None or (tagged or image.info.get("original_orientation")) in _TO_UPRIGHT:
             notices.append("was turned upright, as its orientation tag says.")
 
@@ -72,6 +97,13 @@ def upright_rgb(image: Image.Image) -> tuple[Image.Image, list[str]]:
         elif picture.mode != "RGB":
             picture = _to_rgb(picture)
     return picture if turn is None else picture.transpose(turn), notices
+
+
+def _orientation(image: Image.Image) -> int:
+    """Viewers show a picture whose metadata is damaged, so we do too."""
+    with suppress(Exception):
+        return int(image.getexif()[ExifTags.Base.Orientation])
+    return 1
 
 
 def _eight_bit(image: Image.Image) -> Image.Image:
@@ -94,8 +126,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 def _to_rgb(picture: Image.Image) -> Image.Image:
     """Ink means little without its profile. RGB profiles are left alone, as the models' own pipelines leave them."""
     if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
-        inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if inks.profile.xcolor_space == "CMYK":
+        with suppress(OSError, ImageCms.PyCMSError):  # a damaged profile, or one that is not for inks
+            inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
             return ImageCms.buildTransform(inks, ImageCms.createProfile("sRGB"), "CMYK", "RGB").apply(picture)
     return picture.convert("RGB")
 

@@ -5,7 +5,7 @@ import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote, urlsplit
 
 import httpx
 from PIL import Image
@@ -52,11 +52,13 @@ def _check_size(size: int) -> None:
 def _from_data_url(url: str) -> bytes:
     _check_size((len(url) - url.find(",") - 1) * 3 // 4)
     header, _, payload = url.partition(",")
-    raw = unquote_to_bytes(payload)
     if not header.lower().endswith(";base64"):
-        return raw
-    try:  # encoders differ in line breaks, alphabet and padding
-        packed = b"".join(raw.split()).rstrip(b"=")
+        raise RequestError("is a data URL without `;base64`.")
+    try:  # encoders differ in line breaks, escapes, alphabet and padding
+        packed = payload.encode("ascii")
+        for character in b"+/=\r\n" if b"%" in packed else b"":
+            packed = packed.replace(b"%%%02X" % character, bytes([character]))
+        packed = packed.translate(None, b" \t\r\n").rstrip(b"=")
         return base64.b64decode(packed + b"=" * (-len(packed) % 4), altchars=b"-_", validate=True)
     except ValueError as error:
         raise RequestError("is a data URL whose base64 is damaged.") from error

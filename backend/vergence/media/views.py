@@ -1,9 +1,9 @@
 """Cuts pictures into the views that the encoder is fed, and remembers the latest."""
 
 import hashlib
-import os
 import threading
 from collections import OrderedDict
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from PIL import Image
 from ..families.family import ImagePlan, PixelRange, Sight
 from ..limits import MIB
 from ..runtime.protocol import View
-from .images import open_image, upright_rgb
+from .images import open_image, room_to_decode, upright_rgb
 
 _REMEMBERED_BYTES = 192 * MIB
 _REMEMBERED_IMAGES = 256
@@ -36,8 +36,6 @@ class ViewMaker:
         self._sight = sight
         self._recent: OrderedDict[tuple[bytes, PixelRange], SeenImage] = OrderedDict()
         self._lock = threading.Lock()
-        # A decoded photograph takes up to a gigabyte, so few may be open at once.
-        self._decoders = threading.Semaphore(min(8, os.cpu_count() or 1))
         self._lazy_load = threading.Lock()
 
     def see(self, source: bytes | Image.Image, pixels: PixelRange) -> SeenImage:
@@ -49,8 +47,8 @@ class ViewMaker:
         with self._lock:
             seen = self._recent.pop(key, None)
         if seen is None:
-            with self._decoders:
-                seen = self._cut(*upright_rgb(open_image(source)), pixels)
+            with closing(open_image(source)) as image, room_to_decode(image):
+                seen = self._cut(*upright_rgb(image), pixels)
         with self._lock:
             self._recent[key] = seen
             size = sum(image.size for image in self._recent.values())

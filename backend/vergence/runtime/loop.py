@@ -11,7 +11,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from .. import limits
-from ..errors import EngineError, NotFinite, OutOfService, Overloaded, one_line
+from ..errors import EngineError, NotFinite, OutOfService, Overloaded, RequestError, one_line
 from ..replies import Piece, Reply
 from ..worker.hardware import is_out_of_memory
 from .crew import Crew
@@ -46,6 +46,10 @@ class Loop:
     @property
     def open_requests(self) -> int:
         return len(self._open)
+
+    def check_choices(self, count: int) -> None:
+        if count > self._most_open:
+            raise RequestError(f"{count} choices are more than the {self._most_open} that the queue holds.", "n")
 
     def check_room(self, count: int = 1) -> None:
         if self._refusing:
@@ -159,7 +163,8 @@ class Loop:
         for key in outcome.unencoded:
             self.scheduler.views.drop(key)
             for request in list(self.scheduler.running):
-                if not request.generated and any(span.view.key == key for span in request.prompt.spans):
+                sound = request.published * self.scheduler.capacity.block_size  # tokens from steps that have ended
+                if any(span.view.key == key and span.stop > sound for span in request.prompt.spans):
                     self._end(request, EngineError(_NO_MEMORY))
 
     def _cancel(self, request: Request) -> None:

@@ -20,6 +20,7 @@ from .schemas import ChatRequest, CompletionRequest
 BODY_BYTES = 192 * MIB  # the largest image, in base64
 ALL_BODIES_BYTES = GIB
 BODY_PAUSE_SECONDS = 60
+LOGPROB_ENTRIES = 200_000  # over all of a request's choices; each takes some 500 bytes
 
 
 class Intake:
@@ -69,6 +70,12 @@ class Intake:
             form = ChatFormat
         else:
             prompts, form = list(map(core.prompter.completion, request.prompts())), CompletionFormat
+        core.loop.check_choices(choices := len(prompts) * request.n)
+        most = LOGPROB_ENTRIES // (choices * (sampling.top_logprobs + 1))
+        if sampling.logprobs and most < min(sampling.max_tokens or core.max_length, core.max_length):
+            notice = f"Each choice was held to {most} tokens, since a reply lists {LOGPROB_ENTRIES:,} logprobs at most."
+            prompts = [replace(prompt, notices=[*prompt.notices, notice]) for prompt in prompts]
+            sampling = replace(sampling, max_tokens=most)
         streams = []
         try:
             for prompt in prompts:

@@ -5,6 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
@@ -21,7 +22,13 @@ from .schemas import ChatRequest, CompletionRequest
 
 
 def build_api(core: Core, site: Site) -> FastAPI:
-    api = FastAPI(title="Vergence", version=version("vergence"), root_path=site.prefix, redoc_url=None)
+    api = FastAPI(
+        title="Vergence",
+        version=version("vergence"),
+        servers=[{"url": site.prefix or "/"}],
+        docs_url=None,
+        redoc_url=None,
+    )
     intake, counters = Intake(core, site), Metrics(core)
     card = {"id": intake.model_name, "object": "model", "created": int(time.time()), "owned_by": "vergence"}
     card["max_model_len"] = core.max_length
@@ -65,6 +72,10 @@ def build_api(core: Core, site: Site) -> FastAPI:
         if trouble := core.loop.trouble:
             raise OutOfService(trouble)
         return {"status": "ok"}
+
+    @api.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title="Vergence")  # relative, for the sake of proxies
 
     @api.get("/metrics")
     async def metrics() -> Response:

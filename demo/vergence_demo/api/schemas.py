@@ -133,11 +133,8 @@ class CompletionRequest(Generation):
 
 
 def _has_too_many(body: bytes | bytearray, mark: int) -> bool:
-    at = -1
-    for _ in range(MOST_VALUES):
-        if (at := body.find(mark, at + 1)) < 0:  # ten times faster than `count` through an image's base64
-            return False
-    return True
+    at = -1  # `find` is ten times faster than `count` through an image's base64
+    return all((at := body.find(mark, at + 1)) >= 0 for _ in range(MOST_VALUES))
 
 
 def _json_object(body: bytes | bytearray) -> dict[str, Any]:

@@ -16,12 +16,21 @@ from vergence.core import Core
 
 from ..site import Site
 from .chat import ChatTab
+from .compare import CompareTab
 from .files import FileGuard, Files
 
 _CSS = """
 #heading h1 { margin: 0 1rem 0 0; display: inline; }
 #heading span, .footnote { color: var(--body-text-color-subdued) !important; font-size: var(--text-sm); }
 .words { white-space: pre-wrap; }
+.verdict { padding: .7rem 1rem; border-left: 5px solid var(--border-color-primary); border-radius: 6px;
+    background: var(--background-fill-secondary); }
+.verdict.identical { border-color: #16a34a; }
+.verdict.rounding { border-color: #d97706; }
+.verdict.mismatch, .verdict.failed { border-color: #dc2626; }
+.reply .token { white-space: pre-wrap; }
+.facts table { width: 100%; table-layout: fixed; overflow-wrap: anywhere; }
+.facts :is(table, tr, th, td) { border-color: var(--border-color-primary) !important; text-align: left; }
 """
 
 
@@ -36,6 +45,8 @@ def page_app(core: Core, site: Site) -> Iterator[ASGIApp]:
             gr.HTML(f"<h1>Vergence</h1><span>{html.escape(_status(core, site))}</span>", elem_id="heading")
             with gr.Tab("Chat"):
                 ChatTab(core, files, page)
+            with gr.Tab("Compare"):
+                CompareTab(core, site, files, page)
         page.queue(default_concurrency_limit=None, api_open=False)  # the engine batches, and keeps the only queue
         app = gr.mount_gradio_app(
             FastAPI(openapi_url=None),

@@ -1,18 +1,18 @@
 """The Chat tab."""
 
 import asyncio
-import html
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from vergence import Stream, VergenceError
+from vergence import Stream, VergenceError, limits
 from vergence.core import Core
 
 from .conversation import Exchange, fitted_prompt, summary, thumbnail
 from .files import COOKIE, Files
+from .markup import refusal
 from .resolution import Resolution
 
 _UPDATE_SECONDS = 0.05  # tokens that arrive within this are drawn together
@@ -73,11 +73,13 @@ class ChatTab:
     ) -> Updates:
         pictures = list(map(Path, message["files"]))
         if not (message["text"].strip() or pictures):
-            raise _refusal("Write a message or add a picture first.")
+            raise refusal("Write a message or add a picture first.")
+        if len(pictures) > limits.IMAGES:
+            raise refusal(f"A message takes at most {limits.IMAGES} pictures.")
         try:
             small = [await asyncio.to_thread(thumbnail, picture) for picture in pictures]
         except VergenceError as error:
-            raise _refusal(str(error)) from error
+            raise refusal(str(error)) from error
         visitor = request.cookies.get(COOKIE, "")
         thumbnails = [self._files.result(visitor, "picture", ".jpg", content) for content in small]
         exchanges = [*history, Exchange(message["text"], pictures, thumbnails)]
@@ -102,7 +104,7 @@ class ChatTab:
         length: float,
     ) -> Updates:
         if tab in self._streams:
-            raise _refusal("Wait for the reply, or stop it.")
+            raise refusal("Wait for the reply, or stop it.")
         core, self._streams[tab] = self._core, None
         try:
             try:  # nothing on the page changes until the request is accepted, so a refused message is not lost
@@ -110,7 +112,7 @@ class ChatTab:
                 prompt = await asyncio.to_thread(fitted_prompt, core, exchanges, system, pixels)
                 stream = core.submit(prompt, core.sampling({"temperature": temperature, "max_tokens": int(length)}))
             except VergenceError as error:
-                raise _refusal(str(error)) from error
+                raise refusal(str(error)) from error
             self._streams[tab] = stream
             reading = asyncio.create_task(_read(stream, exchanges[-1]))
             busy = gr.update(submit_btn=False, stop_btn=True, **({"value": None} if clear_box else {}))
@@ -151,7 +153,3 @@ async def _read(stream: Stream, exchange: Exchange) -> None:
                 exchange.footnotes = [summary(piece.reply), *piece.reply.notices]
     except VergenceError as error:
         exchange.footnotes = [f"The reply failed. {error}"]
-
-
-def _refusal(message: str) -> gr.Error:
-    return gr.Error(html.escape(message), title="Not sent", print_exception=False)

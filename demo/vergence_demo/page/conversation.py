@@ -1,14 +1,14 @@
 """One visitor's chat: what is shown and what the model is given come from the same list."""
 
 import io
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vergence import Reply, RequestError
 from vergence.core import Core
-from vergence.errors import ContextOverflow
-from vergence.media.images import open_image, upright_rgb
+from vergence.media.images import open_image, room_to_decode, upright_rgb
 from vergence.media.sources import Access, read_source
 from vergence.prompt import Prompt
 
@@ -40,13 +40,14 @@ class Exchange:
 
 def thumbnail(path: Path) -> bytes:
     """The picture as we read it, in a format that every browser shows."""
+    file = io.BytesIO()
     try:
-        picture, _ = upright_rgb(open_image(read_source(path, Access())))
+        with closing(open_image(read_source(path, Access()))) as image, room_to_decode(image):
+            picture, _ = upright_rgb(image)
+            picture.thumbnail(_THUMBNAIL)
+            picture.save(file, "JPEG", quality=85)
     except RequestError as error:
         raise RequestError(f"{path.name} {error}") from error
-    picture.thumbnail(_THUMBNAIL)
-    file = io.BytesIO()
-    picture.save(file, "JPEG", quality=85)
     return file.getvalue()
 
 
@@ -59,7 +60,7 @@ def fitted_prompt(core: Core, exchanges: list[Exchange], system: str, pixels: tu
         messages = [message for exchange in exchanges[dropped:] for message in exchange.messages()][:-1]
         try:
             prompt = core.prompter.chat(opening + messages, Access(), *pixels)
-        except ContextOverflow:
+        except RequestError:  # too many tokens or pictures, or an upload that has expired
             if is_last:
                 raise
             continue
@@ -70,7 +71,7 @@ def fitted_prompt(core: Core, exchanges: list[Exchange], system: str, pixels: tu
     prompt.notices[:] = [notice for notice in prompt.notices if not notice.startswith(told_before)]
     if dropped:
         turns = "turn no longer fits" if dropped == 1 else f"{dropped} turns no longer fit"
-        prompt.notices.append(f"The oldest {turns} in the context, so the model was not shown that part.")
+        prompt.notices.append(f"The oldest {turns} within the limits, so the model was not shown that part.")
     return prompt
 
 

@@ -3,7 +3,9 @@
 import html
 import re
 
-_CODE = re.compile(r"(^ {0,3}```.*?(?:\n {0,3}```|\Z)|`[^`\n]+`)", re.DOTALL | re.MULTILINE)
+import gradio as gr
+
+_CODE = re.compile(r"(^ {0,3}```.*?(?:\n {0,3}```|\Z)|(?<![\\`])`[^`\n]+`(?!`))", re.DOTALL | re.MULTILINE)
 
 
 def as_markdown(text: str) -> str:
@@ -16,3 +18,7 @@ def as_markdown(text: str) -> str:
 def as_text(text: str, kind: str = "words") -> str:
     """Nothing renders. One line of HTML, so that Markdown leaves it alone."""
     return f'<div class="{kind}">{html.escape(text)}</div>'.replace("\r", "").replace("\n", "<br>")
+
+
+def refusal(message: str) -> gr.Error:
+    return gr.Error(html.escape(message), title="Not sent", print_exception=False)
