@@ -1,5 +1,6 @@
 """Puts the page and the API on one port, over one engine."""
 
+import asyncio
 import logging
 import signal
 import socket
@@ -32,6 +33,14 @@ class _Server(uvicorn.Server):
         self._core.loop.stop()  # open requests then end with an error that says why, not with a cut connection
         super().handle_exit(sig, frame)
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        def hang_up() -> None:  # an open page holds streams that never end by themselves
+            for connection in list(self.server_state.connections):
+                connection.transport.close()
+
+        asyncio.get_running_loop().call_later(1, hang_up)
+        await super().shutdown(sockets)
+
 
 def serve_until_stopped(options: Options, site: Site, cluster: Cluster | None, open_browser: bool) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # so that the ranks and the uploads are cleared away
@@ -61,4 +70,4 @@ def web_server(core: Core, site: Site, listener: socket.socket) -> Iterator[uvic
             listener.listen(2048)
         except OSError as error:
             raise site.cannot_listen(error) from error
-        yield _Server(uvicorn.Config(gate, log_level="warning", ws="none", timeout_graceful_shutdown=2), core)
+        yield _Server(uvicorn.Config(gate, log_level="warning", ws="none", timeout_graceful_shutdown=5), core)

@@ -48,7 +48,7 @@ def test_stages_come_in_order_and_positions_are_measured(qwen, tiny):
     exact = torch.tensor(Reference(tiny("qwen2_vl")).forced_logits(messages, forced)).double().log_softmax(-1)
     for position, our_row, exact_row in zip(comparison.positions, ours, exact, strict=True):
         assert [one.engine for one in position.candidates] == pytest.approx(
-            [our_row[one.token_id] for one in position.candidates], abs=1e-4
+            [our_row[one.token_id].item() for one in position.candidates], abs=1e-4
         )
         assert position.margin == pytest.approx(-np.diff(exact_row.topk(2).values)[0], abs=0.2)
         assert 0 < position.kl < 0.01

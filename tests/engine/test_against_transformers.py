@@ -5,6 +5,7 @@ import pytest
 
 from support.reference import Reference
 from support.requests import CAT, COFFEE, GPT2, ROCKET, SMOLVLM, ask, noise, run, turn
+from vergence.startup import DEFAULT_MODELS
 
 VIEW = 512 * 512
 ONE_VIEW = {"do_image_splitting": False}
@@ -42,6 +43,13 @@ class TestRealSmolVLM:
     def test_two_images(self, both):
         messages = ask("Compare", COFFEE, "with", CAT, "in a few words.")
         assert assert_same(*both, messages, 5 * VIEW, size={"longest_edge": 1024}).image_tokens == 10 * 64
+
+
+@pytest.mark.real_weights
+def test_real_smolvlm2(start):
+    model = DEFAULT_MODELS["cpu"]
+    with start(model, gpu_memory="6GiB") as engine:
+        assert_same(engine, Reference(model), ask(COFFEE, "What is this?"), VIEW, tokens=16, **ONE_VIEW)
 
 
 @pytest.mark.real_weights

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from support.requests import CAT, ask, noise, run
@@ -102,7 +103,7 @@ def test_published_layouts_name_every_tensor_and_give_the_processors_prompt(skel
     text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     tokenizer = Tokenizer(checkpoint, family.sight.placeholder)
     prompter = Prompter(family, tokenizer, 32768, PixelLimits(family.sight.own_range, ""))
-    assert prompter.chat(messages, Access()).token_ids == processor(text=text, images=[str(CAT)])["input_ids"][0]
+    assert prompter.chat(messages, Access()).token_ids == processor(text=text, images=[Image.open(CAT)])["input_ids"][0]
     assert tokenizer.stop_ids == {151645, 151643}
 
 

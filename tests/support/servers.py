@@ -68,6 +68,7 @@ class Command:
             self.process.wait(30)
         finally:
             self.process.kill()
+            self._reader.join(5)
             print(self.output)
 
 

@@ -47,3 +47,4 @@ def test_a_comparison_is_run_saved_and_reopened(browser, tiny, tiny_copy, tmp_pa
             (tmp_path / "bad.json").write_text(content)
             page.locator("#saved input[type=file]").set_input_files(tmp_path / "bad.json")
             expect(reopened).to_contain_text(cause)
+    assert "Traceback" not in server.output
