@@ -78,10 +78,16 @@ class Checkpoint:
             raise SetupError(f"{name} is a file. Give --model the folder that holds config.json.")
         if self.from_hub and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
             raise SetupError(f"There is no folder {name}. Give --model a checkpoint's folder or a hub id.")
-        self.folder = self._download(_SMALL_FILES) if self.from_hub else path.resolve()
+        self.folder = self._download(_SMALL_FILES, ignore="*/*") if self.from_hub else path.resolve()
         self.config = self.fields("config.json")
 
+    def fetch(self, patterns: list[str]) -> None:
+        """Brings further files of a hub model into `folder`. A `*` also matches slashes, so it reaches subfolders."""
+        if self.from_hub:
+            self._download(patterns, revision=self.folder.name)
+
     def has(self, file: str) -> bool:
+        """`file`, here and below, is relative to `folder` and may lie in a subfolder."""
         return (self.folder / file).is_file()
 
     def fields(self, file: str, optional: bool = False) -> Fields:
@@ -116,8 +122,7 @@ class Checkpoint:
     def tensors(self) -> dict[str, StoredTensor]:
         """Every stored tensor, from the files' headers."""
         files = self._weight_files()
-        if self.from_hub:
-            self._download(files, revision=self.folder.name)
+        self.fetch(files)
         if missing := [file for file in files if not self.has(file)]:
             raise SetupError(
                 f"{self.name} lacks {', '.join(missing)}. Download its weights in safetensors form, "
@@ -153,11 +158,13 @@ class Checkpoint:
             raise SetupError(f"{_INDEX} names {outside[0]}, which is outside the checkpoint's folder.")
         return files
 
-    def _download(self, patterns: list[str], revision: str | None = None) -> Path:
+    def _download(self, patterns: list[str], revision: str | None = None, ignore: str | None = None) -> Path:
         from huggingface_hub import snapshot_download
 
         try:
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
+            return Path(
+                snapshot_download(self.name, revision=revision, allow_patterns=patterns, ignore_patterns=ignore)
+            )
         except Exception as error:  # the hub's client raises its own, httpx's and the file system's
             raise SetupError(
                 f"{self.name!r} is not a folder, and the hub did not deliver such a model ({one_line(error)[:160]}). "

@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Option
@@ -13,6 +13,7 @@ from typer import Option
 from vergence import RequestError, VergenceError
 from vergence.options import Options
 
+from .chatting import Images, System, chat, question
 from .flags import with_engine_flags
 
 COULD_NOT = 2
@@ -24,8 +25,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Images = Annotated[list[str] | None, Option(help="A file or a web address; may be repeated.")]
-System = Annotated[str | None, Option(help="A system prompt.")]
 ReferenceModel = Annotated[str | None, Option(help="Another checkpoint for transformers' side of a comparison.")]
 ReferencePython = Annotated[str | None, Option(help="The interpreter in which transformers runs.")]
 
@@ -69,36 +68,7 @@ def serve(
     serve_until_stopped(options, site, cluster, open_browser)
 
 
-@app.command()
-@with_engine_flags
-def chat(
-    options: Options,
-    prompt: Annotated[str, Option(help="The question.")],
-    image: Images = None,
-    audio: Annotated[Path | None, Option(help="For a model that takes audio.")] = None,
-    video: Annotated[Path | None, Option(help="For a model that takes video.")] = None,
-    system: System = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the checkpoint's.")] = None,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
-) -> None:
-    """Stream one answer to standard output."""
-    if audio or video:
-        raise RequestError(f"The supported models take text and images, not {'audio' if audio else 'video'}.")
-    messages = _messages(system, image, prompt)
-
-    from vergence.core import Core
-    from vergence.media.sources import Access
-
-    core = Core(options)
-    try:
-        sampling = core.sampling({"temperature": temperature, "seed": seed})
-        prepared = core.prompter.chat(messages, Access())
-        for notice in prepared.notices:
-            log.info("%s", notice)
-        for piece in core.submit(prepared, sampling):
-            print(piece.text, end="\n" if piece.reply else "", flush=True)
-    finally:
-        core.close()
+app.command()(chat)
 
 
 @app.command()
@@ -136,9 +106,7 @@ def compare(
     elif prompt is None:
         raise RequestError("Give --prompt, or --saved with a file.")
     else:
-        comparison = run_comparison(
-            options, _messages(system, image, prompt), reference_flags, endpoint, endpoint_model
-        )
+        comparison = run_comparison(options, question(system, image, prompt), reference_flags, endpoint, endpoint_model)
     print(json.dumps(comparison.to_json(), indent=2) if as_json else comparison.to_markdown())
     if save:
         comparison.save(save)
@@ -162,22 +130,6 @@ def bench(
         print(json.dumps(report, indent=2))
     else:
         print_table(report)
-
-
-def _messages(system: str | None, images: list[str] | None, prompt: str) -> list[dict[str, Any]]:
-    """Reads the images now, so that a slip shows before the model loads."""
-    from vergence.media.images import open_image
-    from vergence.media.sources import Access, read_source
-
-    pictures = []
-    for source in images or []:
-        try:
-            pictures.append(read_source(source, Access()))
-            open_image(pictures[-1])
-        except RequestError as error:
-            raise RequestError(f"The image {source[:200]} {error}") from error
-    opening = [{"role": "system", "content": system}] if system else []
-    return [*opening, {"role": "user", "content": [*pictures, prompt]}]
 
 
 def main(arguments: list[str] | None = None) -> None:
