@@ -19,17 +19,20 @@ def add_norm(
     norm: Norm,
     branch: Tensor | None = None,
     branch_bias: Tensor | None = None,
+    branch_scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Adds a branch's leaves, in order, and its bias to `residual` in place. Returns the norm of the result.
 
-    `branch` is `[leaves, rows, width]`. The result has the dtype of the norm's weight.
+    `branch` is `[leaves, rows, width]`, and its sum is first multiplied by `branch_scale`, one number a column.
+    The result has the dtype of the norm's weight.
     """
     if branch is not None:
         total = branch[0].float()
         for leaf in branch[1:]:
             total = total + leaf
-        residual += total if branch_bias is None else total + branch_bias
+        total = total if branch_bias is None else total + branch_bias
+        residual += total if branch_scale is None else total * branch_scale
     x = residual.float()
     if norm.centered:
         bias = None if norm.bias is None else norm.bias.float()

@@ -13,6 +13,7 @@ def _add_norm(
     residual: tl.tensor,
     branch: tl.tensor,
     branch_bias: tl.tensor,
+    branch_scale: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -35,7 +36,10 @@ def _add_norm(
             total += tl.load(branch + tl.num_programs(0).to(tl.int64) * (leaf * WIDTH) + here, inside, 0.0)
         if branch_bias is not None:
             total += tl.load(branch_bias + column, inside, 0.0).to(tl.float32)
-        x = (x.to(tl.float32) + total).to(x.dtype)
+        if branch_scale is not None:  # one rounding, spelled out, so that every variant has the same bits
+            x = tl.fma(total, tl.load(branch_scale + column, inside, 0.0).to(tl.float32), x.to(tl.float32)).to(x.dtype)
+        else:
+            x = (x.to(tl.float32) + total).to(x.dtype)
         tl.store(residual + here, x, inside)
     y = x.to(tl.float32)
     if CENTERED:
@@ -51,13 +55,14 @@ def add_norm(
     norm: Norm,
     branch: Tensor | None = None,
     branch_bias: Tensor | None = None,
+    branch_scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     rows, width = residual.shape
     out = norm.weight.new_empty(rows, width) if out is None else out
     block = power_of_two(width)
     _add_norm[(rows,)](
-        *(residual, branch, branch_bias, norm.weight, norm.bias, out, norm.eps),
+        *(residual, branch, branch_bias, branch_scale, norm.weight, norm.bias, out, norm.eps),
         *(width, 0 if branch is None else len(branch), norm.centered, block),
         num_warps=4 if block <= 2048 else 8,
         **overlapped(residual.device),

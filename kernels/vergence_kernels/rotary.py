@@ -1,13 +1,28 @@
 """Rotary positions, and the write of keys and values into the paged cache."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 _ROWS_AT_ONCE = 4096  # bounds the float32 copies for a large image
 
 
+class HeadNorm(NamedTuple):
+    """An RMSNorm of each query and key head, before it is rotated."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    eps: float
+
+
 def rotate_and_cache(
-    qkv: Tensor, query_heads: int, cos_sin: Tensor | None, cache: Tensor | None = None, slots: Tensor | None = None
+    qkv: Tensor,
+    query_heads: int,
+    cos_sin: Tensor | None,
+    cache: Tensor | None = None,
+    slots: Tensor | None = None,
+    norm: HeadNorm | None = None,
 ) -> None:
     """Rotates the queries and keys of `qkv` in place, then stores keys and values at `slots` of `cache`.
 
@@ -20,7 +35,11 @@ def rotate_and_cache(
         turned = qkv[:, : query_heads + kv_heads]
         for heads, angles in zip(turned.split(_ROWS_AT_ONCE), cos_sin.split(_ROWS_AT_ONCE), strict=True):
             cos, sin = angles[:, None].chunk(2, dim=-1)
-            low, high = heads.float().chunk(2, dim=-1)
+            x = heads.float()
+            if norm:
+                weight = torch.cat((norm.query_weight.expand(query_heads, -1), norm.key_weight.expand(kv_heads, -1)))
+                x = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + norm.eps) * weight
+            low, high = x.chunk(2, dim=-1)
             heads.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
     if cache is not None and slots is not None:
         real = slots >= 0

@@ -5,6 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import await_inputs, overlapped, power_of_two
+from .rotary import HeadNorm
+
+
+@triton.jit
+def _by_role(query: tl.tensor, key: tl.tensor, column: tl.tensor, inside: tl.tensor, is_query: tl.tensor) -> tl.tensor:
+    return tl.where(is_query, tl.load(query + column, inside), tl.load(key + column, inside)).to(tl.float32)
 
 
 @triton.jit
@@ -14,6 +20,9 @@ def _rotate_and_cache(
     keys: tl.tensor,
     values: tl.tensor,
     slots: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    eps: float,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -33,10 +42,13 @@ def _rotate_and_cache(
         cos = tl.load(cos_sin + token * (2 * HALF) + pair, pair < HALF)
         sin = tl.load(cos_sin + token * (2 * HALF) + HALF + pair, pair < HALF)
         turns = head < first_value
-        low, high = (
-            tl.where(turns, (low * cos - high * sin).to(low.dtype), low),
-            tl.where(turns, (high * cos + low * sin).to(low.dtype), high),
-        )
+        x, y = low.to(tl.float32), high.to(tl.float32)
+        if query_weight is not None:
+            shrink = tl.rsqrt(tl.sum(tl.where(inside, x * x + y * y, 0.0), 1) / (2 * HALF) + eps)[:, None]
+            x = x * shrink * _by_role(query_weight, key_weight, pair, pair < HALF, head < QUERY_HEADS)
+            y = y * shrink * _by_role(query_weight, key_weight, HALF + pair, pair < HALF, head < QUERY_HEADS)
+        low = tl.where(turns, (x * cos - y * sin).to(low.dtype), low)
+        high = tl.where(turns, (y * cos + x * sin).to(low.dtype), high)
         tl.store(here, low, inside & turns)
         tl.store(here + HALF, high, inside & turns)
     if keys is not None:
@@ -52,14 +64,19 @@ def _rotate_and_cache(
 
 
 def rotate_and_cache(
-    qkv: Tensor, query_heads: int, cos_sin: Tensor | None, cache: Tensor | None = None, slots: Tensor | None = None
+    qkv: Tensor,
+    query_heads: int,
+    cos_sin: Tensor | None,
+    cache: Tensor | None = None,
+    slots: Tensor | None = None,
+    norm: HeadNorm | None = None,
 ) -> None:
     tokens, heads, size = qkv.shape
     kv_heads, head_block = (heads - query_heads) // 2, 16
     touched = heads - kv_heads if cache is None else heads
     keys, values = (None, None) if cache is None else cache
     _rotate_and_cache[tokens, -(-touched // head_block)](
-        *(qkv, cos_sin, keys, values, slots),
+        *(qkv, cos_sin, keys, values, slots, *(norm or (None, None, 0.0))),
         *(query_heads, kv_heads, size // 2, head_block, power_of_two(size // 2)),
         enable_fp_fusion=False,  # which product joins the sum must not depend on a rank's head count
         **overlapped(qkv.device),

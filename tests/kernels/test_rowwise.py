@@ -8,28 +8,33 @@ from vergence_kernels import norm, norm_triton, pick, pick_triton, rotary, rotar
 
 @each_dtype
 @pytest.mark.parametrize("centered", [False, True])
-@pytest.mark.parametrize("leaves", [0, 1, 4])
-def test_add_norm(dtype, centered, leaves):
+@pytest.mark.parametrize(("leaves", "scaled"), [(0, False), (1, False), (4, False), (1, True), (4, True)])
+def test_add_norm(dtype, centered, leaves, scaled):
     rows, width = sized((3, 72), (517, 1536))
     weight, bias = 1 + randn(width, dtype=dtype, scale=0.1), randn(width, dtype=dtype) if centered else None
     # The decoder keeps a float32 residual and gets float32 leaves; a vision tower stays in its own dtype.
     stream = torch.float32 if leaves == 4 else dtype
     residual = randn(rows, width, dtype=stream) + 0.5
     branch = randn(leaves, rows, width, dtype=stream) if leaves else None
-    total = residual.double() + (branch.double().sum(0) + (bias.double() if centered else 0) if leaves else 0)
+    scale = randn(width, dtype=stream) if scaled else None
+    added = branch.double().sum(0) + (bias.double() if centered else 0) if leaves else 0
+    total = residual.double() + added * (scale.double() if scaled else 1)
     if centered:
         exact = F.layer_norm(total, (width,), weight.double(), bias.double(), 1e-6)
     else:
         exact = F.rms_norm(total, (width,), weight.double(), 1e-6)
     ours, twins = residual.clone(), residual.clone()
-    arguments = (norm.Norm(weight, bias, 1e-6, centered), branch, bias)
+    arguments = (norm.Norm(weight, bias, 1e-6, centered), branch, bias, scale)
     assert_as_accurate(norm_triton.add_norm(ours, *arguments), norm.add_norm(twins, *arguments), exact)
     assert_as_accurate(ours, twins, total)
 
 
 @each_dtype
-@pytest.mark.parametrize(("heads", "kv_heads", "size", "turns"), [(12, 2, 128, 1), (16, 16, 80, 1), (5, 2, 64, 0)])
-def test_rotate_and_cache(dtype, heads, kv_heads, size, turns):
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "turns", "normed"),
+    [(12, 2, 128, 1, False), (16, 16, 80, 1, False), (5, 2, 64, 0, False), (16, 8, 128, 1, True), (3, 1, 24, 1, True)],
+)
+def test_rotate_and_cache(dtype, heads, kv_heads, size, turns, normed):
     tokens = sized(5, 333)
     qkv = randn(tokens, heads + 2 * kv_heads, size, dtype=dtype)
     angles = randn(tokens, size // 2, dtype=torch.float32, scale=9 * turns)
@@ -38,6 +43,10 @@ def test_rotate_and_cache(dtype, heads, kv_heads, size, turns):
     slots[-1] = -1
 
     exact = qkv.double()
+    head_norm = rotary.HeadNorm(*randn(2, size, dtype=dtype), 1e-6) if normed else None
+    if normed:
+        for some, weight in zip((exact[:, :heads], exact[:, heads:-kv_heads]), head_norm, strict=False):
+            some.copy_(F.rms_norm(some, (size,), weight.double(), 1e-6))
     turned = torch.complex(*exact[:, :-kv_heads].chunk(2, -1)) * torch.complex(*cos_sin.double().chunk(2, -1))[:, None]
     exact[:, :-kv_heads] = torch.cat((turned.real, turned.imag), -1)
     exact_cache = exact.new_zeros(2, 2 * tokens, kv_heads, size)
@@ -46,7 +55,7 @@ def test_rotate_and_cache(dtype, heads, kv_heads, size, turns):
     results = []
     for module in (rotary_triton, rotary):
         rotated, cache = qkv.clone(), torch.zeros_like(exact_cache, dtype=dtype)
-        module.rotate_and_cache(rotated, heads, cos_sin if turns else None, cache, slots)
+        module.rotate_and_cache(rotated, heads, cos_sin if turns else None, cache, slots, head_norm)
         results.append((rotated, cache))
     for kernel, twin, expected in zip(*results, (exact, exact_cache), strict=True):
         assert_as_accurate(kernel, twin, expected)

@@ -1,6 +1,6 @@
 """The one decoder. It keeps no request state: the batch and the cache are arguments."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,8 @@ class Batch:
     positions: Tensor  # int32 [axes, rows]; after an image these run behind the cache index
     slots: Tensor  # int32 [rows]: where each row's key and value go
     paged: PagedBatch
+    # A first row, and `[rows, layers, width]` that are added to the stream from there, after each of the first layers.
+    planes: tuple[tuple[int, Tensor], ...] = ()
 
 
 class Decoder:
@@ -31,11 +33,18 @@ class Decoder:
         self.embedding = weights["embedding"]
         self.head = weights.get("head", self.embedding)
         self.first_norm, self.blocks = stack(weights, spec.layers, spec.eps, spec.centered_norm)
+        if spec.branch_scale != 1:
+            scale = torch.full((spec.width,), spec.branch_scale, device=self.embedding.device)
+            self.blocks = [replace(block, attention_scale=scale, mlp_scale=scale) for block in self.blocks]
         self.learned_positions = weights.get("positions.weight")
         self.rotary = Rotary(spec, max_length, self.embedding.device) if spec.rope_theta else None
 
     def embed(self, tokens: Tensor) -> Tensor:
         """The residual stream, which stays in float32 whatever the weights' dtype."""
+        rows = self._look_up(tokens)
+        return rows if self.spec.embedding_scale == 1 else rows * self.spec.embedding_scale
+
+    def _look_up(self, tokens: Tensor) -> Tensor:
         if self.peers.ranks == 1:
             return F.embedding(tokens, self.embedding).float()
         local = tokens - self.part.vocabulary.start
@@ -57,21 +66,27 @@ class Decoder:
         x = ops.add_norm(residual, self.first_norm)
         for index, (block, layer_cache) in enumerate(zip(self.blocks, cache, strict=True)):
             qkv = ops.linear(x, *block.qkv).unflatten(1, (-1, spec.head_size))
-            ops.rotate_and_cache(qkv, heads, cos_sin, layer_cache, batch.slots)
+            ops.rotate_and_cache(qkv, heads, cos_sin, layer_cache, batch.slots, block.head_norm)
             x = ops.paged_attention(qkv, heads, layer_cache, batch.paged, part.grouping).flatten(1)
             branch = peers.combine(ops.leaves(x, block.attention_out.weight, part.attention_edges))
-            x = ops.add_norm(residual, block.mlp_norm, branch, block.attention_out.bias)
+            x = ops.add_norm(residual, block.mlp_norm, branch, block.attention_out.bias, block.attention_scale)
 
             x = ops.linear(x, *block.mlp_in, spec.activation, spec.gated)
             branch = peers.combine(ops.leaves(x, block.mlp_out.weight, part.mlp_edges))
-            x = ops.add_norm(residual, block.next_norm, branch, block.mlp_out.bias)
+            x = ops.add_norm(residual, block.next_norm, branch, block.mlp_out.bias, block.mlp_scale)
             if record:
                 record(f"decoder.{index}", residual)
+            for first, planes in batch.planes:
+                if index < planes.shape[1]:
+                    rows = slice(first, first + len(planes))
+                    ops.add_norm(residual[rows].add_(planes[:, index]), block.next_norm, out=x[rows])
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 `[rows, vocabulary]`, the same on every rank."""
         ours = self.ops.leaves(hidden, self.head, (0, self.spec.width)).float()
+        if self.spec.logit_scale != 1:
+            ours *= self.spec.logit_scale
         if self.peers.ranks == 1:
             return ours[0]
         padded = F.pad(ours, (0, self.part.vocabulary_stride - len(self.head)))
@@ -87,7 +102,11 @@ class Rotary:
         angles = torch.outer(torch.arange(max_length, device=device).float(), frequencies.to(device))
         self.table = torch.cat((angles.cos(), angles.sin()), dim=1)
         sections = torch.tensor(spec.rope_sections or (spec.head_size // 2,))
-        self.axis_of_column = torch.repeat_interleave(sections).repeat(2).to(device)
+        axes = torch.repeat_interleave(sections)
+        if spec.rope_interleaved:  # the first axis takes whatever the others have no more use for
+            turn, lap = torch.arange(len(axes)) % 3, torch.arange(len(axes)) // 3
+            axes = torch.where(lap < sections[turn], turn, 0)
+        self.axis_of_column = axes.repeat(2).to(device)
 
     def at(self, positions: Tensor) -> Tensor:
         return self.table.gather(0, positions.T.index_select(1, self.axis_of_column).long())

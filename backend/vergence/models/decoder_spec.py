@@ -31,6 +31,12 @@ class DecoderSpec:
     other_biases: bool = False
     rope_theta: float | None = None  # None: learned positions
     rope_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow each axis
+    rope_interleaved: bool = False  # the axes take turns, instead of each having one stretch of frequencies
+    head_norm: bool = False  # queries and keys pass an RMSNorm, head by head
+    embedding_scale: float = 1.0
+    branch_scale: float = 1.0
+    logit_scale: float = 1.0
+    spare_rows: int = 0  # stored in the embedding and the head beyond `vocabulary`, and never used
 
     @property
     def axes(self) -> int:
@@ -49,6 +55,8 @@ class DecoderNames:
     layers: str = "layers"
     attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one fused tensor
+    qkv_by_group: bool = False  # the fused tensor holds, for each KV head in turn, its queries, its key and its value
+    head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
     attention_out: str = "self_attn.o_proj"
     mlp_norm: str = "post_attention_layernorm"
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
@@ -116,12 +124,23 @@ def _leaf_edges(units: int, rank: int, ranks: int, deterministic: bool) -> list[
     return edges[first : last + 1] + [edges[last]] * (most - (last - first))
 
 
+def _heads_by_group(spec: DecoderSpec, part: Shard) -> list[range]:
+    """Where a rank's queries, keys and values lie in a tensor that is stored group by group, counted in heads."""
+    group = spec.heads // spec.kv_heads
+    queries = [
+        range(max(part.heads.start, kv * group) + 2 * kv, min(part.heads.stop, (kv + 1) * group) + 2 * kv)
+        for kv in part.kv_heads
+    ]
+    keys_then_values = [kv * (group + 2) + group + role for role in (0, 1) for kv in part.kv_heads]
+    return queries + [range(head, head + 1) for head in keys_then_values]
+
+
 def decoder_table(spec: DecoderSpec, names: DecoderNames, part: Shard) -> Table:
     def norm(ours: str, theirs: str) -> Table:
         return whole(ours, theirs, (spec.width,), bias=spec.centered_norm)
 
     def by_vocabulary(theirs: str) -> list[Source]:
-        return [Source(f"{theirs}.weight", (spec.vocabulary, spec.width), rows=part.vocabulary)]
+        return [Source(f"{theirs}.weight", (spec.vocabulary + spec.spare_rows, spec.width), rows=part.vocabulary)]
 
     def matrix(theirs: str, shape: tuple[int, int], rows: range | None, columns: range | None) -> Source:
         return Source(f"{theirs}.weight", shape[::-1] if names.transposed else shape, rows, columns, names.transposed)
@@ -140,7 +159,9 @@ def decoder_table(spec: DecoderSpec, names: DecoderNames, part: Shard) -> Table:
 
     q, kv = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
     shares = (part.heads, part.kv_heads, part.kv_heads)
-    if len(names.qkv) == 1:
+    if names.qkv_by_group:
+        qkv = [(names.qkv[0], q + 2 * kv, columns_of(heads)) for heads in _heads_by_group(spec, part)]
+    elif len(names.qkv) == 1:
         qkv = [(names.qkv[0], q + 2 * kv, columns_of(*share)) for share in zip(shares, (0, q, q + kv), strict=True)]
     else:
         qkv = list(zip(names.qkv, (q, kv, kv), map(columns_of, shares), strict=True))
@@ -152,6 +173,8 @@ def decoder_table(spec: DecoderSpec, names: DecoderNames, part: Shard) -> Table:
         layer = f"{names.body}{names.layers}.{index}."
         table |= norm(f"{index}.attention_norm", layer + names.attention_norm)
         table |= by_output(f"{index}.qkv", [(layer + name, size, rows) for name, size, rows in qkv], spec.qkv_bias)
+        for ours, theirs in zip(("query_norm", "key_norm"), names.head_norms * spec.head_norm, strict=False):
+            table |= whole(f"{index}.{ours}", layer + theirs, (spec.head_size,), bias=False)
         table |= by_input(f"{index}.attention_out", layer + names.attention_out, q, columns_of(part.heads))
         table |= norm(f"{index}.mlp_norm", layer + names.mlp_norm)
         mlp_in = [(layer + name, spec.mlp_width, part.mlp) for name in names.mlp_in]

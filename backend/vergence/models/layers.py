@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vergence_kernels.norm import Norm
+from vergence_kernels.rotary import HeadNorm
 
 from .weights import Weights
 
@@ -30,6 +31,9 @@ class Block:
     mlp_in: Linear
     mlp_out: Linear
     next_norm: Norm  # the norm after this block, which is fused with the block's last residual sum
+    head_norm: HeadNorm | None
+    attention_scale: Tensor | None  # of each branch's output, by column
+    mlp_scale: Tensor | None
 
 
 def stack(weights: Weights, layers: int, eps: float, centered: bool) -> tuple[Norm, list[Block]]:
@@ -38,6 +42,12 @@ def stack(weights: Weights, layers: int, eps: float, centered: bool) -> tuple[No
     def norm(name: str) -> Norm:
         return Norm(*linear(weights, name), eps, centered)
 
+    def head_norm(index: int) -> HeadNorm | None:
+        query_weight = weights.get(f"{index}.query_norm.weight")
+        return None if query_weight is None else HeadNorm(query_weight, weights[f"{index}.key_norm.weight"], eps)
+
+    # A tower that ends with no norm reads the residual itself, and any norm will do for the fused sum.
+    last_norm = "final_norm" if "final_norm.weight" in weights else "0.attention_norm"
     blocks = [
         Block(
             qkv=linear(weights, f"{index}.qkv"),
@@ -45,7 +55,10 @@ def stack(weights: Weights, layers: int, eps: float, centered: bool) -> tuple[No
             mlp_norm=norm(f"{index}.mlp_norm"),
             mlp_in=linear(weights, f"{index}.mlp_in"),
             mlp_out=linear(weights, f"{index}.mlp_out"),
-            next_norm=norm(f"{index + 1}.attention_norm" if index + 1 < layers else "final_norm"),
+            next_norm=norm(f"{index + 1}.attention_norm" if index + 1 < layers else last_norm),
+            head_norm=head_norm(index),
+            attention_scale=weights.get(f"{index}.attention_scale"),
+            mlp_scale=weights.get(f"{index}.mlp_scale"),
         )
         for index in range(layers)
     ]

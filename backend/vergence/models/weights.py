@@ -30,8 +30,9 @@ class Source:
 
     @property
     def our_shape(self) -> tuple[int, ...]:
-        """A convolution's kernel becomes a matrix."""
-        rows, *rest = self.shape[::-1] if self.transposed else self.shape
+        """A convolution's kernel becomes a matrix, as does a table that was stored as a batch of one."""
+        shape = self.shape[1:] if len(self.shape) == 3 and self.shape[0] == 1 else self.shape
+        rows, *rest = shape[::-1] if self.transposed else shape
         rows = rows if self.rows is None else len(self.rows)
         return (rows, math.prod(rest) if self.columns is None else len(self.columns)) if rest else (rows,)
 
