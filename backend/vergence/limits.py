@@ -3,10 +3,17 @@
 MIB, GIB = 2**20, 2**30
 
 IMAGE_BYTES = 128 * MIB
-REQUEST_IMAGE_BYTES = 512 * MIB
+MEDIA_BYTES = {"image": IMAGE_BYTES, "audio": 128 * MIB, "video": 512 * MIB}  # of one item
+REQUEST_IMAGE_BYTES = 512 * MIB  # of all its media
 IMAGE_PIXELS = 256_000_000  # phones reach 200 megapixels
 IMAGE_SIDE = 100_000
 IMAGES = 128
+VIDEOS = 16
+VIDEO_PIXELS = 8192 * 4352  # of a frame: 8K
+VIDEO_FRAMES = 108_000  # an hour at 30 frames a second
+VIDEO_DECODING_SECONDS = 120
+SOUNDS = 64
+SAMPLE_RATES = range(1000, 384_001)
 MESSAGES = 4096
 PARTS = 8192
 CHARACTERS_PER_TOKEN = 16  # of the context: longer text is refused without being tokenised

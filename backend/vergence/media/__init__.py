@@ -1,1 +1,1 @@
-"""The one place where bytes become pictures."""
+"""The one place where bytes become pictures and sound."""

@@ -1,4 +1,4 @@
-"""Gets an image's bytes from a data URL, a file or a web address, as far as the caller is allowed to."""
+"""Gets an item's bytes from a data URL, a file or a web address, as far as the caller is allowed to."""
 
 import base64
 import os
@@ -24,19 +24,21 @@ class Access:
     folders: tuple[Path, ...] | None = None
 
 
-def read_source(source: str | bytes | os.PathLike[str], access: Access) -> bytes:
-    """Raises `RequestError` with a message that goes on from the image's name."""
+def read_source(source: str | bytes | os.PathLike[str], access: Access, kind: str = "image") -> bytes:
+    """`kind` is "image", "video" or "audio". Raises `RequestError` with a message that goes on from the item's name."""
+    most = limits.MEDIA_BYTES[kind]
     if isinstance(source, bytes):
-        _check_size(len(source))
+        _check_size(len(source), most)
         return source
     location = os.fspath(source)
     scheme = location[:8].partition(":")[0].lower() if isinstance(source, str) and ":" in location[:8] else ""
     try:
         if scheme == "data":
-            return _from_data_url(location)
+            return _from_data_url(location, most)
         if scheme in ("http", "https"):
-            return _download(httpx.URL(location), access.hosts)
-        return _from_file(Path(unquote(urlsplit(location).path) if scheme == "file" else location), access.folders)
+            return _download(httpx.URL(location), access.hosts, most)
+        path = Path(unquote(urlsplit(location).path) if scheme == "file" else location)
+        return _from_file(path, access.folders, most)
     except RequestError:
         raise
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, RuntimeError) as error:
@@ -44,13 +46,13 @@ def read_source(source: str | bytes | os.PathLike[str], access: Access) -> bytes
         raise RequestError(f"cannot be read from {location[:200]!r}: {cause:.200}.") from error
 
 
-def _check_size(size: int) -> None:
-    if size > limits.IMAGE_BYTES:
-        raise RequestError(f"is larger than the limit of {limits.in_units(limits.IMAGE_BYTES)}.")
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        raise RequestError(f"is larger than the limit of {limits.in_units(most)}.")
 
 
-def _from_data_url(url: str) -> bytes:
-    _check_size((len(url) - url.find(",") - 1) * 3 // 4)
+def _from_data_url(url: str, most: int) -> bytes:
+    _check_size((len(url) - url.find(",") - 1) * 3 // 4, most)
     header, _, payload = url.partition(",")
     if not header.lower().endswith(";base64"):
         raise RequestError("is a data URL without `;base64`.")
@@ -64,20 +66,20 @@ def _from_data_url(url: str) -> bytes:
         raise RequestError("is a data URL whose base64 is damaged.") from error
 
 
-def _from_file(path: Path, folders: tuple[Path, ...] | None) -> bytes:
+def _from_file(path: Path, folders: tuple[Path, ...] | None, most: int) -> bytes:
     if folders is None:
         path = path.expanduser()
     elif not folders or not any((path := path.resolve()).is_relative_to(folder.resolve()) for folder in folders):
         raise RequestError(
             "is neither a data: URL nor a file in a folder that the operator allowed with --allow-media-folder."
         )
-    _check_size(path.stat().st_size)
+    _check_size(path.stat().st_size, most)
     if not path.is_file():
         raise RequestError(f"is not a file: {path}.")
     return path.read_bytes()
 
 
-def _download(url: httpx.URL, hosts: tuple[str, ...] | None) -> bytes:
+def _download(url: httpx.URL, hosts: tuple[str, ...] | None, most: int) -> bytes:
     deadline = time.monotonic() + limits.DOWNLOAD_SECONDS
     for _ in range(limits.REDIRECTS + 1):
         port = url.port or (443 if url.scheme == "https" else 80)
@@ -92,11 +94,11 @@ def _download(url: httpx.URL, hosts: tuple[str, ...] | None) -> bytes:
                 url = response.next_request.url
                 continue
             response.raise_for_status()
-            _check_size(int(response.headers.get("content-length", 0)))
+            _check_size(int(response.headers.get("content-length", 0)), most)
             data = bytearray()
             for chunk in response.iter_raw():
                 data += chunk
-                _check_size(len(data))
+                _check_size(len(data), most)
                 if time.monotonic() > deadline:
                     raise RequestError(f"took more than {limits.DOWNLOAD_SECONDS} seconds to download.")
             return bytes(data)
