@@ -72,10 +72,8 @@ class Options:
         """The bytes that `gpu_memory` grants on a device with `total` bytes."""
         if self.gpu_memory is None:
             return None
-        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", str(self.gpu_memory).lower())
-        amount, unit = (float(match[1]), match[2]) if match else (0, "")
-        if amount > 0 and (unit in _UNITS or (not unit and amount <= 1)):
-            return int(amount * _UNITS.get(unit, total))
+        if (size := size_in_bytes(str(self.gpu_memory), total)) is not None:
+            return size
         raise SetupError(f"--gpu-memory {self.gpu_memory} is neither a fraction (0.9) nor a size (8GiB).")
 
     def _check(self) -> None:
@@ -95,6 +93,15 @@ class Options:
         if self.max_model_len == 1:
             raise SetupError("--max-model-len 1 leaves no room for both a prompt and a reply.")
         self.memory_budget(total=1)
+
+
+def size_in_bytes(text: str, whole: int | None = None) -> int | None:
+    """Reads "8GiB" or "500 MB" and, given a `whole`, a fraction of it. None for anything else."""
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*", text.lower())
+    amount, unit = (float(match[1]), match[2]) if match else (0, "")
+    if amount > 0 and unit in _UNITS:
+        return int(amount * _UNITS[unit])
+    return int(amount * whole) if whole is not None and not unit and 0 < amount <= 1 else None
 
 
 def dtype_name(value: object) -> str:
