@@ -13,6 +13,8 @@ from torch import Tensor
 
 from .activation import Activation, activate
 
+# Up to this many rows a product on a GPU is bound by reading its weight, and ours is faster than cuBLAS.
+FEW_ROWS = 64
 _TILE = 16
 
 
@@ -33,12 +35,13 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None, gated: bool = False
 ) -> Tensor:
     """`library_linear` in a fixed order."""
-    y = _tiled_product(x, weight)
-    if bias is not None:
-        y = y + bias
-    if activation:
-        y = activate(y, activation, gated, position_free=True)
-    return y.to(x.dtype)
+    return finish(_tiled_product(x, weight), bias, activation, gated).to(x.dtype)
+
+
+def finish(y: Tensor, bias: Tensor | None, activation: Activation | None, gated: bool) -> Tensor:
+    """What follows a fixed-order product, in float32."""
+    y = y if bias is None else y + bias
+    return activate(y, activation, gated, position_free=True) if activation else y
 
 
 def leaves(x: Tensor, weight: Tensor, edges: tuple[int, ...]) -> Tensor:

@@ -18,9 +18,8 @@ from . import matmul
 from .activation import Activation
 from .activation_triton import activate, apply_activation
 from .launch import await_inputs, is_hopper_or_newer, multiprocessors, overlapped
+from .matmul import FEW_ROWS
 
-# Up to this many rows a product is bound by reading its weight, and ours is faster than cuBLAS.
-FEW_ROWS = 64
 # One row count for each tile shape, so that start-up can compile them all.
 ROW_CLASSES = (16, 32, FEW_ROWS, FEW_ROWS + 1)
 
@@ -117,7 +116,7 @@ def choose_tile(rows: int, columns: int, leaves: int, gated: bool, dtype: torch.
 
 
 @functools.cache
-def _edges_on(device: torch.device, edges: tuple[int, ...]) -> Tensor:
+def edges_on(device: torch.device, edges: tuple[int, ...]) -> Tensor:
     return torch.tensor(edges, dtype=torch.int32, device=device)
 
 
@@ -134,7 +133,7 @@ def _launch(
     row_class = next((size for size in ROW_CLASSES if rows <= size), ROW_CLASSES[-1])
     tile = choose_tile(row_class, columns, count, gated, x.dtype, x.device)
     _product[-(-rows // tile.rows) * -(-columns // tile.columns), count](
-        *(x.contiguous(), weight, bias, out, _edges_on(x.device, edges), rows, columns, depth),
+        *(x.contiguous(), weight, bias, out, edges_on(x.device, edges), rows, columns, depth),
         *(activation, gated, math.gcd(tile.depth, *edges), tile.rows, tile.columns, tile.depth),
         num_warps=tile.warps,
         num_stages=tile.stages,

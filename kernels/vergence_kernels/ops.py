@@ -5,11 +5,12 @@ import importlib.util
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import matmul, norm, packed_attention, paged_attention, pick, rotary
+from . import matmul, norm, packed_attention, paged_attention, pick, quantized, rotary
 from .packed_attention import Packing
 from .paged_attention import Grouping, PagedBatch
 
@@ -18,13 +19,29 @@ class Unavailable(Exception):
     """The attention back end that was asked for cannot run here. The message says why."""
 
 
+Product = Callable[..., Tensor]
+
+
+def _either(plain: Product, four_bit: Product) -> Product:
+    """A product that takes both kinds of weight."""
+
+    def product(x: Tensor, weight: Tensor | quantized.Quantized, *others: Any) -> Tensor:
+        return (four_bit if isinstance(weight, quantized.Quantized) else plain)(x, weight, *others)
+
+    return product
+
+
+_LIBRARY_LINEAR = _either(matmul.library_linear, quantized.library_linear)
+_LIBRARY_LEAVES = _either(matmul.library_leaves, quantized.library_leaves)
+
+
 @dataclass(frozen=True)
 class Ops:
     """Everything that a model computes with. The defaults are the twins, which document each signature."""
 
-    linear: Callable[..., Tensor] = matmul.library_linear
-    bulk_linear: Callable[..., Tensor] = matmul.library_linear  # for many rows, in the library's order
-    leaves: Callable[[Tensor, Tensor, tuple[int, ...]], Tensor] = matmul.library_leaves
+    linear: Product = _LIBRARY_LINEAR
+    bulk_linear: Product = matmul.library_linear  # for many rows, in the library's order
+    leaves: Product = _LIBRARY_LEAVES
     add_norm: Callable[..., Tensor] = norm.add_norm
     rotate_and_cache: Callable[..., None] = rotary.rotate_and_cache
     packed_attention: Callable[[Tensor, Tensor, Tensor, Packing], Tensor] = packed_attention.packed_attention
@@ -57,8 +74,8 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
         if not deterministic:
             return Ops()
         return Ops(
-            linear=matmul.linear,
-            leaves=matmul.leaves,
+            linear=_either(matmul.linear, quantized.linear),
+            leaves=_either(matmul.leaves, quantized.leaves),
             paged_attention=paged_attention.fixed_order_attention,
             prefill_name="fixed-order PyTorch",
             decode_name="fixed-order PyTorch",
@@ -73,13 +90,15 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
         packed_attention_triton,
         paged_attention_triton,
         pick_triton,
+        quantized_triton,
         rotary_triton,
     )
 
+    modules = (matmul_triton, quantized_triton)
     ops = Ops(
-        linear=matmul_triton.linear if deterministic else matmul_triton.fastest_linear,
+        linear=_either(*(module.linear if deterministic else module.fastest_linear for module in modules)),
         bulk_linear=matmul_triton.library_linear,
-        leaves=matmul_triton.leaves if deterministic else matmul_triton.fastest_leaves,
+        leaves=_either(*(module.leaves if deterministic else module.fastest_leaves for module in modules)),
         add_norm=norm_triton.add_norm,
         rotate_and_cache=rotary_triton.rotate_and_cache,
         pick_tokens=pick_triton.pick_tokens,

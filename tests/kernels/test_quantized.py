@@ -1,0 +1,85 @@
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support.accuracy import DEVICE, ON_GPU, assert_as_accurate, each_dtype, randn, sized
+from vergence_kernels import quantized, quantized_triton
+from vergence_kernels.quantized import Quantized
+
+
+def random_weight(columns, depth, group_size=128):
+    """A 4-bit weight, and the matrix that it stands for in float64."""
+    shape = (depth // group_size, columns)
+    levels, zeros = torch.randint(16, (*shape, group_size), device=DEVICE), torch.randint(16, shape, device=DEVICE)
+    scales = randn(*shape, dtype=torch.float16, scale=0.15 * depth**-0.5)
+    exact = (levels - zeros[..., None]) * scales.double()[..., None]
+    return quantized.pack(levels, zeros, scales), exact.transpose(0, 1).flatten(1)
+
+
+@pytest.fixture(autouse=True)
+def several_slabs(monkeypatch):
+    monkeypatch.setattr(quantized, "SLAB", sized(2**12, quantized.SLAB))
+
+
+@each_dtype
+@pytest.mark.parametrize("group_size", quantized.GROUP_SIZES)
+def test_dequantizing_rounds_once(dtype, group_size):
+    weight, exact = random_weight(sized(40, 1000), sized(256, 1536), group_size)
+    for module in (quantized, quantized_triton):
+        assert torch.equal(module.dequantize(weight, dtype), exact.float().to(dtype))
+    assert torch.equal(exact.float().double(), exact)
+
+
+@each_dtype
+@pytest.mark.parametrize(("rows", "group_size"), [(1, 128), (9, 32), (19, 128), (sized(66, 1301), 64)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear(dtype, rows, group_size, gated):
+    columns, depth = sized((24, 128 + group_size), (2 * 1000, 1664))
+    (weight, exact_weight), x = random_weight(columns, depth, group_size), randn(rows, depth, dtype=dtype)
+    bias = randn(columns, dtype=dtype)
+    exact = F.linear(x.double(), exact_weight, bias.double())
+    exact = F.silu(exact[:, : columns // 2]) * exact[:, columns // 2 :] if gated else exact
+    arguments = (x, weight, bias, "silu" if gated else None, gated)
+    assert_as_accurate(quantized_triton.linear(*arguments), quantized.linear(*arguments), exact)
+    assert_as_accurate(quantized_triton.fastest_linear(*arguments), quantized.library_linear(*arguments), exact)
+
+
+@each_dtype
+@pytest.mark.parametrize("rows", [1, sized(66, 517)])
+def test_leaves(dtype, rows):
+    edges = sized((0, 256, 256, 384, 384), (0, 2304, 4480, 4480, 6784, 8960, 8960))
+    (weight, exact_weight), x = random_weight(sized(24, 1536), edges[-1]), randn(rows, edges[-1], dtype=dtype)
+    exact = torch.stack([x[:, a:b].double() @ exact_weight[:, a:b].T for a, b in pairwise(edges)])
+    kernel, twin = (module.leaves(x, weight, edges) for module in (quantized_triton, quantized))
+    assert kernel.dtype == torch.float32
+    assert_as_accurate(kernel.to(dtype), twin.to(dtype), exact)
+    fastest, library = quantized_triton.fastest_leaves(x, weight, edges), quantized.library_leaves(x, weight, edges)
+    assert_as_accurate(fastest.sum(0).to(dtype), library[0], exact.sum(0))
+
+
+def test_a_turn_of_the_loop_may_run_past_the_last_group(monkeypatch):
+    (weight, _), x = random_weight(16, 640), randn(3, 640, dtype=torch.float16)
+    expected = quantized_triton.leaves(x, weight, (0, 512, 640))
+    monkeypatch.setattr(quantized_triton, "choose_tile", lambda *_: quantized_triton.Tile(8, 16, 3, 1, 3))
+    assert torch.equal(quantized_triton.leaves(x, weight, (0, 512, 640)), expected)
+
+
+@each_dtype
+def test_bits_do_not_depend_on_the_batch_or_the_shard(dtype):
+    def share(groups, columns):
+        return Quantized(weight.levels[groups, columns].contiguous(), weight.scales[groups, columns].contiguous())
+
+    threads, fixed_order = torch.get_num_threads(), quantized_triton if ON_GPU else quantized
+    torch.set_num_threads(1)
+    (weight, _), x = random_weight(sized(64, 8960), 1536), randn(sized(70, 300), 1536, dtype=dtype)
+    edges = (0, 384, 768, 1152, 1536)
+    whole, whole_leaves = fixed_order.linear(x, weight, None, "silu"), fixed_order.leaves(x, weight, edges)
+    for rows in (slice(7, 8), slice(1, 13), slice(3, 30), slice(10, 60), slice(None)):
+        for columns in (slice(0, 16), slice(16, 48), slice(None)):
+            part = fixed_order.linear(x[rows].clone(), share(slice(None), columns), None, "silu")
+            assert torch.equal(part, whole[rows, columns])
+        second_rank = fixed_order.leaves(x[rows, 768:].contiguous(), share(slice(6, 12), slice(None)), edges[:3])
+        assert torch.equal(second_rank, whole_leaves[2:, rows])
+    torch.set_num_threads(threads)
