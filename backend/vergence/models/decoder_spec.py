@@ -1,5 +1,6 @@
 """The description of a decoder: its shape, what a checkpoint calls its tensors, and each rank's share."""
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -7,6 +8,7 @@ from vergence_kernels.activation import Activation
 from vergence_kernels.paged_attention import Grouping
 
 from ..errors import SetupError
+from .awq import Awq
 from .weights import Source, Table, whole
 
 LEAVES = 4  # of every sum that ranks share; see vergence_kernels.matmul
@@ -37,6 +39,7 @@ class DecoderSpec:
     branch_scale: float = 1.0
     logit_scale: float = 1.0
     spare_rows: int = 0  # stored in the embedding and the head beyond `vocabulary`, and never used
+    awq: Awq | None = None  # how the layers' matrices are quantized
 
     @property
     def axes(self) -> int:
@@ -86,12 +89,10 @@ def shard(spec: DecoderSpec, rank: int, ranks: int, deterministic: bool) -> Shar
             f"--deterministic cuts each sum into {LEAVES} fixed parts, which {ranks} ranks cannot share. "
             f"Use --tp {LEAVES} or less, or drop the flag."
         )
-    head_edges = _leaf_edges(spec.heads, rank, ranks, deterministic)
-    # Whole quantization groups of 128 columns, where the width is made of enough of them.
-    unit = next(
-        n for n in (128, 16, 4, 1) if n == 1 or (spec.mlp_width % n == 0 and spec.mlp_width >= n * max(8, ranks))
+    head_edges, mlp_edges = (
+        [edge * unit for edge in _leaf_edges(size // unit, rank, ranks, deterministic)]
+        for size, unit in zip((spec.heads, spec.mlp_width), _units(spec, ranks), strict=True)
     )
-    mlp_edges = [edge * unit for edge in _leaf_edges(spec.mlp_width // unit, rank, ranks, deterministic)]
     heads, group = range(head_edges[0], head_edges[-1]), spec.heads // spec.kv_heads
     stride = spec.vocabulary if ranks == 1 else -(-spec.vocabulary // (16 * ranks)) * 16
     if stride * (ranks - 1) >= spec.vocabulary:
@@ -106,6 +107,18 @@ def shard(spec: DecoderSpec, rank: int, ranks: int, deterministic: bool) -> Shar
         attention_edges=tuple((edge - heads.start) * spec.head_size for edge in head_edges),
         mlp_edges=tuple(edge - mlp_edges[0] for edge in mlp_edges),
     )
+
+
+def _units(spec: DecoderSpec, ranks: int) -> tuple[int, int]:
+    """How many heads, and how many of the MLP's columns, stay together."""
+    if spec.awq is None:  # aligned for the kernels, where the width is made of enough such pieces
+        fitting = (n for n in (128, 16, 4) if spec.mlp_width % n == 0 and spec.mlp_width >= n * max(8, ranks))
+        return 1, next(fitting, 1)
+    group = spec.awq.group_size
+    heads = group // math.gcd(group, spec.head_size)
+    if ranks > (most := min(spec.heads // heads, spec.mlp_width // group)):
+        raise SetupError(f"--tp {ranks} would split a quantization group of {group} columns. Use --tp {most} or less.")
+    return heads, group
 
 
 def _cut(start: int, stop: int, parts: int) -> list[int]:
@@ -145,14 +158,17 @@ def decoder_table(spec: DecoderSpec, names: DecoderNames, part: Shard) -> Table:
     def matrix(theirs: str, shape: tuple[int, int], rows: range | None, columns: range | None) -> Source:
         return Source(f"{theirs}.weight", shape[::-1] if names.transposed else shape, rows, columns, names.transposed)
 
+    def matrices(ours: str, sources: list[Source]) -> Table:
+        return spec.awq.entries(ours, sources) if spec.awq else {f"{ours}.weight": sources}
+
     def by_output(ours: str, pieces: list[tuple[str, int, range]], bias: bool) -> Table:
-        table = {f"{ours}.weight": [matrix(name, (size, spec.width), rows, None) for name, size, rows in pieces]}
+        table = matrices(ours, [matrix(name, (size, spec.width), rows, None) for name, size, rows in pieces])
         biases = [Source(f"{name}.bias", (size,), rows) for name, size, rows in pieces]
         return table | {f"{ours}.bias": biases} if bias else table
 
     def by_input(ours: str, theirs: str, size: int, columns: range) -> Table:
-        weight = matrix(theirs, (spec.width, size), None, columns)
-        return whole(ours, theirs, (spec.width, size), spec.other_biases) | {f"{ours}.weight": [weight]}
+        table = matrices(ours, [matrix(theirs, (spec.width, size), None, columns)])
+        return table | {f"{ours}.bias": [Source(f"{theirs}.bias", (spec.width,))]} if spec.other_biases else table
 
     def columns_of(heads: range, offset: int = 0) -> range:
         return range(offset + heads.start * spec.head_size, offset + heads.stop * spec.head_size)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vergence_kernels.norm import Norm
+from vergence_kernels.quantized import Quantized
 from vergence_kernels.rotary import HeadNorm
 
 from .weights import Weights
@@ -23,13 +24,26 @@ def linear(weights: Weights, name: str) -> Linear:
     return Linear(weights[f"{name}.weight"], weights.get(f"{name}.bias"))
 
 
+class Projection(NamedTuple):
+    """A block's `Linear`, which may be quantized."""
+
+    weight: Tensor | Quantized
+    bias: Tensor | None
+
+
+def _projection(weights: Weights, name: str) -> Projection:
+    if f"{name}.levels" not in weights:
+        return Projection(*linear(weights, name))
+    return Projection(Quantized(weights[f"{name}.levels"], weights[f"{name}.scales"]), weights.get(f"{name}.bias"))
+
+
 @dataclass(frozen=True)
 class Block:
-    qkv: Linear
-    attention_out: Linear
+    qkv: Projection
+    attention_out: Projection
     mlp_norm: Norm
-    mlp_in: Linear
-    mlp_out: Linear
+    mlp_in: Projection
+    mlp_out: Projection
     next_norm: Norm  # the norm after this block, which is fused with the block's last residual sum
     head_norm: HeadNorm | None
     attention_scale: Tensor | None  # of each branch's output, by column
@@ -50,11 +64,11 @@ def stack(weights: Weights, layers: int, eps: float, centered: bool) -> tuple[No
     last_norm = "final_norm" if "final_norm.weight" in weights else "0.attention_norm"
     blocks = [
         Block(
-            qkv=linear(weights, f"{index}.qkv"),
-            attention_out=linear(weights, f"{index}.attention_out"),
+            qkv=_projection(weights, f"{index}.qkv"),
+            attention_out=_projection(weights, f"{index}.attention_out"),
             mlp_norm=norm(f"{index}.mlp_norm"),
-            mlp_in=linear(weights, f"{index}.mlp_in"),
-            mlp_out=linear(weights, f"{index}.mlp_out"),
+            mlp_in=_projection(weights, f"{index}.mlp_in"),
+            mlp_out=_projection(weights, f"{index}.mlp_out"),
             next_norm=norm(f"{index + 1}.attention_norm" if index + 1 < layers else last_norm),
             head_norm=head_norm(index),
             attention_scale=weights.get(f"{index}.attention_scale"),

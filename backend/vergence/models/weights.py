@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -11,6 +12,22 @@ from torch import Tensor
 
 from ..checkpoint import StoredTensor
 from ..errors import SetupError
+
+Role = Literal["numbers", "levels", "zero_points", "scales"]  # the last three make up a quantized matrix
+
+
+class _Form(NamedTuple):
+    stored: tuple[str, ...]  # the types that a file may hold it in
+    loaded: torch.dtype | None  # None: the model's dtype
+    kept: bool = True
+
+
+_FORMS: dict[Role, _Form] = {
+    "numbers": _Form(("F64", "F32", "F16", "BF16"), None),
+    "levels": _Form(("I32",), torch.int32),
+    "zero_points": _Form(("I32",), torch.int32, kept=False),  # they move into the scales' spare bits
+    "scales": _Form(("F16", "BF16"), torch.float32),
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +39,7 @@ class Source:
     rows: range | None = None
     columns: range | None = None
     transposed: bool = False
+    role: Role = "numbers"
 
     @property
     def index(self) -> tuple[slice, ...]:
@@ -52,22 +70,32 @@ def parameters(table: Table) -> int:
     return sum(math.prod(source.our_shape) for sources in table.values() for source in sources)
 
 
+def held_bytes(table: Table, dtype: torch.dtype) -> int:
+    """What the table takes on the device, in a model that runs in `dtype`."""
+    sources = [(source, _FORMS[source.role]) for sources in table.values() for source in sources]
+    return sum(math.prod(source.our_shape) * (form.loaded or dtype).itemsize for source, form in sources if form.kept)
+
+
 def check_tensors(tables: Iterable[Table], stored: Mapping[str, StoredTensor]) -> None:
     """Raises `SetupError` unless the checkpoint holds exactly the tensors of `tables`."""
-    wanted = {source.name: source.shape for table in tables for sources in table.values() for source in sources}
+    wanted = {source.name: source for table in tables for sources in table.values() for source in sources}
     found = [(name, stored[name]) for name in wanted if name in stored]
+    left_over = [tensor.name for name, tensor in stored.items() if name not in wanted]
     faults = {
-        "missing": [name for name in wanted if name not in stored],
-        "left over": [tensor.name for name, tensor in stored.items() if name not in wanted],
-        "of the wrong shape": [
-            f"{tensor.name} is {list(tensor.shape)}, not {list(wanted[name])}"
-            for name, tensor in found
-            if tensor.shape != wanted[name]
+        "quantized, which only the decoder's layers can be, and only as 'quantization_config' says": [
+            name for name in left_over if name.endswith(".qweight")
         ],
-        "not in a floating-point type that we run": [
-            f"{tensor.name} is {tensor.dtype}"
-            for _, tensor in found
-            if tensor.dtype not in ("F64", "F32", "F16", "BF16")
+        "missing": [name for name in wanted if name not in stored],
+        "left over": left_over,
+        "of the wrong shape": [
+            f"{tensor.name} is {list(tensor.shape)}, not {list(wanted[name].shape)}"
+            for name, tensor in found
+            if tensor.shape != wanted[name].shape
+        ],
+        "not in a type that we run": [
+            f"{tensor.name} is {tensor.dtype}, not {' or '.join(types)}"
+            for name, tensor in found
+            if tensor.dtype not in (types := _FORMS[wanted[name].role].stored)
         ],
     }
     listed = [
@@ -86,11 +114,12 @@ def load(table: Table, read: Reader, dtype: torch.dtype, device: torch.device, d
     weights = {}
     for name, sources in table.items():
         heights = [source.our_shape[0] for source in sources]
-        weights[name] = torch.empty(sum(heights), *sources[0].our_shape[1:], dtype=dtype, device=device)
+        loaded = _FORMS[sources[0].role].loaded or dtype
+        weights[name] = torch.empty(sum(heights), *sources[0].our_shape[1:], dtype=loaded, device=device)
         for source, target in zip(sources, weights[name].split(heights), strict=True):
             values = read(source)
             target.copy_((values.T if source.transposed else values).reshape(target.shape))
-            if dtype == torch.float16 != values.dtype and target.isinf().any() and not values.isinf().any():
+            if loaded == torch.float16 != values.dtype and target.isinf().any() and not values.isinf().any():
                 raise SetupError(f"{source.name} holds values too large for float16. Choose bfloat16 or float32.")
             done(target.numel())
     return weights
@@ -110,7 +139,12 @@ def random_reader(device: torch.device) -> Reader:
 
     def read(source: Source) -> Tensor:
         generator = torch.Generator(device).manual_seed(zlib.crc32(source.name.encode()))
+        if source.role in ("levels", "zero_points"):
+            words = torch.empty(source.shape, dtype=torch.int32, device=device)
+            return words.random_(-(2**31), 2**31, generator=generator)[source.index]
         values = torch.empty(source.shape, dtype=torch.bfloat16, device=device)
+        if source.role == "scales":  # with such levels, the same spread as the other weights'
+            return values.uniform_(0.002, 0.004, generator=generator)[source.index]
         is_norm_scale = len(source.shape) == 1 and source.name.endswith(".weight")
         return values.normal_(1.0 if is_norm_scale else 0.0, 0.02, generator=generator)[source.index]
 
