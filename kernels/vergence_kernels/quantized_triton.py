@@ -165,16 +165,16 @@ def _dequantize(
 @functools.cache
 def choose_tile(rows: int, columns: int, leaves: int, gated: bool, dtype: torch.dtype, device: torch.device) -> Tile:
     if dtype == torch.float32:
-        return Tile(16, 16, 1, 4, 2)
+        return Tile(8, 16, 1, 4, 2)
     if not is_hopper_or_newer(device):  # as little as 100 KB of shared memory
-        return Tile(min(rows, FEW_ROWS), 32, 1, 2 if rows <= 16 else 4, 3)
+        return Tile(rows, 32, 1, 2, 3) if rows <= 16 else Tile(32, 64, 1, 4, 3)
     if rows > FEW_ROWS:
         return Tile(64, 128, 1, 8, 3)
     if rows > 16:
-        return Tile(rows, 32, 1, 4, 4, True)
+        return Tile(32, 64, 1, 4, 4, True)
     if columns * leaves >= 64 * multiprocessors(device):
         return Tile(rows, 32, 1, 2, 4, True)
-    return Tile(rows, 16, 3, 1, 3, True)
+    return Tile(8, 16, 3, 1, 3, True)
 
 
 def _has_assembly(dtype: torch.dtype, device: torch.device) -> bool:
