@@ -1,12 +1,13 @@
 """A checkpoint's files: where they are, what its JSON says, and which tensors it stores."""
 
 import functools
+import io
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -19,8 +20,12 @@ from .options import DTYPES, dtype_name
 T = TypeVar("T")
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
-_INDEX, _SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
-_STORED_DTYPES = {"F64": "float32", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+STORED_DTYPES = {"F64": "float32", "F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+
+
+def _raise(fault: SetupError) -> None:
+    raise fault
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Fields:
 
     values: dict[str, Any]
     file: str
+    report: Callable[[SetupError], None] = _raise  # gets the faults after which reading could go on
 
     def get(self, key: str, kind: type[T], default: T | None = None) -> T:
         value = self.values.get(key)
@@ -39,25 +45,35 @@ class Fields:
         if kind is float and type(value) is int:
             value = float(value)
         if type(value) is not kind:
-            raise SetupError(f"{self.file}: {key!r} should be of type {kind.__name__}, not {value!r}.")
+            return self._instead(f"{key!r} should be of type {kind.__name__}, not {value!r:.80}", default)
         return value
 
     def count(self, key: str, default: int | None = None) -> int:
         if (value := self.get(key, int, default)) < 1:
-            raise SetupError(f"{self.file}: {key!r} should be at least 1, not {value}.")
+            return self._instead(f"{key!r} should be at least 1, not {value}", default)
         return value
 
     def section(self, key: str) -> "Fields":
-        return Fields(self.get(key, dict, {}), self.file)
+        return replace(self, values=self.get(key, dict, {}))
 
     def overlaid(self, other: "Fields") -> "Fields":
-        return Fields(self.values | {key: value for key, value in other.values.items() if value is not None}, self.file)
+        given = {key: value for key, value in other.values.items() if value is not None}
+        return replace(self, values=self.values | given)
 
     def require(self, **supported: object) -> None:
         """Refuses settings that would change the model's arithmetic in a way that the engine does not implement."""
         for key, value in supported.items():
             if self.values.get(key) not in (None, value):
-                raise SetupError(f"{self.file}: {key} = {self.values[key]!r} is not supported; only {value!r} is.")
+                self.report(
+                    SetupError(f"{self.file}: {key} = {self.values[key]!r} is not supported; only {value!r} is.")
+                )
+
+    def _instead(self, fault: str, default: T | None) -> T:
+        error = SetupError(f"{self.file}: {fault}.")
+        if default is None:
+            raise error
+        self.report(error)
+        return default
 
 
 @dataclass(frozen=True)
@@ -79,7 +95,10 @@ class Checkpoint:
         if self.from_hub and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
             raise SetupError(f"There is no folder {name}. Give --model a checkpoint's folder or a hub id.")
         self.folder = self._download(_SMALL_FILES, ignore="*/*") if self.from_hub else path.resolve()
-        self.config = self.fields("config.json")
+
+    @functools.cached_property
+    def config(self) -> Fields:
+        return self.fields("config.json")
 
     def fetch(self, patterns: list[str]) -> None:
         """Brings further files of a hub model into `folder`. A `*` also matches slashes, so it reaches subfolders."""
@@ -88,20 +107,20 @@ class Checkpoint:
 
     def has(self, file: str) -> bool:
         """`file`, here and below, is relative to `folder` and may lie in a subfolder."""
-        return (self.folder / file).is_file()
+        return self.path(file).is_file()
+
+    def path(self, file: str) -> Path:
+        return self.folder / file
+
+    def read(self, file: str) -> bytes:
+        return self.path(file).read_bytes()
 
     def fields(self, file: str, optional: bool = False) -> Fields:
         if not self.has(file):
             if optional:
                 return Fields({}, file)
             raise SetupError(f"{self.name} has no {file}. Copy it from the original checkpoint.")
-        try:
-            values = json.loads((self.folder / file).read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise SetupError(f"{self.folder / file} cannot be read as JSON: {error}.") from error
-        if not isinstance(values, dict):
-            raise SetupError(f"{self.folder / file} should hold a JSON object.")
-        return Fields(values, file)
+        return Fields(json_object(self.path(file), lambda: self.read(file)), file)
 
     @contextmanager
     def plain_copy(self, files: list[str]) -> Iterator[Path]:
@@ -114,9 +133,9 @@ class Checkpoint:
 
     def text(self, file: str) -> str:
         try:
-            return (self.folder / file).read_text(encoding="utf-8-sig")
+            return io.TextIOWrapper(io.BytesIO(self.read(file)), encoding="utf-8-sig").read()
         except (OSError, ValueError) as error:
-            raise SetupError(f"{self.folder / file} cannot be read as UTF-8 text: {error}.") from error
+            raise SetupError(f"{self.path(file)} cannot be read as UTF-8 text: {error}.") from error
 
     @functools.cached_property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -128,7 +147,7 @@ class Checkpoint:
                 f"{self.name} lacks {', '.join(missing)}. Download its weights in safetensors form, "
                 "or measure speed without them through --random-weights."
             )
-        return {tensor.name: tensor for file in files for tensor in _header(self.folder / file)}
+        return {tensor.name: tensor for file in files for tensor in read_header(self.path(file))}
 
     def declared_dtype(self) -> str | None:
         for section in (self.config, self.config.section("text_config")):
@@ -141,22 +160,19 @@ class Checkpoint:
         """The type that most of the numbers are stored in."""
         sizes: Counter[str] = Counter(float32=0)
         for tensor in self.tensors.values():
-            if tensor.dtype in _STORED_DTYPES:
-                sizes[_STORED_DTYPES[tensor.dtype]] += math.prod(tensor.shape)
+            if tensor.dtype in STORED_DTYPES:
+                sizes[STORED_DTYPES[tensor.dtype]] += math.prod(tensor.shape)
         return sizes.most_common(1)[0][0]
 
     def widest_dtype(self) -> str:
         """A type that holds every stored number."""
-        names = {_STORED_DTYPES.get(tensor.dtype) for tensor in self.tensors.values()} - {None}
+        names = {STORED_DTYPES.get(tensor.dtype) for tensor in self.tensors.values()} - {None}
         return str(names.pop()) if len(names) == 1 else "float32"
 
     def _weight_files(self) -> list[str]:
-        if self.has(_SINGLE_FILE) or not self.has(_INDEX):
-            return [_SINGLE_FILE]
-        files = sorted({str(file) for file in self.fields(_INDEX).get("weight_map", dict).values()})
-        if outside := [file for file in files if Path(file).is_absolute() or ".." in Path(file).parts]:
-            raise SetupError(f"{_INDEX} names {outside[0]}, which is outside the checkpoint's folder.")
-        return files
+        if self.has(SINGLE_FILE) or not self.has(INDEX):
+            return [SINGLE_FILE]
+        return sorted(set(weight_map(self.fields(INDEX)).values()))
 
     def _download(self, patterns: list[str], revision: str | None = None, ignore: str | None = None) -> Path:
         from huggingface_hub import snapshot_download
@@ -172,7 +188,28 @@ class Checkpoint:
             ) from error
 
 
-def _header(file: Path) -> list[StoredTensor]:
+def json_object(path: Path, read: Callable[[], bytes]) -> dict[str, Any]:
+    try:
+        values = json.loads(read())
+    except (OSError, ValueError, RecursionError) as error:
+        raise SetupError(f"{path} cannot be read as JSON: {error}.") from error
+    if not isinstance(values, dict):
+        raise SetupError(f"{path} should hold a JSON object.")
+    return values
+
+
+def weight_map(index: Fields) -> dict[str, str]:
+    """The file that holds each tensor."""
+    files = {name: str(file) for name, file in index.get("weight_map", dict).items()}
+    for file in sorted(set(files.values())):
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise SetupError(
+                f"{index.file} names {file}, which is outside the checkpoint's folder. Restore the original index."
+            )
+    return files
+
+
+def read_header(file: Path) -> list[StoredTensor]:
     try:
         with safe_open(file, "np") as opened:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (not a mapping)

@@ -14,6 +14,7 @@ from vergence import RequestError, VergenceError
 from vergence.options import Options
 
 from .chatting import Images, System, chat, question
+from .checkpoints import check, prepare
 from .flags import with_engine_flags
 
 COULD_NOT = 2
@@ -69,6 +70,8 @@ def serve(
 
 
 app.command()(chat)
+app.command()(check)
+app.command()(prepare)
 
 
 @app.command()

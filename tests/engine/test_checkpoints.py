@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from safetensors.torch import load_file, save_file
 
+from support.checkpoints import as_editors_save, rewrite, split, under_a_trainers_names
 from support.requests import CAT, ask, noise, run
 from support.tiny import edit_json
 from vergence import SetupError
@@ -23,24 +23,9 @@ from vergence.text.tokenizer import Tokenizer
 MESSAGES = ask(noise(90, 60), "What?")
 
 
-def rewrite(folder, change):
-    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
-
-
 def in_shards_under_new_names(folder):
-    tensors = load_file(folder / "model.safetensors")
-    newer = (name.replace("model.", "model.language_model.").replace("visual.", "model.visual.") for name in tensors)
-    renamed = {f"module.{name}": tensor for name, tensor in zip(newer, tensors.values(), strict=True)}
-    (folder / "model.safetensors").unlink()
-    files = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(renamed)}
-    for file in set(files.values()):
-        save_file({name: tensor for name, tensor in renamed.items() if files[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-
-
-def as_editors_save(folder):
-    for index, file in enumerate(folder.glob("*.json")):
-        file.write_text(file.read_text(), encoding=["utf-8-sig", "utf-16"][index % 2], newline="\r\n")
+    rewrite(folder, under_a_trainers_names)
+    split(folder, 2)
 
 
 def wrongly_tied(folder):

@@ -1,0 +1,150 @@
+"""A checkpoint as it will be once it is mended.
+
+Each check that can mend its finding does so here, in memory, and later checks see the result. So one fault does not
+hide the next, and `prepare` has only to write the draft out.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from vergence.checkpoint import Checkpoint, Fields, StoredTensor
+from vergence.errors import SetupError
+
+from .findings import Finding, Level
+from .values import Weight
+
+PREPARE = "Run `vergence prepare`."
+
+
+@dataclass
+class Inventory:
+    """What is known of the files of weights."""
+
+    files: list[str] = field(default_factory=list)  # those that hold the draft's tensors
+    remote: dict[str, int] = field(default_factory=dict)  # the sizes of those that are still on the hub
+    unseen: set[str] = field(default_factory=set)  # tensors that the index places in files that could not be read
+    named: bool = True  # whether every tensor's name is known
+    damaged: set[str] = field(default_factory=set)
+    whole: bool = True  # whether every file is here, and whole
+
+
+class Draft(Checkpoint):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.findings: list[Finding] = []
+        self.changes: list[str] = []
+        self.files: dict[str, Path | bytes | None] = {}  # where it differs from the source; None: left out
+        self.overlaid: set[str] = set()
+        self.unreadable: set[str] = set()  # reported already, and treated as missing from then on
+        self.weights: dict[str, Weight] = {}
+        self.inventory = Inventory()
+        self._parsed: dict[str, Fields] = {}
+
+    @property
+    def config(self) -> Fields:  # type: ignore[override]
+        return self.fields("config.json")
+
+    @property
+    def tensors(self) -> dict[str, StoredTensor]:  # type: ignore[override]
+        return {name: replace(weight.stored, dtype=weight.dtype) for name, weight in self.weights.items()}
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.level == "error"]
+
+    def has(self, file: str) -> bool:
+        return self.files[file] is not None if file in self.files else super().has(file)
+
+    def path(self, file: str) -> Path:
+        return content if isinstance(content := self.files.get(file), Path) else super().path(file)
+
+    def read(self, file: str) -> bytes:
+        return content if isinstance(content := self.files.get(file), bytes) else super().read(file)
+
+    def fields(self, file: str, optional: bool = False) -> Fields:
+        if not self.has(file):
+            return super().fields(file, optional)
+        if file not in self._parsed:
+            self._parsed[file] = replace(super().fields(file), report=self.report)
+        return self._parsed[file]
+
+    def top_files(self) -> list[str]:
+        """Also the links that lead nowhere."""
+        names = {entry.name for entry in self.folder.iterdir() if not entry.is_dir()}
+        return sorted(name for name in names | self.files.keys() if "/" not in name and self.files.get(name, 1))
+
+    def put(self, file: str, content: Path | bytes | dict[str, Any] | None) -> None:
+        self.files[file] = json_bytes(content) if isinstance(content, dict) else content
+        self._parsed.pop(file, None)
+
+    def put_folder(self, folder: Path, under: str = "") -> list[str]:
+        found = {Path(under, file).as_posix(): path for file, path in walk(folder)}
+        for file, path in found.items():
+            self.put(file, path)
+        return list(found)
+
+    def add(self, level: Level, message: str, remedy: str = "") -> None:
+        self.record(Finding(level, message, remedy))
+
+    def record(self, finding: Finding) -> None:
+        if finding not in self.findings:
+            self.findings.append(finding)
+
+    def report(self, error: Exception) -> None:
+        self.record(Finding.of(error))
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except SetupError as error:
+            self.report(error)
+
+    def mended(self, level: Level, message: str, change: str) -> None:
+        """A finding that the caller has just mended in the draft."""
+        self.record(Finding(level, message, PREPARE, fixable=True))
+        self.changes.append(change)
+
+    def mend_json(self, level: Level, message: str, file: str, values: dict[str, Any], change: str) -> None:
+        """A file from --overlay is the user's last word."""
+        if file in self.overlaid:
+            self.add(level, message, f"Edit the overlay's {file}.")
+        else:
+            self.put(file, values)
+            self.mended(level, message, change)
+
+    def set_aside(self, file: str, finding: Finding) -> None:
+        self.record(finding)
+        self.unreadable.add(file)
+        self.put(file, None)
+
+
+def json_bytes(values: dict[str, Any]) -> bytes:
+    return (json.dumps(values, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
+def everywhere(config: dict[str, Any], **settings: Any) -> dict[str, Any]:
+    """`config` with those of `settings` changed that it has, in its sections too."""
+    return {
+        key: everywhere(value, **settings) if key.endswith("_config") and isinstance(value, dict)
+        else settings.get(key, value)
+        for key, value in config.items()
+    }  # fmt: skip
+
+
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[str, Path]]:
+    """The files below `folder`, through links, without the hidden ones of Git and of the hub's client."""
+    if (real := folder.resolve()) in above or any(place.is_relative_to(real) for place in above):
+        return  # a link back up
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__pycache__":
+            continue
+        if os.path.isdir(path):
+            yield from ((f"{path.name}/{file}", found) for file, found in walk(path, (*above, real)))
+        else:
+            yield path.name, path

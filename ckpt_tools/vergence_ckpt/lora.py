@@ -1,0 +1,164 @@
+"""Merges a PEFT adapter into the draft: an adapted weight gets an update, which is applied as it is written."""
+
+import functools
+import math
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from vergence.checkpoint import STORED_DTYPES, Fields, StoredTensor, json_object, read_header
+from vergence.errors import SetupError
+from vergence.families.family import Family
+
+from .draft import Draft
+from .findings import counted, some_of
+from .small_files import hollow
+from .tensors import embedding_and_head, sources_of, untied
+from .values import Reader, Weight, is_pickle, pickled_tensors
+
+_CONFIG, _WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+_PART = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
+# Variants whose effect is not W + scale * B A.
+_UNSUPPORTED = (
+    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "target_parameters"),
+    *("trainable_token_indices", "use_bdlora", "use_qalora"),
+)
+_PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # the others also change the base weights
+
+
+@dataclass(frozen=True)
+class _Update:
+    base: StoredTensor
+    down: StoredTensor  # A: [rank, inputs...]
+    up: StoredTensor  # B: [outputs, rank...]
+    magnitude: StoredTensor | None  # DoRA's length for each output
+    scale: float
+    transposed: bool  # the base is [inputs, outputs]
+
+    def __call__(self, values: Tensor, rows: slice) -> Tensor:
+        merged = self._sum(values, rows)
+        if self.magnitude:
+            wanted = Reader().read(self.magnitude).float().flatten()
+            merged *= wanted / self._column_norms if self.transposed else (wanted[rows] / merged.norm(dim=1))[:, None]
+        return merged.reshape(values.shape)
+
+    def _sum(self, values: Tensor, rows: slice) -> Tensor:
+        down, up = (Reader().read(factor).float().flatten(1) for factor in (self.down, self.up))
+        return values.float().flatten(1) + self.scale * (down.T[rows] @ up.T if self.transposed else up[rows] @ down)
+
+    @functools.cached_property
+    def _column_norms(self) -> Tensor:
+        squares = [self._sum(values, rows).square().sum(0) for rows, values in Reader().chunks(self.base)]
+        return torch.stack(squares).sum(0).sqrt()
+
+
+def merge_adapter(draft: Draft, family: Family, folder: Path) -> None:
+    config, tensors = _open(folder)
+    modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
+    replacements = {}
+    for tensor in tensors:
+        name = tensor.name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        if match := _PART.fullmatch(name):
+            modules[match[1]][match[2]] = tensor
+        elif ".original_module." not in name:  # modules_to_save, trained biases, and an embedding that was saved along
+            replacements[family._published(name.replace(".modules_to_save.", "."))] = tensor
+    targets = {module: _target(draft, family, module) for module in modules}
+
+    embedding, head = embedding_and_head(family)
+    if {embedding, head} & {*targets.values(), *replacements}:
+        _untie(draft, family)
+    unknown = [name for name in [*targets.values(), *replacements] if name not in draft.weights]
+    if packed := [name for name in unknown if name.removesuffix("weight") + "qweight" in draft.weights]:
+        raise SetupError(
+            f"The adapter changes {some_of(packed)}, which is quantized. Merge it into the original model."
+        )
+    if unknown:
+        raise _other_model(f"it changes {some_of(unknown)}, which {draft.name} does not have")
+    for name, tensor in replacements.items():
+        if tensor.shape != (weight := draft.weights[name]).stored.shape:
+            raise _other_model(f"its {name} is {list(tensor.shape)}, not {list(weight.stored.shape)}")
+        draft.weights[name] = replace(weight, stored=tensor)
+
+    sources = sources_of(family)
+    for module, parts in modules.items():
+        name = targets[module]
+        transposed = "embedding_A" in parts or (name in sources and sources[name].transposed)
+        update = _update(config, module, parts, draft.weights[name], transposed)
+        draft.weights[name] = replace(draft.weights[name], update=update)
+        if bias := parts.get("B.bias"):
+            _add_bias(draft, name.removesuffix("weight") + "bias", bias, update.scale)
+    also = f", and take {some_of(replacements)} from it" if replacements else ""
+    draft.changes.append(f"Merge the adapter {folder} into {counted(len(modules), 'tensor')}{also}.")
+
+
+def _open(folder: Path) -> tuple[Fields, list[StoredTensor]]:
+    file = next((folder / name for name in _WEIGHT_FILES if (folder / name).exists()), None)
+    if file is None or not (folder / _CONFIG).is_file():
+        raise SetupError(f"--lora {folder} should be a folder with {_CONFIG} and {_WEIGHT_FILES[0]}.")
+    if fault := hollow(str(file), file):
+        raise SetupError(str(fault))
+    config = Fields(json_object(folder / _CONFIG, (folder / _CONFIG).read_bytes), _CONFIG)
+    config.require(peft_type="LORA")
+    if variant := next(filter(config.values.get, _UNSUPPORTED), None):
+        raise SetupError(f"{_CONFIG} sets {variant}, which cannot be merged here. Merge the adapter with PEFT.")
+    if (start := config.values.get("init_lora_weights")) not in _PLAIN_STARTS:
+        raise SetupError(
+            f"{_CONFIG}: init_lora_weights = {start!r} also changed the base weights. Save the adapter as a plain LoRA "
+            "(PEFT's path_initial_model_for_weight_conversion)."
+        )
+    if not (tensors := pickled_tensors(file) if is_pickle(file) else read_header(file)):
+        raise SetupError(f"{file} holds no tensors. Save the adapter again.")
+    return config, tensors
+
+
+def _target(draft: Draft, family: Family, module: str) -> str:
+    fused = family._published(f"{module}.in_proj_weight")  # torch.nn.MultiheadAttention
+    return fused if fused in draft.weights else family._published(f"{module}.weight")
+
+
+def _untie(draft: Draft, family: Family) -> None:
+    """The adapter was trained with the other of the two unchanged, which one shared tensor cannot express."""
+    embedding, head = embedding_and_head(family)
+    if head not in draft.weights:
+        draft.weights[head] = draft.weights[embedding]
+    if draft.config.values.get("tie_word_embeddings") is not False or family.decoder.tied:
+        draft.put("config.json", untied(draft))
+        draft.changes.append(f"Keep {head} apart from the embedding, as the adapter changes one of them.")
+
+
+def _update(config: Fields, module: str, parts: dict[str, StoredTensor], weight: Weight, transposed: bool) -> _Update:
+    down, up = (parts.get(f"{side}.weight") or parts.get(f"embedding_{side}") for side in "AB")
+    magnitude = parts.get("magnitude_vector")
+    if not down or not up or (config.get("use_dora", bool, False) and not magnitude):
+        raise SetupError(f"The adapter has only some of its tensors for {module}. Save it again.")
+    shape, rank = weight.stored.shape, down.shape[0]
+    outputs, inputs = (shape[0], math.prod(shape[1:]))[:: -1 if transposed else 1]
+    found = (math.prod(down.shape[1:]), up.shape[0], math.prod(up.shape[1:]))
+    if not rank or found != (inputs, outputs, rank) or (magnitude and math.prod(magnitude.shape) != outputs):
+        raise _other_model(f"{list(up.shape)} times {list(down.shape)} does not give {module}'s {list(shape)}")
+    if weight.stored.dtype not in STORED_DTYPES:
+        raise SetupError(f"The adapter changes {module}, which is quantized. Merge it into the original model.")
+    alpha, alphas = config.get("lora_alpha", float), config.section("alpha_pattern")
+    try:
+        pattern = next((key for key in alphas.values if re.fullmatch(rf"(.*\.)?({key})", module)), None)
+    except re.error as error:
+        raise SetupError(f"{_CONFIG}: a key of alpha_pattern is no regular expression ({error}).") from error
+    alpha = alpha if pattern is None else alphas.get(pattern, float)
+    scale = alpha / (math.sqrt(rank) if config.get("use_rslora", bool, False) else rank)
+    return _Update(weight.stored, down, up, magnitude, scale, transposed)
+
+
+def _add_bias(draft: Draft, name: str, bias: StoredTensor, scale: float) -> None:
+    if name not in draft.weights or draft.weights[name].stored.shape != bias.shape:
+        raise SetupError(f"The adapter adds to {name}, which the model does not have. Train it without lora_bias.")
+    draft.weights[name] = replace(
+        draft.weights[name], update=lambda values, rows: values.float() + scale * Reader().read(bias, rows).float()
+    )
+
+
+def _other_model(sign: str) -> SetupError:
+    return SetupError(f"The adapter does not fit: {sign}. Give the model that it was trained on.")

@@ -1,0 +1,133 @@
+"""The tokenizer and the chat template, against each other, against config.json's ids and against the embedding."""
+
+import jinja2
+
+from vergence.errors import SetupError, one_line
+from vergence.families.family import Family
+from vergence.text.messages import ImagePart, Turn
+from vergence.text.tokenizer import Tokenizer, chat_template
+
+from .draft import Draft
+from .findings import some_of
+
+_TEMPLATE, _GENERATION = "chat_template.jinja", "generation_config.json"
+_TEMPLATE_FILES = (_TEMPLATE, "chat_template.json", "tokenizer_config.json")  # the first that has one counts
+_VOCABULARIES = ({"tokenizer.json"}, {"vocab.json", "merges.txt"}, {"tokenizer.model"})
+_NAMED_TOKENS = {
+    "video_token_id": "<|video_pad|>",
+    "vision_start_token_id": "<|vision_start|>",
+    "vision_end_token_id": "<|vision_end|>",
+}
+_COPY = "Copy the tokenizer's files from the checkpoint that these weights belong to."
+
+
+def check_prompts(draft: Draft, family: Family | None) -> None:
+    template_runs = _check_template(draft, family)
+    if not any(all(map(draft.has, files)) for files in _VOCABULARIES):
+        if not any(draft.unreadable & files for files in _VOCABULARIES):
+            lacking = "tokenizer.model" if family and _uses_sentencepiece(family) else "tokenizer.json"
+            also = [
+                file for file, other in (("vocab.json", "merges.txt"), ("merges.txt", "vocab.json")) if draft.has(other)
+            ]
+            draft.add("error", f"{draft.name} has no {' and no '.join([lacking, *also])}.", _COPY)
+        return
+    if family is None or "tokenizer_config.json" in draft.unreadable:
+        return
+    try:
+        tokenizer = Tokenizer(draft, family.sight.placeholder if family.sight else None)
+        used = _try_template(draft, family, tokenizer) if template_runs else []
+    except SetupError as error:
+        draft.report(error)
+        return
+    except Exception as error:  # a template is a program, and may raise anything
+        remedy = "Copy it from the original checkpoint: a text model's template does not know images."
+        draft.add("error", f"The chat template in {_template_file(draft)} fails: {one_line(error)}.", remedy)
+        return
+    _check_embedding(draft, family, tokenizer, used)
+    _check_named_ids(draft, family, tokenizer)
+    _check_ends(draft, tokenizer)
+
+
+def _uses_sentencepiece(family: Family) -> bool:
+    return False
+
+
+def _template_file(draft: Draft) -> str:
+    in_json = (file for file in _TEMPLATE_FILES[1:] if draft.fields(file, optional=True).values.get("chat_template"))
+    return _TEMPLATE if draft.has(_TEMPLATE) else next(in_json, _TEMPLATE)
+
+
+def _check_template(draft: Draft, family: Family | None) -> bool:
+    """Puts an empty template in the place of a faulty one, so that the tokenizer can still be checked."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    template, file = chat_template(draft), _template_file(draft)
+    if template is None and not (family and family.sight):
+        return False
+    if template is None:
+        if not draft.unreadable.intersection(_TEMPLATE_FILES):
+            message = f"{draft.name} has no chat template, in {_TEMPLATE}, chat_template.json or tokenizer_config.json."
+            draft.add("error", message, "Copy it from the original checkpoint.")
+        draft.put(_TEMPLATE, b" ")
+        return False
+    try:
+        render_jinja_template([], chat_template=template)
+    except jinja2.TemplateSyntaxError as error:
+        message = f"The chat template in {file} has a syntax error in its line {error.lineno}: {error.message}"
+        draft.add("error", message, "Correct it, or copy it from the original checkpoint.")
+        draft.put(_TEMPLATE, b" ")
+        return False
+    if family and family.sight and file == "tokenizer_config.json" and not draft.unreadable:
+        draft.put(_TEMPLATE, template.encode())
+        message = f"The chat template is only in {file}. Vergence reads it there, but transformers' processor does not."
+        draft.mended("warning", message, f"Write {_TEMPLATE} from {file}.")
+    return True
+
+
+def _try_template(draft: Draft, family: Family, tokenizer: Tokenizer) -> list[int]:
+    """The ids of a short conversation."""
+    question = Turn("user", [*[ImagePart(b"")] * bool(family.sight), "First?"])
+    text = tokenizer.render([question, Turn("assistant", ["Yes."]), Turn("user", ["Second?"])])
+    if family.sight and text.count(family.sight.placeholder) != 1:
+        message = f"The chat template in {_template_file(draft)} has no place for an image."
+        draft.add(
+            "error", message, "Copy it from the original checkpoint: a text model's template does not know images."
+        )
+    return tokenizer.encode_rendered(text)
+
+
+def _check_embedding(draft: Draft, family: Family, tokenizer: Tokenizer, used: list[int]) -> None:
+    rows, size = family.decoder.vocabulary, tokenizer._backend.get_vocab_size()
+    if size < rows:
+        draft.add("note", f"The embedding has {rows:,} rows for the tokenizer's {size:,} tokens. The rest is padding.")
+    elif size > rows:
+        beyond = range(rows, size)
+        names = some_of([tokenizer.spelling(token) for token in beyond[:3]] + [""] * (len(beyond) - 3))
+        message = f"The tokenizer has {size:,} tokens, but the embedding only {rows:,} rows: none for {names}."
+        unused = set(tokenizer._controls.values()) - set(used)  # no text that a user types can become one of these
+        remedy = "If tokens were added, save the model with its embedding resized. Otherwise restore the tokenizer."
+        draft.add("warning" if unused.issuperset(beyond) else "error", message, remedy)
+
+
+def _check_named_ids(draft: Draft, family: Family, tokenizer: Tokenizer) -> None:
+    if family.sight is None:
+        return
+    for key, token in {"image_token_id": family.sight.placeholder, **_NAMED_TOKENS}.items():
+        declared, found = draft.config.values.get(key), tokenizer._controls.get(token)
+        if declared is not None and found is not None and declared != found:
+            draft.add("error", f"config.json has {key} = {declared}, but the tokenizer's {token} is {found}.", _COPY)
+
+
+def _check_ends(draft: Draft, tokenizer: Tokenizer) -> None:
+    generation = draft.fields(_GENERATION, optional=True)
+    settings = draft.config.section("text_config").overlaid(draft.config).overlaid(generation)
+    declared = settings.values.get("eos_token_id")
+    declared = declared if isinstance(declared, list) else [] if declared is None else [declared]
+    file = _GENERATION if "eos_token_id" in generation.values else "config.json"
+    if not all(type(token) is int for token in declared):
+        draft.add("error", f"{file}: 'eos_token_id' should be token ids, not {declared!r:.80}.", "Correct it.")
+    elif (omitted := sorted(tokenizer.stop_ids - set(declared))) and _GENERATION not in draft.unreadable:
+        names = some_of([tokenizer.spelling(token) for token in omitted])
+        message = f"eos_token_id in {file} omits {names}, which ends a reply. Vergence stops there; others may run on."
+        values = generation.values | {"eos_token_id": [*declared, *omitted]}
+        draft.mend_json("warning", message, _GENERATION, values, f"Add {names} to eos_token_id in {_GENERATION}.")
