@@ -21,6 +21,7 @@ from .tensors import embedding_and_head, sources_of, untied
 from .values import Reader, Weight, is_pickle, pickled_tensors
 
 _CONFIG, _WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+_WRAPPING = re.compile(r"^base_model\.model\.|\.(base_layer|modules_to_save|default)(?=\.)")
 _PART = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
 # Variants whose effect is not W + scale * B A.
 _UNSUPPORTED = (
@@ -61,11 +62,11 @@ def merge_adapter(draft: Draft, family: Family, folder: Path) -> None:
     modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     replacements = {}
     for tensor in tensors:
-        name = tensor.name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        name = _WRAPPING.sub("", tensor.name)
         if match := _PART.fullmatch(name):
             modules[match[1]][match[2]] = tensor
         elif ".original_module." not in name:  # modules_to_save, trained biases, and an embedding that was saved along
-            replacements[family._published(name.replace(".modules_to_save.", "."))] = tensor
+            replacements[family._published(name)] = tensor
     targets = {module: _target(draft, family, module) for module in modules}
 
     embedding, head = embedding_and_head(family)

@@ -1,13 +1,12 @@
 """`plan`: settles every file of the copy, and writes nothing."""
 
 import os
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
-from vergence.checkpoint import INDEX, SINGLE_FILE, STORED_DTYPES
+from vergence.checkpoint import INDEX, SINGLE_FILE
 from vergence.errors import SetupError
 from vergence.families.family import Family
 from vergence.limits import in_units
@@ -18,7 +17,7 @@ from .checking import examine
 from .draft import Draft, json_bytes, walk
 from .findings import Finding, counted, listing, some_of
 from .lora import merge_adapter
-from .tensors import with_dtype
+from .tensors import sources_of, with_dtype
 from .values import SPELLING, Weight, is_pickle
 from .weight_files import WEIGHT_FILES
 
@@ -136,16 +135,12 @@ def _mend(draft: Draft, recipe: Recipe) -> Family:
 
 def _convert(draft: Draft, family: Family, dtype: str) -> None:
     """A quantized layer's packed tensors and their scales stay as they are, and so do tensors that are no weights."""
-    wanted, count = SPELLING[getattr(torch, dtype)], 0
-    packed = {name.rpartition(".")[0] for name, weight in draft.weights.items() if weight.dtype not in STORED_DTYPES}
-    for name, weight in draft.weights.items():
-        layer, _, part = name.rpartition(".")
-        if weight.dtype == wanted or re.search(family.buffers, name) or (layer in packed and part != "bias"):
-            continue
-        draft.weights[name], count = replace(weight, dtype=wanted), count + 1
-    if count:
-        kept = "; the quantized layers stay as they are" if "quantization_config" in draft.config.values else ""
-        draft.changes.append(f"Convert {counted(count, 'tensor')} to {dtype}{kept}.")
+    wanted = SPELLING[getattr(torch, dtype)]
+    plain = {name for name, source in sources_of(family).items() if source.role == "numbers"}
+    if names := [name for name, weight in draft.weights.items() if name in plain and weight.dtype != wanted]:
+        draft.weights |= {name: replace(draft.weights[name], dtype=wanted) for name in names}
+        kept = "; the quantized layers stay as they are" if family.decoder.awq else ""
+        draft.changes.append(f"Convert {counted(len(names), 'tensor')} to {dtype}{kept}.")
     if (config := with_dtype(draft, dtype)) != draft.config.values:
         draft.put("config.json", config)
         draft.changes = [change for change in draft.changes if not change.startswith("Record ")]

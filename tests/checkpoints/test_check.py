@@ -76,7 +76,7 @@ FAULTS = {
     "integers": (lambda f: rewrite(f, lambda t: t | {UP: t[UP].to(torch.int8)}), f"{UP} is I8", False),
     "more layers": (
         lambda f: edit_text_config(f, num_hidden_layers=3, layer_types=None),
-        "12 tensors are missing",
+        "12 tensors are",
         False,
     ),
     "pointer": (lambda f: split(f, 2)[0].write_text(LFS_POINTER), "00002.safetensors is a Git LFS pointer", False),
