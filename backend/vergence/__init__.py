@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 from .comparison.report import Comparison
 from .errors import ComparisonError, EngineError, Overloaded, RequestError, SetupError, VergenceError
-from .replies import Piece, Reply, Stream, TokenLogprob
+from .replies import Audio, Piece, Reply, Stream, TokenLogprob
 
 if TYPE_CHECKING:
     from .engine import Engine
 
 __all__ = [
+    "Audio",
     "Comparison",
     "ComparisonError",
     "Engine",

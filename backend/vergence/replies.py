@@ -1,6 +1,8 @@
 """What a caller gets back."""
 
 import asyncio
+import io
+import wave
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +22,25 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True)
+class Audio:
+    """Speech: mono, in 16-bit little-endian samples."""
+
+    pcm: bytes = field(repr=False)
+    rate: int
+
+    @property
+    def seconds(self) -> float:
+        return len(self.pcm) / 2 / self.rate
+
+    def wav(self) -> bytes:
+        """The bytes of a WAV file."""
+        with wave.open(file := io.BytesIO(), "wb") as writer:
+            writer.setparams((1, 2, self.rate, 0, "NONE", ""))
+            writer.writeframes(self.pcm)
+        return file.getvalue()
+
+
+@dataclass(frozen=True)
 class Reply:
     text: str
     token_ids: list[int]  # with the stop token, if one ended the reply
@@ -31,16 +52,18 @@ class Reply:
     cached_tokens: int  # prompt tokens that the prefix cache supplied
     first_token_seconds: float  # both times run from when the prepared prompt was queued
     seconds: float
+    audio: Audio | None = None  # all the speech, if it was asked for
 
 
 @dataclass(frozen=True)
 class Piece:
-    """One token's news. Its text is empty while a character or a possible stop string is incomplete."""
+    """One token's news, or a stretch of speech. The text is empty while a character or a stop string is incomplete."""
 
     text: str
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     reply: Reply | None = None  # on the last piece only
+    audio: Audio | None = None
 
 
 class Mailbox:
