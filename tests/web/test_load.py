@@ -76,7 +76,7 @@ def messages(*parts):
 @pytest.mark.parametrize(
     ("body", "status", "cause"),
     [
-        (lambda: messages("data:;base64," + "AAAA" * (limits.IMAGE_BYTES // 3 + 1)), 400, "limit of 128 MiB"),
+        (lambda: messages("data:;base64," + "AAAA" * (limits.IMAGE_BYTES // 3 + 1)), 413, "limit of 128 MiB"),
         (lambda: messages("data:;base64," + "A " * 10**7), 400, "not an image"),
         (lambda: messages("data:;base64," + "%41" * 10**7), 400, "base64 is damaged"),
         (lambda: messages(data_url(png_declaring(40_000, 40_000))), 400, "megapixels"),
@@ -90,8 +90,8 @@ def messages(*parts):
         (lambda: '{"stop":[' + "0," * 5 * 10**7 + "0]}", 413, "JSON values"),
         (lambda: json.dumps({"prompt": "a", "n": 10**6}), 400, "n: "),
         (lambda: json.dumps({"prompt": "a", "stop": ["a"] * 10**5}), 400, "stop"),
-        (lambda: b" " * (BODY_BYTES + 1), 413, "192 MiB"),
-        (lambda: (b" " * MIB for _ in range(BODY_BYTES // MIB + 1)), 413, "192 MiB"),
+        (lambda: b" " * (BODY_BYTES + 1), 413, "128 MiB"),
+        (lambda: (b" " * MIB for _ in range(BODY_BYTES // MIB + 1)), 413, "128 MiB"),
     ],
 )
 def test_input_past_a_limit_is_refused_under_a_memory_cap(server, body, status, cause):

@@ -17,7 +17,7 @@ from .errors import TooLarge, UnknownModel
 from .formats import ChatFormat, CompletionFormat, Format
 from .schemas import ChatRequest, CompletionRequest
 
-BODY_BYTES = 192 * MIB  # the largest image, in base64
+BODY_BYTES = 128 * MIB  # so that media past its own limit is refused by Content-Length, without being read
 ALL_BODIES_BYTES = GIB
 BODY_PAUSE_SECONDS = 60
 LOGPROB_ENTRIES = 200_000  # over all of a request's choices; each takes some 500 bytes
