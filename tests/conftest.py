@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from support import oracles
 from vergence_demo.cli import main
 
 if not torch.cuda.is_available():
@@ -49,17 +50,42 @@ def qwen(start, tiny):
         yield engine
 
 
+def published_files():
+    if "VERGENCE_TEST_MODELS" not in os.environ:
+        pytest.skip("VERGENCE_TEST_MODELS does not name the folder of published small files")
+    return Path(os.environ["VERGENCE_TEST_MODELS"])
+
+
+@pytest.fixture(scope="session")
+def oracle_weights(tmp_path_factory):
+    @functools.cache
+    def file_of(name):
+        oracles.write_weights(name, file := tmp_path_factory.mktemp("weights") / "model.safetensors")
+        return file
+
+    return file_of
+
+
+@pytest.fixture(scope="session")
+def oracle(tmp_path_factory, oracle_weights):
+    """`oracle(name)` is the folder of the tiny checkpoint behind tests/oracles/NAME, in its published layout."""
+
+    @functools.cache
+    def folder_of(name):
+        oracles.write_published_files(name, folder := tmp_path_factory.mktemp(name), published_files())
+        os.link(oracle_weights(name), folder / "model.safetensors")
+        return folder
+
+    return folder_of
+
+
 @pytest.fixture(scope="session")
 def skeleton(tmp_path_factory):
     """`skeleton(name)` is a published checkpoint without its weights."""
 
     @functools.cache
     def folder_of(name):
-        if "VERGENCE_TEST_MODELS" not in os.environ:
-            pytest.skip("VERGENCE_TEST_MODELS does not name the folder of published small files")
-        models, folder = Path(os.environ["VERGENCE_TEST_MODELS"]), tmp_path_factory.mktemp(name)
-        for file in [*(models / name / "skeleton").iterdir(), *(models / "qwen2-vocab").iterdir()]:
-            shutil.copyfile(file, folder / file.name)
+        oracles.write_skeleton(name, folder := tmp_path_factory.mktemp(name), published_files())
         return folder
 
     return folder_of

@@ -38,7 +38,8 @@ class Core:
         self.options, self.device_type = options, choose_device(options)
         self.checkpoint, self.family = open_model(options, self.device_type)
         self.sampling_defaults = checkpoint_defaults(self.checkpoint.fields("generation_config.json", optional=True))
-        self.tokenizer = Tokenizer(self.checkpoint, self.family.sight.placeholder if self.family.sight else None)
+        self.sampling_defaults["penalises_prompt"] = self.family.dialect.penalises_prompt
+        self.tokenizer = Tokenizer(self.checkpoint, self.family.dialect)
 
         alone = options.tp == 1 and cluster is None
         crew: Crew = LocalCrew(self.device_type) if alone else RankGroup(options, self.device_type, cluster)
@@ -57,7 +58,9 @@ class Core:
             raise
         self._stop = weakref.finalize(self, _stop, self.loop, thread)  # at exit, too
         self._lending = threading.Lock()
-        self.prompter = Prompter(self.family, self.tokenizer, self.max_length, self.decisions.pixels)
+        self.prompter = Prompter(
+            self.family, self.tokenizer, self.max_length, self.decisions.pixels, options.audio_dither
+        )
         for line in self.describe():
             log.info("%s", line)
 
@@ -72,7 +75,7 @@ class Core:
         return Sampling.parse(settings, self.sampling_defaults, self.family.decoder.vocabulary)
 
     def submit(self, prompt: Prompt, sampling: Sampling, probe: Probe | None = None) -> Stream:
-        room = self.max_length - len(prompt.token_ids)
+        room = self.max_length - prompt.length
         most, notices = min(room, self.options.max_new_tokens or room), list(prompt.notices)
         if sampling.max_tokens and sampling.max_tokens > most:
             cause = "all that the context has left" if most == room else "the server's limit"
@@ -81,7 +84,8 @@ class Core:
             frozenset() if sampling.ignore_eos else self.tokenizer.stop_ids
         )
         text = TextStream(self.tokenizer.decode, sampling.stop)
-        request = Request(prompt, sampling, min(most, sampling.max_tokens or most), stop_ids, text, notices, probe)
+        length = min(most, sampling.max_tokens or most)
+        request = Request(prompt, sampling, length, stop_ids, text, notices, probe, self.tokenizer.notices)
         self.loop.submit(request)
         return Stream(request.mailbox, functools.partial(self._cancel, request))  # which keeps this engine alive
 

@@ -88,6 +88,9 @@ class Options:
             raise SetupError(f"--model must be a hub id or a folder, not {self.model!r}.")
         if not isinstance(self.rank_timeout, int | float) or not 0 < self.rank_timeout < math.inf:
             raise SetupError(f"--rank-timeout must be a positive number of seconds, not {self.rank_timeout!r}.")
+        dither = self.audio_dither or 0
+        if not isinstance(dither, int | float) or not 0 <= dither < math.inf:
+            raise SetupError(f"--audio-dither must be a number of at least 0, not {dither!r}.")
         if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
             raise SetupError(f"--min-pixels {self.min_pixels} is above --max-pixels {self.max_pixels}.")
         if self.max_model_len == 1:

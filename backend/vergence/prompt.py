@@ -1,5 +1,7 @@
-"""Prepares a request on the caller's thread: messages in; token ids, positions and views out."""
+"""Prepares a request on the caller's thread: messages in; token ids, positions and the encoders' items out."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,36 +12,48 @@ from PIL import Image
 
 from . import limits
 from .errors import ContextOverflow, RequestError
-from .families.family import Family, PixelRange, Sight
+from .families.family import Family
+from .families.sight import ImagePlan, PixelRange, Sight
+from .media.audio import hear
 from .media.images import open_image
 from .media.sources import Access, read_source
-from .media.views import SeenImage, ViewMaker
-from .runtime.protocol import View
-from .text.messages import ImagePart, images_of, parse_messages, pixel_count
+from .media.views import ViewMaker
+from .runtime.protocol import Item, Sound, View
+from .text.dialect import SLOT, VIEW
+from .text.messages import MediaPart, media_of, parse_messages, pixel_count
 from .text.tokenizer import Tokenizer
+
+_AUDIO_PLACEHOLDER = -500  # no token stands for sound; VITA's published code writes this id
+_VIDEO_SHARE = 0.75  # of the context. It does not follow the text, so a follow-up question finds the same frames.
 
 
 class Span(NamedTuple):
-    """The tokens whose embeddings a view supplies."""
+    """The tokens whose embeddings a view or a recording supplies."""
 
     start: int
-    view: View
+    item: Item
+    time: int | None = None  # with M-RoPE: a later view of one video, this far along the time axis from the first
 
     @property
     def stop(self) -> int:
-        return self.start + self.view.tokens
+        return self.start + self.item.tokens
 
 
 @dataclass(frozen=True)
 class Prompt:
-    token_ids: list[int]
+    token_ids: list[int]  # negative within a span, for a family that has no placeholder token
     positions: np.ndarray  # int32 [axes, tokens]
     spans: list[Span] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
 
     @property
     def image_tokens(self) -> int:
-        return sum(span.view.tokens for span in self.spans)
+        return sum(span.item.tokens for span in self.spans if isinstance(span.item, View))
+
+    @property
+    def length(self) -> int:
+        """How much of the context it takes. The positions of a long video may run ahead of its tokens."""
+        return max(len(self.token_ids), int(self.positions.max()) + 1)
 
 
 @dataclass(frozen=True)
@@ -48,28 +62,56 @@ class PixelLimits:
     ceiling_cause: str  # ends the sentence "... was held to N pixels, "
 
 
+class _Opened(NamedTuple):
+    kind: str
+    number: int  # among those of its kind, from 1
+    source: bytes | Image.Image
+    pixels: PixelRange
+    notices: list[str]
+
+
+class _Shown(NamedTuple):
+    markup: str  # with VIEW for each item
+    placeholder: str | int
+    items: Sequence[Item]
+    notices: list[str]
+    times: list[int] | None = None
+
+
 class Prompter:
-    def __init__(self, family: Family, tokenizer: Tokenizer, max_length: int, pixels: PixelLimits | None) -> None:
+    def __init__(
+        self,
+        family: Family,
+        tokenizer: Tokenizer,
+        max_length: int,
+        pixels: PixelLimits | None,
+        dither: float | None = None,
+    ) -> None:
         self._family, self._tokenizer, self._max_length, self._pixels = family, tokenizer, max_length, pixels
-        self._views = ViewMaker(family.sight) if family.sight else None
+        self._views, self._dither = ViewMaker(family.sight) if family.sight else None, dither
 
     def chat(self, messages: Any, access: Access, min_pixels: Any = None, max_pixels: Any = None) -> Prompt:
-        sight, tokenizer = self._family.sight, self._tokenizer
-        turns = parse_messages(messages, takes_images=sight is not None)
+        sight, turns = self._family.sight, parse_messages(messages, self._family.takes)
         asked = (pixel_count(min_pixels, "min_pixels"), pixel_count(max_pixels, "max_pixels"))
         if sight is None and any(asked):
             raise RequestError("This model takes text only, so it has no pixel limits.", "max_pixels")
         self._check_characters(sum(len(part) for turn in turns for part in turn.parts if isinstance(part, str)))
-        text = tokenizer.render(turns)
-        if sight is None or not (parts := images_of(turns)):
-            return self._assemble(tokenizer.encode_rendered(text), [], [])
-
-        before, *afters = text.split(sight.placeholder)
-        if len(afters) != len(parts):
+        before, *afters = self._tokenizer.render(turns).split(SLOT)
+        if len(afters) != len(parts := media_of(turns)):
             raise RequestError("The model's chat template has no place for an image in such a message.", "messages")
-        images, notices = self._see(sight, parts, access, asked, text)
-        text = before + "".join(sight.markup(image.plan) + after for image, after in zip(images, afters, strict=True))
-        return self._assemble(tokenizer.encode_rendered(text), [view for im in images for view in im.views], notices)
+        if sight is None or not parts:
+            return self._assemble(self._tokenizer.encode_rendered(before), [], [])
+
+        opened, tokens = self._open(sight, parts, access, asked)
+        if tokens >= self._max_length:  # known from the headers, before anything is decoded
+            self._check_length(len(self._tokenizer.encode_rendered(before + "".join(afters))), tokens)
+        shown, notices, video_tokens = [], [], self.video_tokens(sum(part.kind == "video" for part in parts))
+        for one in opened:
+            with about(one.kind, one.number):
+                shown.append(self._show(sight, one, video_tokens))
+            notices += [f"{one.kind.title()} {one.number} {phrase}" for phrase in shown[-1].notices + one.notices]
+        text = before + "".join(media.markup + after for media, after in zip(shown, afters, strict=True))
+        return self._assemble(*self._lay_out(text, shown), notices)
 
     def completion(self, prompt: str | Sequence[int]) -> Prompt:
         """Text, or token ids, to be continued with no chat template."""
@@ -81,37 +123,9 @@ class Prompter:
             raise RequestError(f"Token ids must be between 0 and {self._family.decoder.vocabulary - 1}.", "prompt")
         return self._assemble(list(prompt), [], [])
 
-    def _see(
-        self, sight: Sight, parts: list[ImagePart], access: Access, asked: tuple[int | None, int | None], text: str
-    ) -> tuple[list[SeenImage], list[str]]:
-        assert self._views
-        opened: list[tuple[bytes | Image.Image, PixelRange, list[str]]] = []
-        tokens = size = 0
-        for number, part in enumerate(parts, 1):
-            with about_image(number):
-                source = part.source if isinstance(part.source, Image.Image) else read_source(part.source, access)
-                if (size := size + (len(source) if isinstance(source, bytes) else 0)) > limits.REQUEST_IMAGE_BYTES:
-                    raise RequestError(f"takes the request past {limits.in_units(limits.REQUEST_IMAGE_BYTES)}.")
-                pixels, held = self.pixel_range(sight, part.min_pixels or asked[0], part.max_pixels or asked[1])
-                tokens += sight.tokens(sight.plan(open_image(source).size, pixels).pixels)
-                opened.append((source, pixels, held))
-        if tokens >= self._max_length:  # known from the headers, before anything is decoded
-            self._check_length(len(self._tokenizer.encode_rendered(text)) - len(parts), tokens)
-
-        images, notices = [], []
-        for number, (source, pixels, held) in enumerate(opened, 1):
-            with about_image(number):
-                images.append(self._views.see(source, pixels))
-            notices += [f"Image {number} {phrase}" for phrase in images[-1].notices + held]
-            if self._pixels and (ceiling := self._pixels.default.most) == pixels.most and not held:
-                width, height = open_image(source).size
-                if width * height > ceiling:
-                    notices.append(f"Image {number} {self._held()}")
-        return images, notices
-
-    def _held(self) -> str:
-        assert self._pixels
-        return f"was held to {self._pixels.default.most:,} pixels, {self._pixels.ceiling_cause}."
+    def video_tokens(self, videos: int) -> int:
+        """What each of a request's videos may take."""
+        return int(_VIDEO_SHARE * self._max_length) // max(videos, 1)
 
     def pixel_range(self, sight: Sight, least: int | None, most: int | None) -> tuple[PixelRange, list[str]]:
         assert self._pixels
@@ -125,24 +139,80 @@ class Prompter:
         most = max(min(most or default.most, default.most), sight.least_pixels)
         return PixelRange(min(least or default.least, most), most), notices
 
-    def _assemble(self, ids: list[int], views: list[View], notices: list[str]) -> Prompt:
-        """`ids` holds the placeholder once for each view."""
-        image_tokens = sum(view.tokens for view in views)
-        self._check_length(len(ids) - len(views), image_tokens)
+    def _open(
+        self, sight: Sight, parts: list[MediaPart], access: Access, asked: tuple[int | None, int | None]
+    ) -> tuple[list[_Opened], int]:
+        """Reads the files, and counts the images' tokens from their headers."""
+        assert self._pixels
+        opened, numbers, tokens, size = [], Counter[str](), 0, 0
+        for part in parts:
+            numbers[part.kind] += 1
+            with about(part.kind, numbers[part.kind]):
+                source = (
+                    part.source if isinstance(part.source, Image.Image) else read_source(part.source, access, part.kind)
+                )
+                if (size := size + (len(source) if isinstance(source, bytes) else 0)) > limits.REQUEST_IMAGE_BYTES:
+                    raise RequestError(f"takes the request past {limits.in_units(limits.REQUEST_IMAGE_BYTES)}.")
+                pixels, held = self.pixel_range(sight, part.min_pixels or asked[0], part.max_pixels or asked[1])
+                if part.kind == "image":
+                    width, height = open_image(source).size
+                    tokens += sight.plan((width, height), pixels).tokens
+                    if width * height > self._pixels.default.most == pixels.most and not held:
+                        held = [self._held()]
+                opened.append(_Opened(part.kind, numbers[part.kind], source, pixels, held * (part.kind != "audio")))
+        return opened, tokens
+
+    def _show(self, sight: Sight, media: _Opened, video_tokens: int) -> _Shown:
+        assert self._views
+        if media.kind == "image" or not isinstance(media.source, bytes):
+            seen = self._views.see(media.source, media.pixels)
+        elif media.kind == "video":
+            seen = self._views.watch(media.source, media.pixels, video_tokens)
+        else:
+            return self._hear(media.source)
+        if isinstance(seen.plan, ImagePlan):
+            return _Shown(sight.markup(seen.plan, media.number - 1), sight.placeholder, seen.views, seen.notices)
+        assert sight.video_placeholder is not None
+        return _Shown(seen.plan.markup, sight.video_placeholder, seen.views, seen.notices, seen.plan.times)
+
+    def _hear(self, recording: bytes) -> _Shown:
+        assert self._family.hearing
+        features, notices = hear(recording, self._family.hearing, self._dither)
+        key = f"sound:{hashlib.sha256(features.tobytes()).hexdigest()}"
+        return _Shown(
+            VIEW, _AUDIO_PLACEHOLDER, [Sound(key, features, self._family.hearing.tokens(len(features)))], notices
+        )
+
+    def _held(self) -> str:
+        assert self._pixels
+        return f"was held to {self._pixels.default.most:,} pixels, {self._pixels.ceiling_cause}."
+
+    def _lay_out(self, text: str, shown: list[_Shown]) -> tuple[list[int], list[Span]]:
+        first, *others = map(self._tokenizer.encode_rendered, text.split(VIEW))
+        ids, following, spans = first, iter(others), []
+        for media in shown:
+            for index, item in enumerate(media.items):
+                spans.append(Span(len(ids), item, media.times[index] if media.times and index else None))
+                ids += [self._tokenizer.id_of(media.placeholder)] * item.tokens + next(following)
+        return ids, spans
+
+    def _assemble(self, ids: list[int], spans: list[Span], notices: list[str]) -> Prompt:
+        media_tokens = sum(span.item.tokens for span in spans)
+        self._check_length(len(ids) - media_tokens, media_tokens)
         sight, axes = self._family.sight, self._family.decoder.axes
-        spans: list[Span] = []
-        if views and sight:
-            placeholder, upcoming, short, ids = self._tokenizer.id_of(sight.placeholder), iter(views), ids, []
-            for token in short:
-                if token == placeholder:
-                    spans.append(Span(len(ids), next(upcoming)))
-                ids += [token] * (spans[-1].view.tokens if token == placeholder else 1)
         if max(ids) >= self._family.decoder.vocabulary:
             raise RequestError(f"The tokenizer gave id {max(ids)}, for which the model has no embedding.", "messages")
         positions = np.tile(np.arange(len(ids), dtype=np.int32), (axes, 1))
         if sight and spans and axes > 1:
             _spread_over_axes(positions, spans, sight.spec.token_side)
-        return Prompt(ids, positions, spans, notices)
+        prompt = Prompt(ids, positions, spans, notices)
+        if prompt.length >= self._max_length:
+            raise ContextOverflow(
+                f"The video's running time takes {prompt.length:,} positions, which leaves no room for a reply in "
+                f"the context of {self._max_length:,}. Send a shorter video.",
+                "messages",
+            )
+        return prompt
 
     def _check_characters(self, count: int) -> None:
         if count > (most := self._max_length * limits.CHARACTERS_PER_TOKEN):
@@ -164,17 +234,24 @@ class Prompter:
 
 
 def _spread_over_axes(positions: np.ndarray, spans: list[Span], token_side: int) -> None:
-    """M-RoPE: an image's tokens count (time, row, column) from where it starts; text goes on after its longer side."""
+    """M-RoPE: an image's or a video's tokens count (time, row, column) from where it starts. Text goes on past all."""
+    placed = following = origin = 0
     for span in spans:
-        rows, columns = (side // token_side for side in span.view.pixels.shape[:2])
-        origin = positions[0, span.start]
-        positions[:, span.start : span.stop] = origin + np.indices((1, rows, columns)).reshape(3, -1)
-        positions[:, span.stop :] -= rows * columns - max(rows, columns)
+        assert isinstance(span.item, View)
+        positions[:, placed : span.start] = np.arange(following, following := following + span.start - placed)
+        origin = following if span.time is None else origin
+        columns, rows = (side // token_side for side in span.item.size)
+        grid = origin + np.indices((1, rows, columns)).reshape(3, -1)
+        grid[0] += span.time or 0
+        positions[:, span.start : span.stop] = grid
+        placed, following = span.stop, max(following, int(grid.max()) + 1)
+    positions[:, placed:] = following + np.arange(positions.shape[1] - placed)
 
 
 @contextmanager
-def about_image(number: int) -> Iterator[None]:
+def about(kind: str, number: int) -> Iterator[None]:
+    """Puts the item's name before the phrase that an error holds."""
     try:
         yield
     except RequestError as error:
-        raise RequestError(f"Image {number} {error}", error.param or "messages") from error
+        raise RequestError(f"{kind.title()} {number} {error}", error.param or "messages") from error

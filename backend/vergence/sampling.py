@@ -32,7 +32,7 @@ class Sampling:
     temperature: float = 0.0
     top_k: int = 0  # 0 and -1 keep every token
     top_p: float = 1.0
-    repetition_penalty: float = 1.0  # on the prompt and the reply, as in transformers
+    repetition_penalty: float = 1.0  # on the reply, and on the prompt if `penalises_prompt`
     presence_penalty: float = 0.0  # this and the next on the reply alone, as in OpenAI's API
     frequency_penalty: float = 0.0
     seed: int = 0
@@ -41,6 +41,7 @@ class Sampling:
     ignore_eos: bool = False
     logprobs: bool = False
     top_logprobs: int = 0
+    penalises_prompt: bool = True  # the family's way, not a request's choice
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int) -> "Sampling":
@@ -98,7 +99,7 @@ def _checked(name: str, value: Any) -> Any:
         if not _all_of(value, int):
             raise refuse(f"a list of up to {limits.STOP_STRINGS} token ids")
         return tuple(value)
-    known = ", ".join(field.name for field in fields(Sampling))
+    known = ", ".join(field.name for field in fields(Sampling) if field.name != "penalises_prompt")
     raise RequestError(f"{name!r} is not a supported setting. These are: {known}, min_pixels, max_pixels.", name)
 
 

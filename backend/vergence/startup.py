@@ -7,7 +7,8 @@ import torch
 from .checkpoint import Checkpoint
 from .errors import SetupError
 from .families import family_of
-from .families.family import Family, PixelRange
+from .families.family import Family
+from .families.sight import PixelRange
 from .limits import in_units
 from .models import weights
 from .models.decoder_spec import shard
@@ -40,7 +41,7 @@ def open_model(options: Options, device_type: str) -> tuple[Checkpoint, Family]:
     """Finds every fault that needs neither the weights' values nor a device."""
     checkpoint = Checkpoint(options.model or DEFAULT_MODELS[device_type])
     family = family_of(checkpoint)
-    if options.audio_dither is not None:
+    if options.audio_dither is not None and not family.hearing:
         raise SetupError(f"--audio-dither does not apply: {family.title} takes no audio.")
     if family.sight is None and (
         options.min_pixels or options.max_pixels or options.vision_dtype not in (None, "auto")
@@ -56,7 +57,7 @@ def open_model(options: Options, device_type: str) -> tuple[Checkpoint, Family]:
 def decide(
     options: Options, checkpoint: Checkpoint, family: Family, device_type: str, devices: list[Hardware]
 ) -> Decisions:
-    notes: list[str] = []
+    notes = list(family.notes)
     on_gpu = device_type == "cuda"
     dtype, vision_dtype = _dtypes(options, checkpoint, devices, on_gpu, notes)
     wanted = _pixel_range(options, family, notes)
@@ -68,7 +69,7 @@ def decide(
 
     pixels = None
     if family.sight and wanted:
-        most = memory.image_tokens * family.sight.spec.token_side**2 if memory.image_bound else wanted.most
+        most = memory.image_tokens * family.sight.token_pixels if memory.image_bound else wanted.most
         cause = _CEILING_CAUSES.get(memory.image_bound, "the limit for one image")
         pixels = PixelLimits(PixelRange(min(wanted.least, most), most), cause)
         if memory.image_bound:

@@ -68,7 +68,7 @@ def test_wrong_positions_after_the_second_image(engine, monkeypatch):
 
     def by_the_width_alone(positions, spans, side):
         spread(positions, spans, side)
-        rows, columns = (length // side for length in spans[-1].view.pixels.shape[:2])
+        rows, columns = (length // side for length in spans[-1].item.pixels.shape[:2])
         positions[:, spans[-1].stop :] -= rows - columns
 
     monkeypatch.setattr(prompt, "_spread_over_axes", by_the_width_alone)
@@ -79,11 +79,9 @@ def test_wrong_positions_after_the_second_image(engine, monkeypatch):
 def test_a_position_table_interpolated_wrongly(start, tiny, resampling):
     with start(tiny("smolvlm")) as engine:
         tower = worker_of(engine).encoder.tower
-        table = tower.learned_positions.T.reshape(1, -1, 8, 8)
+        table = tower.positions.T.reshape(1, -1, 8, 8)
         finer = torch.nn.functional.interpolate(table, 12, mode="bilinear")
-        tower.learned_positions = (
-            torch.nn.functional.interpolate(finer, 8, mode="bilinear", **resampling).view(-1, 64).T
-        )
+        tower.positions = torch.nn.functional.interpolate(finer, 8, mode="bilinear", **resampling).view(-1, 64).T
         assert_placed(engine, "vision.0")
 
 

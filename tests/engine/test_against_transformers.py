@@ -3,21 +3,12 @@
 import numpy as np
 import pytest
 
-from support.reference import Reference
+from support.reference import Reference, assert_same
 from support.requests import CAT, COFFEE, GPT2, ROCKET, SMOLVLM, ask, noise, run, turn
 from vergence.startup import DEFAULT_MODELS
 
 VIEW = 512 * 512
 ONE_VIEW = {"do_image_splitting": False}
-
-
-def assert_same(engine, reference, messages, max_pixels=None, tokens=32, **image_settings):
-    prompt, expected, expected_logits = reference.generate(messages, tokens, **image_settings)
-    reply, logits = run(engine, messages, max_pixels=max_pixels, max_tokens=tokens)
-    assert reply.prompt_token_ids == prompt
-    assert reply.token_ids == expected
-    assert np.abs(logits - expected_logits).max() <= 1e-3
-    return reply
 
 
 @pytest.mark.real_weights
@@ -57,12 +48,6 @@ def test_real_gpt2(start):
     with start(GPT2, dtype="auto") as engine:
         assert engine._core.decisions.setup.dtype == "float32"
         assert_same(engine, Reference(GPT2), "The lighthouse keeper opened the door and")
-
-
-def test_tiny_qwen_with_two_images_of_different_shapes(qwen, tiny):
-    reference = Reference(tiny("qwen2_vl"))
-    assert_same(qwen, reference, ask("First", noise(300, 90), "then", noise(100, 230, 1), "which is wider?"))
-    assert_same(qwen, reference, ask("No picture."))
 
 
 @pytest.mark.parametrize("size", [(20, 31), (257, 27), (930, 600), (690, 1542), (70, 70)])

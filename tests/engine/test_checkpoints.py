@@ -1,24 +1,17 @@
-import json
 import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import transformers
-from PIL import Image
 
 from support.checkpoints import as_editors_save, rewrite, split, under_a_trainers_names
-from support.requests import CAT, ask, noise, run
+from support.requests import ask, noise, run
 from support.tiny import edit_json
 from vergence import SetupError
 from vergence.checkpoint import Checkpoint
 from vergence.families import family_of
-from vergence.media.sources import Access
 from vergence.models import weights
 from vergence.models.decoder_spec import shard
-from vergence.prompt import PixelLimits, Prompter
-from vergence.text.tokenizer import Tokenizer
 
 MESSAGES = ask(noise(90, 60), "What?")
 
@@ -72,24 +65,6 @@ def test_the_flag_wins_over_the_config_which_wins_over_the_tensors(start, tiny_c
     for flag, expected in (("auto", torch.float32), ("bf16", torch.bfloat16), ("half", torch.float16)):
         with start(folder, dtype=flag) as engine:
             assert engine._core.loop.crew.worker.cache[0].dtype == expected
-
-
-@pytest.mark.parametrize("name", ["qwen2-vl-2b", "qwen2-vl-7b", "resaved-qwen2-vl-7b"])
-def test_published_layouts_name_every_tensor_and_give_the_processors_prompt(skeleton, name):
-    folder = skeleton(name)
-    checkpoint = Checkpoint(str(folder))
-    family = family_of(checkpoint)
-    tables = family.tables(shard(family.decoder, 0, 1, False))
-    ours = {source.name: list(source.shape) for table in tables for sources in table.values() for source in sources}
-    shapes = Path(os.environ["VERGENCE_TEST_MODELS"], name.removeprefix("resaved-"), "tensor_shapes.json")
-    assert ours == json.loads(shapes.read_text())
-
-    processor, messages = transformers.AutoProcessor.from_pretrained(folder), ask(CAT, "Is 1 < 2? 猫")
-    text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    tokenizer = Tokenizer(checkpoint, family.sight.placeholder)
-    prompter = Prompter(family, tokenizer, 32768, PixelLimits(family.sight.own_range, ""))
-    assert prompter.chat(messages, Access()).token_ids == processor(text=text, images=[Image.open(CAT)])["input_ids"][0]
-    assert tokenizer.stop_ids == {151645, 151643}
 
 
 def test_shards_cover_every_head_and_column_once_and_cut_at_group_edges(skeleton):

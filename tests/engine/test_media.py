@@ -10,9 +10,6 @@ from PIL import Image, ImageOps
 
 from support.requests import ask, data_url, noise, png_declaring, run, saved
 from vergence import RequestError
-from vergence.checkpoint import Checkpoint
-from vergence.families import family_of
-from vergence.families.family import PixelRange
 
 CLEAN = noise(84, 56)
 GREY = CLEAN.convert("L")
@@ -142,12 +139,3 @@ def test_bad_bytes_are_refused_by_cause(qwen, source, cause):
     parts = [{"type": "image", "image": CLEAN}, {"type": "image", "image": source}]
     with pytest.raises(RequestError, match=f"Image 2 .*{cause}"):
         qwen.stream([{"role": "user", "content": parts}])
-
-
-@pytest.mark.parametrize("family", ["qwen2_vl", "smolvlm"])
-def test_no_plan_passes_its_maximum(tiny, family):
-    sight, chance = family_of(Checkpoint(str(tiny(family)))).sight, np.random.default_rng(0)
-    for _ in range(3000):
-        size = tuple(int(side) for side in np.exp(chance.uniform(0, 11, 2)))
-        least, most = sorted(int(sight.least_pixels * steps) for steps in np.exp(chance.uniform(0, 9, 2)))
-        assert sight.least_pixels <= sight.plan(size, PixelRange(least, most)).pixels <= most

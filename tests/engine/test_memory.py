@@ -7,7 +7,7 @@ import torch
 from support.requests import Started, ask, assert_no_block_lost, noise, run, saved
 from vergence import EngineError, Overloaded, RequestError, SetupError, limits
 from vergence.limits import GIB
-from vergence.models import vision, weights
+from vergence.models import connectors, vision, weights
 from vergence.options import Options
 from vergence.runtime.protocol import Hardware
 from vergence.startup import decide, open_model
@@ -63,7 +63,8 @@ def test_an_image_beyond_the_plan_is_scaled_with_a_notice(start, tiny):
 def test_encoding_in_chunks_changes_nothing(start, tiny, qwen, monkeypatch):
     messages = ask(noise(400, 300, 70), noise(90, 200, 71), "?")
     _, whole = run(qwen, messages)
-    monkeypatch.setattr(vision, "CHUNK", 36)
+    for module in (vision, connectors):
+        monkeypatch.setattr(module, "CHUNK", 36)
     with start(tiny("qwen2_vl")) as engine:
         assert np.abs(run(engine, messages)[1] - whole).max() <= 1e-4
 

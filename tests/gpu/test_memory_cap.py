@@ -3,7 +3,7 @@ import torch
 
 from support.requests import Started, ask, noise, run
 from vergence.limits import GIB
-from vergence.models import vision
+from vergence.models import connectors, vision
 
 FORCED = [1000, 2000, 3000, 4000]
 
@@ -22,7 +22,8 @@ def test_eight_of_the_largest_images_within_eight_gibibytes(start_2b, monkeypatc
     assert reserved <= 8
     assert all(reply.image_tokens == 16384 and reply.token_ids == FORCED and not reply.notices for reply, _ in results)
 
-    monkeypatch.setattr(vision, "CHUNK", 2**16)
+    for module in (vision, connectors):
+        monkeypatch.setattr(module, "CHUNK", 2**16)
     unchunked = {"max_step_tokens": 2**15, "max_batch_size": 1}
     with start_2b(**unchunked) as engine:
         whole = [run(engine, requests[index], **settings)[1] for index in (0, 8)]

@@ -1,8 +1,30 @@
 """transformers, with its own processor and Pillow's resize, as the independent side of a test."""
 
+from unittest import mock
+
+import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers.video_processing_utils import BaseVideoProcessor
+
+from support.requests import run
+
+
+def assert_same(engine, reference, messages, max_pixels=None, tokens=32, theirs=None, **image_settings):
+    prompt, expected, expected_logits = reference.generate(theirs or messages, tokens, **image_settings)
+    reply, logits = run(engine, messages, max_pixels=max_pixels, max_tokens=tokens)
+    assert reply.prompt_token_ids == prompt
+    assert reply.token_ids == expected
+    assert np.abs(logits - expected_logits).max() <= 1e-3
+    return reply
+
+
+def _resize_with_pillow(_, image, size, resample=None, **__):
+    """Video processors have no Pillow back end."""
+    frames = [Image.fromarray(frame.permute(1, 2, 0).numpy()) for frame in image.flatten(0, -4)]
+    resized = np.stack([frame.resize((size.width, size.height), resample) for frame in frames])
+    return torch.from_numpy(resized).permute(0, 3, 1, 2).unflatten(0, image.shape[:-3]).contiguous()
 
 
 class Reference:
@@ -19,10 +41,18 @@ class Reference:
     def inputs(self, messages, **image_settings):
         if not self.sees:
             return self.processor(messages, return_tensors="pt").to(self.model.device)
-        sources = [part["image"] for message in messages for part in message["content"] if part["type"] == "image"]
+        parts = [part for message in messages for part in message["content"]]
+        sources = [part["image"] for part in parts if part["type"] == "image"]
         images = [source if isinstance(source, Image.Image) else Image.open(source) for source in sources]
         text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        inputs = self.processor(text=text, images=images or None, return_tensors="pt", **image_settings)
+        for video in (part for part in parts if part["type"] == "video"):
+            count, rate = len(video["frames"]), video["rate"]
+            image_settings |= {"videos": [np.stack(video["frames"])], "do_sample_frames": True}
+            image_settings["video_metadata"] = [{"total_num_frames": count, "fps": rate, "duration": count / rate}]
+            image_settings["fps"] = getattr(self.processor.video_processor, "fps", None) or 2
+        with mock.patch.object(BaseVideoProcessor, "resize", _resize_with_pillow):
+            inputs = self.processor(text=text, images=images or None, return_tensors="pt", **image_settings)
+        inputs.pop("video_metadata", None)
         return inputs.to(self.model.device)
 
     def generate(self, messages, tokens, generation=None, **image_settings):

@@ -10,7 +10,7 @@ QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>"
 QWEN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for p in m.content %}"
-    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if p.type == 'image' else p.text }}"
+    "{{ p.text if p.type == 'text' else '<|vision_start|><|' + p.type + '_pad|><|vision_end|>' }}"
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
@@ -47,27 +47,51 @@ def save(model_class, config, folder):
     model.save_pretrained(folder)
 
 
-def qwen2_vl(folder):
+def qwen(folder, name, vision, images, videos, **text):
     """6 heads on 2, so that 4 ranks split a group."""
     words = tokenizer([*QWEN_TOKENS, "<|video_pad|>"])
     ids = dict(zip(QWEN_TOKENS, words.convert_tokens_to_ids(QWEN_TOKENS), strict=True))
-    config = transformers.Qwen2VLConfig(
+    config = getattr(transformers, f"{name}Config")(
         text_config={
             **{"vocab_size": 320, "hidden_size": 96, "intermediate_size": 600, "num_hidden_layers": 2},
             **{"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 4096},
             "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]},
-            **{"bos_token_id": ids["<|endoftext|>"], "eos_token_id": ids["<|endoftext|>"]},
+            **{"bos_token_id": ids["<|endoftext|>"], "eos_token_id": ids["<|endoftext|>"], **text},
         },
-        vision_config={"depth": 2, "embed_dim": 48, "num_heads": 2, "hidden_size": 96},
+        vision_config={"num_heads": 2, **vision},
         image_token_id=ids["<|image_pad|>"],
         video_token_id=words.convert_tokens_to_ids("<|video_pad|>"),
         vision_start_token_id=ids["<|vision_start|>"],
         vision_end_token_id=ids["<|vision_end|>"],
     )
-    save(transformers.Qwen2VLForConditionalGeneration, config, folder)
-    images = transformers.Qwen2VLImageProcessor(size={"shortest_edge": 3136, "longest_edge": 200_704})
-    videos = transformers.Qwen2VLVideoProcessor()
-    transformers.Qwen2VLProcessor(images, words, videos, chat_template=QWEN_TEMPLATE).save_pretrained(folder)
+    save(getattr(transformers, f"{name}ForConditionalGeneration"), config, folder)
+    images = transformers.Qwen2VLImageProcessor(size={"shortest_edge": 3136, "longest_edge": 200_704}, **images)
+    getattr(transformers, f"{name}Processor")(images, words, videos, chat_template=QWEN_TEMPLATE).save_pretrained(
+        folder
+    )
+
+
+def _qwen2_videos():
+    return transformers.Qwen2VLVideoProcessor(size={"shortest_edge": 3136, "longest_edge": 200_704})
+
+
+def qwen2_vl(folder):
+    qwen(folder, "Qwen2VL", {"depth": 2, "embed_dim": 48, "hidden_size": 96}, {}, _qwen2_videos())
+
+
+def qwen2_5_vl(folder):
+    """An MLP that 8 does not divide, as the real one has."""
+    sizes = {"depth": 3, "hidden_size": 48, "intermediate_size": 76, "out_hidden_size": 96}
+    qwen(folder, "Qwen2_5_VL", sizes | {"fullatt_block_indexes": [1], "tokens_per_second": 2}, {}, _qwen2_videos())
+
+
+def qwen3_vl(folder):
+    sizes = {"depth": 3, "hidden_size": 48, "intermediate_size": 80, "out_hidden_size": 96, "patch_size": 16}
+    vision = sizes | {"num_position_embeddings": 81, "deepstack_visual_indexes": [0, 1]}
+    images = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    videos = transformers.Qwen3VLVideoProcessor(size={"shortest_edge": 4096, "longest_edge": 40_000})
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+    qwen(folder, "Qwen3VL", vision, images, videos, head_dim=16, num_hidden_layers=3, rope_parameters=rope)
 
 
 def smolvlm(folder):
@@ -100,7 +124,7 @@ def gpt2(folder):
     words.save_pretrained(folder)
 
 
-BUILDERS = {"qwen2_vl": qwen2_vl, "smolvlm": smolvlm, "gpt2": gpt2}
+BUILDERS = {build.__name__: build for build in (qwen2_vl, qwen2_5_vl, qwen3_vl, smolvlm, gpt2)}
 
 
 def edit_json(path, **changes):

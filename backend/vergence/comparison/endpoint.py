@@ -18,6 +18,7 @@ from ..errors import ComparisonError, SetupError, one_line
 from ..options import Options
 from ..sampling import checkpoint_defaults
 from ..startup import choose_device
+from ..text.dialect import Dialect, TypedParts
 from ..text.tokenizer import Tokenizer
 from ..worker.hardware import inspect_device
 from .measures import BAND, best, first_difference, log_softmax, penalised, rounding_shift
@@ -50,7 +51,7 @@ def compare_endpoint(
     if not (model := reference_options.model or options.model):
         raise SetupError("--endpoint needs --model: the checkpoint that the server runs.")
     checkpoint, device = Checkpoint(model), choose_device(options)
-    tokenizer = Tokenizer(checkpoint, None, takes_parts="vision_config" in checkpoint.config.values)
+    tokenizer = Tokenizer(checkpoint, TypedParts() if "vision_config" in checkpoint.config.values else Dialect())
     penalty = checkpoint_defaults(checkpoint.fields("generation_config.json", optional=True)).get(
         "repetition_penalty", 1.0
     )

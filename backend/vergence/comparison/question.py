@@ -9,8 +9,8 @@ from PIL import Image
 from ..errors import RequestError
 from ..media.images import open_image, upright_rgb
 from ..media.sources import Access, read_source
-from ..prompt import about_image
-from ..text.messages import images_of, parse_messages
+from ..prompt import about
+from ..text.messages import media_of, parse_messages
 from .reference_side import Question, ReferenceRun
 from .report import Inputs
 
@@ -30,10 +30,12 @@ def reply_length(max_tokens: int | None) -> int:
 
 
 def read_question(messages: Any, sees: bool, max_tokens: int | None, penalty: float, stop_ids: list[int]) -> Question:
-    question = Question(parse_messages(messages, sees), [], [], reply_length(max_tokens), penalty, stop_ids)
+    question = Question(
+        parse_messages(messages, ("image",) * sees), [], [], reply_length(max_tokens), penalty, stop_ids
+    )
     pixels = 0
-    for number, part in enumerate(images_of(question.turns), 1):
-        with about_image(number):
+    for number, part in enumerate(media_of(question.turns), 1):
+        with about("image", number):
             if part.min_pixels or part.max_pixels:
                 raise RequestError("has pixel limits of its own. A comparison takes one pair for all its images.")
             source = part.source if isinstance(part.source, Image.Image) else read_source(part.source, Access())

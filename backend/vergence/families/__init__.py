@@ -4,11 +4,16 @@ from collections.abc import Callable
 
 from ..checkpoint import Checkpoint
 from ..errors import SetupError
-from . import gpt2, qwen2_vl, smolvlm
+from . import gpt2, internvl, minicpm, qwen, smolvlm, vita
 from .family import Family
 
 _BY_MODEL_TYPE: dict[str, Callable[[Checkpoint], Family]] = {
-    "qwen2_vl": qwen2_vl.describe,
+    "qwen2_vl": qwen.describe_2,
+    "qwen2_5_vl": qwen.describe_2_5,
+    "qwen3_vl": qwen.describe_3,
+    "minicpmv": minicpm.describe,
+    "internvl_chat": internvl.describe,
+    "vita-Qwen2": vita.describe,
     "idefics3": smolvlm.describe,
     "smolvlm": smolvlm.describe,
     "gpt2": gpt2.describe,
@@ -17,12 +22,13 @@ _BY_MODEL_TYPE: dict[str, Callable[[Checkpoint], Family]] = {
 
 def family_of(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
-    model_type = config.get("model_type", str)
+    model_type = "vita-Qwen2" if vita.is_demo_copy(config) else config.get("model_type", str)
     if model_type not in _BY_MODEL_TYPE:
         classes = "".join(f" ({name})" for name in config.get("architectures", list, [])[:1])
         raise SetupError(
             f"The architecture {model_type!r}{classes} of {checkpoint.name} is not supported. "
-            "Vergence runs Qwen2-VL, SmolVLM, SmolVLM2 and GPT-2."
+            "Vergence runs Qwen2-VL, Qwen2.5-VL, Qwen3-VL (dense), MiniCPM-V 2 and 2.6, InternVL2, VITA-1.5, "
+            "SmolVLM, SmolVLM2 and GPT-2."
         )
     if quantization := config.section("quantization_config").values:
         method = quantization.get("quant_method", "an unnamed method")

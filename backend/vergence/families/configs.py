@@ -9,6 +9,7 @@ from vergence_kernels.activation import Activation
 from ..checkpoint import Checkpoint, Fields
 from ..errors import SetupError
 from ..models.decoder_spec import DecoderSpec
+from ..models.vision_spec import VisionNames
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -31,6 +32,13 @@ def heads(config: Fields, key: str, of: int, default: int | None = None) -> int:
     if of % count:
         raise SetupError(f"{config.file}: {key} = {count} does not divide {of}.")
     return count
+
+
+def whole_numbers(config: Fields, key: str, default: list[int]) -> tuple[int, ...]:
+    values = config.get(key, list, default)
+    if not all(type(value) is int for value in values):
+        raise SetupError(f"{config.file}: {key!r} should be a list of whole numbers, not {values!r}.")
+    return tuple(values)
 
 
 def llama_like(config: Fields, *, theta: float, eps: float, qkv_bias: bool, tied: bool) -> DecoderSpec:
@@ -68,6 +76,26 @@ def image_processor(checkpoint: Checkpoint) -> Fields:
     settings = nested if nested.values else checkpoint.fields("preprocessor_config.json")
     settings.require(do_resize=True, do_rescale=True, do_normalize=True)
     return settings
+
+
+def video_processor(checkpoint: Checkpoint) -> Fields:
+    """Empty for a checkpoint that has no settings for video."""
+    nested = checkpoint.fields("processor_config.json", optional=True).section("video_processor")
+    return nested if nested.values else checkpoint.fields("video_preprocessor_config.json", optional=True)
+
+
+def siglip_names(tower: str, connector: str) -> VisionNames:
+    return VisionNames(
+        patches=f"{tower}.embeddings.patch_embedding",
+        positions=f"{tower}.embeddings.position_embedding.weight",
+        blocks=f"{tower}.encoder.layers",
+        final_norm=f"{tower}.post_layernorm",
+        connector=(connector,),
+        attention_norm="layer_norm1",
+        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        attention_out="self_attn.out_proj",
+        mlp_norm="layer_norm2",
+    )
 
 
 class Normalisation(TypedDict):

@@ -1,75 +1,20 @@
 """What a family must tell the engine."""
 
+import copy
 import re
-from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-from PIL import Image
 
 from ..checkpoint import Checkpoint, StoredTensor
 from ..models.decoder_spec import DecoderNames, DecoderSpec, Shard, decoder_table
-from ..models.vision import VisionNames, VisionSpec, vision_table
+from ..models.hearing import HearingSpec, hearing_table
+from ..models.vision_spec import vision_table
 from ..models.weights import Table
+from ..text.dialect import Dialect
+from .sight import PixelRange as PixelRange
+from .sight import Sight
 
-Size = tuple[int, int]  # width, height, as in Pillow
+HEARING = "hearing."  # starts our names for the audio encoder's tensors
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+")  # what trainers put before every name
-
-
-class PixelRange(NamedTuple):
-    """Bounds on the area that the encoder is fed for one image."""
-
-    least: int
-    most: int
-
-
-@dataclass(frozen=True)
-class ImagePlan:
-    """How a picture of a given size will be shown to the model."""
-
-    resizes: tuple[Size, ...]  # applied in turn
-    views: tuple[Size, ...]  # what the encoder gets, each on its own
-    tiles: tuple[int, int] = (1, 1)  # columns and rows that the resized picture is cut into
-    padded: bool = False
-
-    @property
-    def pixels(self) -> int:
-        return sum(width * height for width, height in self.views)
-
-
-class Sight(ABC):
-    """How a family sees pictures. All of it is pure and runs on the CPU."""
-
-    spec: VisionSpec
-    names: VisionNames
-    placeholder: str  # the token that the chat template writes for an image
-    own_range: PixelRange  # the checkpoint's
-    smallest_view: Size
-    rows_first: bool  # whether the published tower orders patches row by row, not token by token
-    tiled: bool  # whether every view has the smallest size
-
-    @abstractmethod
-    def plan(self, size: Size, pixels: PixelRange) -> ImagePlan:
-        """Never more than `pixels.most`, which is at least the smallest view."""
-
-    @abstractmethod
-    def cut(self, picture: Image.Image, plan: ImagePlan) -> list[Image.Image]:
-        """The views."""
-
-    @abstractmethod
-    def processor_settings(self, plan: ImagePlan, pixels: PixelRange) -> dict[str, object]:
-        """What tells transformers' processor to keep to the same limits."""
-
-    def markup(self, plan: ImagePlan) -> str:
-        """What takes the placeholder's place in the prompt. It holds the placeholder once for each view."""
-        return self.placeholder
-
-    @property
-    def least_pixels(self) -> int:
-        return self.smallest_view[0] * self.smallest_view[1]
-
-    def tokens(self, pixels: int) -> int:
-        return pixels // self.spec.token_side**2
 
 
 @dataclass(frozen=True)
@@ -77,29 +22,47 @@ class Family:
     title: str
     decoder: DecoderSpec
     names: DecoderNames
+    dialect: Dialect
     sight: Sight | None = None
+    hearing: HearingSpec | None = None
     renames: tuple[tuple[str, str], ...] = ()  # (prefix in other layouts, prefix in the published one)
     buffers: str = r"\.inv_freq$"  # stored tensors that are no weights
+    notes: tuple[str, ...] = ()  # what the user should know about how the checkpoint was read
+    tower_from_tensors: bool = False  # the config does not give the vision tower's sizes
+
+    @property
+    def takes(self) -> tuple[str, ...]:
+        """The kinds of media."""
+        watches = self.sight and self.sight.video_placeholder
+        return tuple(kind for kind, has in (("image", self.sight), ("video", watches), ("audio", self.hearing)) if has)
 
     def tables(self, part: Shard) -> tuple[Table, Table]:
-        """The decoder's and the vision tower's."""
+        """The decoder's and the encoders'."""
         vision = vision_table(self.sight.spec, self.sight.names) if self.sight else {}
-        return decoder_table(self.decoder, self.names, part), vision
+        hearing = hearing_table(self.hearing) if self.hearing else {}
+        return decoder_table(self.decoder, self.names, part), vision | {HEARING + k: v for k, v in hearing.items()}
 
     def stored(self, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
         """The checkpoint's weights under their published names."""
         return {
-            self._published(name): tensor
+            self.published(name): tensor
             for name, tensor in checkpoint.tensors.items()
             if not re.search(self.buffers, name)
         }
 
     def fitted_to(self, checkpoint: Checkpoint) -> "Family":
-        """A stored head is used even if the config calls it tied: it may have been trained."""
-        if f"{self.names.head}.weight" not in self.stored(checkpoint):
-            return self
-        return replace(self, decoder=replace(self.decoder, tied=False))
+        """With what only the tensors can tell. A stored head is used even if the config calls it tied."""
+        stored, sight = self.stored(checkpoint), copy.copy(self.sight)
+        if sight and self.tower_from_tensors:
+            layer = re.compile(rf"{re.escape(sight.names.blocks)}\.(\d+)\.{re.escape(sight.names.mlp_out)}\.weight")
+            shapes = {
+                int(match[1]): tensor.shape for name, tensor in stored.items() if (match := layer.fullmatch(name))
+            }
+            if len(shapes.get(0, ())) == 2:
+                sight.spec = replace(sight.spec, layers=max(shapes) + 1, width=shapes[0][0], mlp_width=shapes[0][1])
+        tied = self.decoder.tied and f"{self.names.head}.weight" not in stored
+        return replace(self, decoder=replace(self.decoder, tied=tied), sight=sight)
 
-    def _published(self, name: str) -> str:
+    def published(self, name: str) -> str:
         name = _WRAPPERS.sub("", name)
         return next((new + name.removeprefix(old) for old, new in self.renames if name.startswith(old)), name)

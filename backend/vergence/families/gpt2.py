@@ -2,6 +2,7 @@
 
 from ..checkpoint import Checkpoint
 from ..models.decoder_spec import DecoderNames, DecoderSpec
+from ..text.dialect import Dialect
 from . import configs
 from .family import Family
 
@@ -43,4 +44,4 @@ def describe(checkpoint: Checkpoint) -> Family:
         qkv_bias=True,
         other_biases=True,
     )
-    return Family("GPT-2", spec, _NAMES, renames=(("transformer.", ""),), buffers=r"\.attn\.(masked_)?bias$")
+    return Family("GPT-2", spec, _NAMES, Dialect(), renames=(("transformer.", ""),), buffers=r"\.attn\.(masked_)?bias$")

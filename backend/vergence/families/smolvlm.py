@@ -1,16 +1,21 @@
 """SmolVLM and SmolVLM2: an image is a grid of square tiles followed by one view of the whole, or that view alone."""
 
 import math
+from datetime import timedelta
 
+import numpy as np
 from PIL import Image
 
 from ..checkpoint import Checkpoint
 from ..models.decoder_spec import DecoderNames
-from ..models.vision import VisionNames, VisionSpec
+from ..models.vision_spec import Merger, PositionTable, VisionSpec
+from ..text.dialect import VIEW, TypedParts
 from . import configs
-from .family import Family, ImagePlan, PixelRange, Sight, Size
+from .family import Family
+from .sight import Footage, ImagePlan, PixelRange, Sight, Size, VideoPlan, tiles_of
 
 _FENCE = "<fake_token_around_image>"
+_OVERVIEW = f"{_FENCE}<global-img>{VIEW}{_FENCE}"
 _MOST_TILES_A_SIDE = 6  # the vocabulary's row and column markers end here
 
 
@@ -19,24 +24,14 @@ def describe(checkpoint: Checkpoint) -> Family:
     text.require(model_type="llama")
     tied = config.get("tie_word_embeddings", bool, False)
     spec = configs.llama_like(text, theta=10_000.0, eps=1e-6, qkv_bias=False, tied=tied)
-    title = "SmolVLM2" if config.get("model_type", str) == "smolvlm" else "SmolVLM"
-    return Family(title, spec, DecoderNames(body="model.text_model."), SmolSight(checkpoint, spec.width))
+    title, sight = ("SmolVLM2", WatchingSight) if config.get("model_type", str) == "smolvlm" else ("SmolVLM", SmolSight)
+    names = DecoderNames(body="model.text_model.")
+    return Family(title, spec, names, TypedParts("<image>"), sight(checkpoint, spec.width))
 
 
 class SmolSight(Sight):
     placeholder = "<image>"
-    rows_first = tiled = True
-    names = VisionNames(
-        patches="model.vision_model.embeddings.patch_embedding",
-        positions="model.vision_model.embeddings.position_embedding",
-        final_norm="model.vision_model.post_layernorm",
-        connector=("model.connector.modality_projection.proj",),
-        blocks="model.vision_model.encoder.layers",
-        attention_norm="layer_norm1",
-        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-        attention_out="self_attn.out_proj",
-        mlp_norm="layer_norm2",
-    )
+    names = configs.siglip_names("model.vision_model", connector="model.connector.modality_projection.proj")
 
     def __init__(self, checkpoint: Checkpoint, decoder_width: int) -> None:
         config, settings = checkpoint.config.section("vision_config"), configs.image_processor(checkpoint)
@@ -50,11 +45,8 @@ class SmolSight(Sight):
             activation=configs.activation(config, "hidden_act", "gelu_pytorch_tanh"),
             eps=config.get("layer_norm_eps", float, 1e-6),
             patch=patch,
-            merge=checkpoint.config.count("scale_factor", 2),
-            connector=(decoder_width,),
-            patch_bias=True,
-            connector_bias=False,
-            position_side=self.tile // patch,
+            connector=Merger(checkpoint.config.count("scale_factor", 2), (decoder_width,), bias=False),
+            positions=PositionTable(self.tile // patch, "exact"),
             **configs.normalisation(settings, [0.5] * 3, [0.5] * 3),
         )
         settings.section("max_image_size").require(longest_edge=self.tile)
@@ -76,32 +68,61 @@ class SmolSight(Sight):
             picture = picture.resize(size, self.filter)
         if len(plan.views) == 1:
             return [picture]
-        corners = [(x, y) for y in range(0, picture.height, self.tile) for x in range(0, picture.width, self.tile)]
-        tiles = [picture.crop((x, y, x + self.tile, y + self.tile)) for x, y in corners]
-        return [*tiles, picture.resize(self.smallest_view, self.filter)]
+        return [*tiles_of(picture, plan.tiles), picture.resize(self.smallest_view, self.filter)]
 
     def processor_settings(self, plan: ImagePlan, pixels: PixelRange) -> dict[str, object]:
         return {"do_image_splitting": len(plan.views) > 1, "size": {"longest_edge": max(plan.resizes[0])}}
 
-    def markup(self, plan: ImagePlan) -> str:
-        overview = f"{_FENCE}<global-img>{self.placeholder}{_FENCE}"
+    def markup(self, plan: ImagePlan, number: int) -> str:
         if len(plan.views) == 1:
-            return overview
+            return _OVERVIEW
         columns, rows = (range(1, count + 1) for count in plan.tiles)
-        lines = ["".join(f"{_FENCE}<row_{row}_col_{column}>{self.placeholder}" for column in columns) for row in rows]
-        return "\n".join([*lines, "", overview])
+        lines = ["".join(f"{_FENCE}<row_{row}_col_{column}>{VIEW}" for column in columns) for row in rows]
+        return "\n".join([*lines, "", _OVERVIEW])
 
     def _grid(self, size: Size, side: int) -> ImagePlan:
         """Resizes twice, as the published code does: to a longest edge, then to whole tiles."""
-
-        def scaled(shape: Size, long: int, multiple: int) -> Size:
-            aspect = shape[0] / shape[1]
-            short = int(long / aspect if aspect >= 1 else long * aspect)
-            short = max(1, math.ceil(short / multiple) * multiple)
-            return (long, short) if aspect >= 1 else (short, long)
-
-        first = scaled(size, self.edge if side in (1, self.side) else side * self.tile, multiple=2)
-        width, height = (max(length, self.tile) for length in scaled(first, side * self.tile, multiple=self.tile))
+        first = _scaled(size, self.edge if side in (1, self.side) else side * self.tile, multiple=2)
+        width, height = (max(length, self.tile) for length in _scaled(first, side * self.tile, multiple=self.tile))
         columns, rows = width // self.tile, height // self.tile
         views = 1 if side == 1 else columns * rows + 1
-        return ImagePlan((first, (width, height)), (self.smallest_view,) * views, (columns, rows))
+        return self.planned([first, (width, height)], [self.smallest_view] * views, (columns, rows))
+
+
+class WatchingSight(SmolSight):
+    video_placeholder = "<image>"
+
+    def __init__(self, checkpoint: Checkpoint, decoder_width: int) -> None:
+        super().__init__(checkpoint, decoder_width)
+        video = configs.video_processor(checkpoint)
+        sampling = (video if video.values else configs.image_processor(checkpoint)).section("video_sampling")
+        self.frames_a_second = sampling.get("fps", float, video.get("fps", float, 1.0))
+        self.most_frames = sampling.count("max_frames", video.count("num_frames", 64))
+        self.frame_edge = sampling.section("video_size").count(
+            "longest_edge", video.section("size").count("longest_edge", self.tile)
+        )
+
+    def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:
+        from num2words import num2words
+
+        seconds, first, last = video.count / video.rate, 0, video.count - 1
+        if seconds - 2 > self.most_frames * self.frames_a_second:  # a long video loses a second at each end
+            first, last = int(video.rate), min(int(video.count - video.rate), last)
+        count = max(1, min(round(self.frames_a_second * seconds), self.most_frames, most_frames))
+        indices = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
+        # The words are those that the model was trained with.
+        markup = (
+            f"You are provided the following series of {num2words(len(indices))} frames from a "
+            f"{timedelta(seconds=int(seconds))} [H:MM:SS] video.\n"
+        )
+        for index in indices:
+            markup += "\nFrame from {:02d}:{:02d}:".format(*divmod(int(index / video.rate), 60)) + _OVERVIEW
+        resizes = [_scaled(video.size, self.frame_edge, multiple=2), self.smallest_view]
+        return VideoPlan(indices, self.planned(resizes, [self.smallest_view]), markup + "\n\n")
+
+
+def _scaled(shape: Size, long: int, multiple: int) -> Size:
+    aspect = shape[0] / shape[1]
+    short = int(long / aspect if aspect >= 1 else long * aspect)
+    short = max(1, math.ceil(short / multiple) * multiple)
+    return (long, short) if aspect >= 1 else (short, long)

@@ -72,7 +72,7 @@ class RankGroup:
     def launch(self, step: Step) -> None:
         # An encoder reports no progress, and its time grows with the square of a view's area.
         usual = 2**19 if self._device_type == "cpu" else 2**24
-        work = sum((view.pixels.size / 3 / usual) ** 2 for view in step.encode)
+        work = sum((view.nbytes / 3 / usual) ** 2 for view in step.encode)
         self._allowances.append(self._timeout * (1 + work))
         self._broadcast(step)
 

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from .protocol import Step, View
+from .protocol import Item, Step
 
 
 class EncoderCache:
@@ -16,7 +16,7 @@ class EncoderCache:
     def begin(self) -> None:
         self._in_use.clear()
 
-    def provide(self, view: View, step: Step) -> bool:
+    def provide(self, view: Item, step: Step) -> bool:
         """Sees to it that `step` can read `view`. False if the view must wait for a later step."""
         if view.key not in self._held:
             busy = step.encode and sum(other.tokens for other in step.encode) + view.tokens > self.tokens_a_step

@@ -164,7 +164,7 @@ class Loop:
             self.scheduler.views.drop(key)
             for request in list(self.scheduler.running):
                 sound = request.published * self.scheduler.capacity.block_size  # tokens from steps that have ended
-                if any(span.view.key == key and span.stop > sound for span in request.prompt.spans):
+                if any(span.item.key == key and span.stop > sound for span in request.prompt.spans):
                     self._end(request, EngineError(_NO_MEMORY))
 
     def _cancel(self, request: Request) -> None:

@@ -60,6 +60,7 @@ class Planner:
     ) -> None:
         """`fused`: our kernels do the work, not their twins."""
         self.options, self.spec, self.sight, self.parts = options, family.decoder, family.sight, parts
+        self.hearing = family.hearing
         self.on_gpu, self.fused = on_gpu, fused
         self.dtype, vision_dtype = (getattr(torch, name) for name in dtypes)
         self.vision_size = vision_dtype.itemsize
@@ -70,7 +71,7 @@ class Planner:
         self.kv_heads = max(len(part.kv_heads) for part in parts)
         token_bytes = 2 * self.spec.layers * self.kv_heads * self.spec.head_size * self.dtype.itemsize
         self.block_bytes = token_bytes * options.block_size
-        self.row_bytes = self.spec.width * self.vision_size if self.sight else 0
+        self.row_bytes = self.sight.spec.row_width * self.vision_size if self.sight else 0
         self.step_tokens = options.max_step_tokens or (4096 if on_gpu else 512)
         self.smallest_image = self.sight.tokens(self.sight.least_pixels) if self.sight else 0
         # A CPU takes seconds over one view; one a step keeps other replies flowing and Stop quick.
@@ -92,7 +93,7 @@ class Planner:
         )
         bound = "memory" if image < in_context else "context" if image < wanted else ""
 
-        working, rows = self._working(image, length), self._view_tokens(image)
+        working, rows = self._working(image, length), self._item_rows(image, length)
         context_blocks = self._blocks(length)
         room = budget - self.weights - working
         if self.sight:  # a twentieth of what a full context leaves, for the images of other conversations
@@ -144,8 +145,12 @@ class Planner:
         """The most that one pass of the encoder takes."""
         return self._pack(image) if self.sight and self.sight.tiled else image
 
+    def _item_rows(self, image: int, length: int) -> int:
+        """The least that the encoder cache must hold."""
+        return max(self._view_tokens(image), min(self.hearing.most_tokens, length) if self.hearing else 0)
+
     def _need(self, image: int, cached_tokens: int, length: int) -> int:
-        caches = self._view_tokens(image) * self.row_bytes + self._blocks(cached_tokens) * self.block_bytes
+        caches = self._item_rows(image, length) * self.row_bytes + self._blocks(cached_tokens) * self.block_bytes
         return self.weights + self._working(image, length) + caches
 
     def _working(self, image: int, length: int) -> int:
@@ -164,7 +169,8 @@ class Planner:
             decoder += length * (4 * self.kv_heads * spec.head_size * size + 1280 * spec.heads // spec.kv_heads)
         view = self._view_tokens(image)
         encoder = self.sight.spec.working_bytes(view, self.vision_size, self.fused) if self.sight else 0
-        return lasting + int(_FRAGMENTATION * max(decoder, encoder))
+        hearing = self.hearing.working_bytes(self.vision_size) if self.hearing else 0
+        return lasting + int(_FRAGMENTATION * max(decoder + tokens * self.row_bytes, encoder, hearing))
 
     def _refusal(self, needed: int, budget: int) -> str:
         remedies = ["--dtype bfloat16"] if self.dtype == torch.float32 else []

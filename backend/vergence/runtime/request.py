@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,12 +36,14 @@ class Request:
         text: TextStream,
         notices: list[str],
         probe: Probe | None = None,
+        opening_notices: Mapping[int, str] | None = None,
     ) -> None:
+        """`opening_notices` are for replies that start with one of these tokens."""
         self.prompt, self.sampling, self.max_tokens, self.probe = prompt, sampling, max_tokens, probe
         self.mailbox = Mailbox()
-        self.tokens = list(prompt.token_ids)  # and then the reply's
+        self.tokens = [max(token, 0) for token in prompt.token_ids]  # and then the reply's
         self.position_lag = len(self.tokens) - 1 - int(prompt.positions.max())
-        self.pixel_bytes = sum(span.view.pixels.nbytes for span in prompt.spans)
+        self.pixel_bytes = sum(span.item.nbytes for span in prompt.spans)
         self.finished = False
 
         self.seat: int | None = None
@@ -52,6 +55,7 @@ class Request:
         self.cached_tokens: int | None = None
 
         self._stop_ids, self._text, self._notices = stop_ids, text, notices
+        self._opening_notices = opening_notices or {}
         self._digests: list[bytes] = []
         self._pieces: list[str] = []
         self._logprobs: list[TokenLogprob] = []
@@ -73,7 +77,7 @@ class Request:
         """A block's digest covers every token and every picture up to its end."""
         for index in range(len(self._digests), blocks):
             start, stop = index * block_size, (index + 1) * block_size
-            views = [(span.start, span.view.key) for span in self.prompt.spans if start <= span.start < stop]
+            views = [(at, item.key, time) for at, item, time in self.prompt.spans if start <= at < stop]
             content = repr((self._digests[-1:], self.probe.salt if self.probe else "", self.tokens[start:stop], views))
             self._digests.append(hashlib.sha256(content.encode()).digest())
         return self._digests[:blocks]
@@ -87,7 +91,8 @@ class Request:
         if settings.penalised:
             draw.penalties = [settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty]
             if not self.seat_knows_history:
-                draw.history = [self.prompt.token_ids, self.tokens[len(self.prompt.token_ids) :]]
+                prompt = self.prompt.token_ids if settings.penalises_prompt else []
+                draw.history = [prompt, self.tokens[len(self.prompt.token_ids) :]]
                 self.seat_knows_history = True
         if settings.logprobs:
             draw.top_logprobs = settings.top_logprobs
@@ -101,6 +106,7 @@ class Request:
         self.tokens.append(drawn.token)
         if self.generated == 1:
             self._first_token_seconds = time.perf_counter() - self._queued_at
+            self._notices += filter(None, [self._opening_notices.get(drawn.token)])
         if self.probe and drawn.logits is not None:
             self.probe.logits.append(drawn.logits)
         logprobs = []

@@ -132,8 +132,8 @@ class Scheduler:
         if start < len(prompt.token_ids):
             for span in prompt.spans:
                 first, last = max(span.start, start), min(span.stop, stop)
-                if first < last and self.views.provide(span.view, step):
-                    splices.append(Splice(span.view.key, first - span.start, last - first, first - start))
+                if first < last and self.views.provide(span.item, step):
+                    splices.append(Splice(span.item.key, first - span.start, last - first, first - start))
                 elif first < last:
                     stop = first
             if stop == start:

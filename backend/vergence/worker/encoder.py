@@ -1,4 +1,4 @@
-"""Encodes views, shared out between the ranks, and keeps their rows."""
+"""Encodes views and recordings, shared out between the ranks, and keeps their rows."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ..models.collectives import Collectives
+from ..models.hearing import Ear
 from ..models.vision import Tower
-from ..runtime.protocol import Setup, View
+from ..runtime.protocol import Item, Setup, Sound, View
 from .hardware import is_out_of_memory, upload
 from .recording import Recording
 
@@ -15,11 +16,11 @@ from .recording import Recording
 class Encoder:
     """Rows live in one pool, so that views of ever new sizes cannot fragment the device's memory."""
 
-    def __init__(self, tower: Tower, setup: Setup, peers: Collectives) -> None:
-        self.tower, self._peers = tower, peers
+    def __init__(self, tower: Tower, ear: Ear | None, setup: Setup, peers: Collectives) -> None:
+        self.tower, self.ear, self._peers = tower, ear, peers
         # Alone, a view meets the same kernels at the same shapes whatever else is asked, and so gets the same bits.
         self._tokens_a_pass = 0 if setup.deterministic else setup.encode_tokens
-        self._pool = tower.patches.weight.new_empty(setup.encoder_rows, tower.spec.connector[-1])
+        self._pool = tower.patches.weight.new_empty(setup.encoder_rows, tower.spec.row_width)
         self.clear()
 
     def clear(self) -> None:
@@ -35,9 +36,9 @@ class Encoder:
         self._taken -= len(rows)
         self._free[self._taken : self._taken + len(rows)] = rows
 
-    def encode(self, views: list[View], recording: Recording) -> list[str]:
+    def encode(self, views: list[Item], recording: Recording) -> list[str]:
         """Returns the keys for which memory ran out. Their rows are NaN, which keeps the ranks in step."""
-        shares: list[list[View]] = [[] for _ in range(self._peers.ranks)]
+        shares: list[list[Item]] = [[] for _ in range(self._peers.ranks)]
         for view in sorted(views, key=lambda view: -view.tokens):
             min(shares, key=lambda share: sum(other.tokens for other in share)).append(view)
             self._rows_of[view.key] = self._free[self._taken : self._taken + view.tokens].clone()
@@ -49,20 +50,20 @@ class Encoder:
                 self._pool[where] = self._peers.broadcast(self._pool[where], owner)
         return failed
 
-    def _passes(self, views: list[View]) -> Iterator[list[View]]:
-        group: list[View] = []
+    def _passes(self, views: list[Item]) -> Iterator[list[Item]]:
+        group: list[Item] = []
         for view in views:
-            if group and sum(other.tokens for other in group) + view.tokens > self._tokens_a_pass:
+            alone = isinstance(view, Sound) or any(isinstance(other, Sound) for other in group)
+            if group and (alone or sum(other.tokens for other in group) + view.tokens > self._tokens_a_pass):
                 yield group
                 group = []
             group.append(view)
         if group:
             yield group
 
-    def _try(self, views: list[View], recording: Recording) -> list[str]:
+    def _try(self, views: list[Item], recording: Recording) -> list[str]:
         try:
-            pixels = [upload(view.pixels, self._pool.device) for view in views]
-            self._pool[self._where(views)] = self.tower.encode(pixels, recording.of_views(views, self.tower.spec.merge))
+            self._pool[self._where(views)] = self._run(views, recording)
             return []
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
@@ -72,5 +73,12 @@ class Encoder:
         self._pool.index_fill_(0, self._where(views), torch.nan)
         return [views[0].key]
 
-    def _where(self, views: list[View]) -> Tensor:
+    def _run(self, items: list[Item], recording: Recording) -> Tensor:
+        if self.ear and isinstance(sound := items[0], Sound):
+            return self.ear.encode(upload(sound.features, self._pool.device), recording.of_sound(sound))
+        views = [item for item in items if isinstance(item, View)]
+        pixels = [upload(view.pixels, self._pool.device) for view in views]
+        return self.tower.encode(pixels, recording.of_views(views, self.tower.spec))
+
+    def _where(self, views: list[Item]) -> Tensor:
         return torch.cat([self._rows_of[view.key] for view in views])

@@ -7,8 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from ..models.layers import Recorder
+from ..models.vision_spec import VisionSpec
 from ..reference.fingerprint import fingerprint
-from ..runtime.protocol import Record, Run, View
+from ..runtime.protocol import Record, Run, Sound, View
 
 _KEPT_WHOLE = ("pixels", "positions")
 
@@ -17,9 +18,12 @@ class Recording:
     def __init__(self) -> None:
         self._passes: list[tuple[Mapping[str | int, slice], dict[str, list[np.ndarray]]]] = []
 
-    def of_views(self, views: list[View], merge: int) -> Recorder | None:
-        rows = _spans([view.tokens * merge**2 for view in views])
+    def of_views(self, views: list[View], spec: VisionSpec) -> Recorder | None:
+        rows = _spans([spec.rows(*view.size) for view in views])
         return self._recorder({view.key: span for view, span in zip(views, rows, strict=True) if view.record})
+
+    def of_sound(self, sound: Sound) -> Recorder | None:
+        return self._recorder({sound.key: slice(None)} if sound.record else {})
 
     def of_runs(self, runs: list[Run]) -> Recorder | None:
         rows = _spans([len(run.tokens) for run in runs])

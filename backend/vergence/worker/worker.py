@@ -1,7 +1,7 @@
 """Loads one rank's share of a model, and runs steps on it. All of it is called from one thread."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,10 +13,12 @@ from vergence_kernels.ops import Ops, Unavailable, select_ops
 from ..checkpoint import Checkpoint
 from ..errors import SetupError
 from ..families import family_of
+from ..families.family import HEARING
 from ..models import weights
 from ..models.collectives import Collectives
 from ..models.decoder import Batch, Decoder
 from ..models.decoder_spec import shard
+from ..models.hearing import Ear
 from ..models.vision import Tower
 from ..runtime.protocol import Draw, Loaded, Outcome, Reset, Run, Setup, Step
 from .batching import Layout
@@ -130,7 +132,9 @@ class Worker:
         self.encoder: Encoder | None = None
         if family.sight:
             tensors = weights.load(vision_table, read, getattr(torch, setup.vision_dtype), device, count)
-            self.encoder = Encoder(Tower(family.sight.spec, tensors, vision_ops), setup, peers)
+            heard = {name.removeprefix(HEARING): tensors[name] for name in tensors if name.startswith(HEARING)}
+            ear = Ear(family.hearing, heard, vision_ops) if family.hearing else None
+            self.encoder = Encoder(Tower(family.sight.spec, tensors, vision_ops), ear, setup, peers)
             self._smallest_view = family.sight.smallest_view
 
     def _resize_cache(self, blocks: int) -> None:
@@ -152,14 +156,16 @@ class Worker:
         layout = Layout(sum(len(run.tokens) for run in runs), len(runs), self.decoder.spec.axes, self.setup.block_size)
         packed, extents = layout.pack(runs)
         batch = layout.unpack(upload(packed, self.device), extents, max(extent.length for extent in extents))
-        residual = self._embed(batch)
+        residual, planes = self._embed(batch), []
         for run, extent in zip(runs, extents, strict=True):
             for splice in run.splices:
                 assert self.encoder
                 at = extent.first_row + splice.at
-                residual[at : at + splice.count] = self.encoder.rows(splice.key, splice.first, splice.count)
+                rows = self.encoder.rows(splice.key, splice.first, splice.count).unflatten(1, (-1, residual.shape[1]))
+                residual[at : at + splice.count] = rows[:, 0]
+                planes += [(at, rows[:, 1:])] if rows.shape[1] > 1 else []
         record = recording.of_runs(runs) if self.decoder.peers.rank == 0 else None  # every rank has the same rows
-        hidden = self.decoder.forward(residual, batch, self.cache, record)
+        hidden = self.decoder.forward(residual, replace(batch, planes=tuple(planes)), self.cache, record)
         last_rows = [e.first_row + e.queries - 1 for run, e in zip(runs, extents, strict=True) if run.draw]
         return hidden if len(last_rows) == len(hidden) else hidden[upload(np.array(last_rows, int), self.device)]
 
@@ -183,4 +189,6 @@ class Worker:
         if self.encoder:
             width, height = self._smallest_view
             self.encoder.tower.encode([torch.zeros(height, width, 3, dtype=torch.uint8, device=self.device)])
+            if ear := self.encoder.ear:
+                ear.encode(torch.zeros(64, ear.spec.bank.bins))
         progress("Compiling kernels", 1.0)

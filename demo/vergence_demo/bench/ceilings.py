@@ -7,6 +7,7 @@ import torch
 
 from vergence.core import Core
 from vergence.prompt import Prompt
+from vergence.runtime.protocol import View
 
 from .workload import Workload
 
@@ -45,9 +46,13 @@ def limits(core: Core, workload: Workload, prompts: dict[str, Prompt], ceilings:
         flop = 2 * tokens * body + 2 * spec.layers * tokens**2 * spec.heads * spec.head_size
         for span in prompt.spans:
             assert core.family.sight
+            assert isinstance(span.item, View)
             tower = core.family.sight.spec
-            patches = span.view.tokens * tower.merge**2
-            flop += tower.layers * patches * tower.width * (8 * tower.width + 4 * tower.mlp_width + 4 * patches)
+            patches = tower.rows(*span.item.size)
+            whole = len(tower.whole_view_blocks) if tower.window else tower.layers
+            attended = whole * patches + (tower.layers - whole) * min(patches, ((tower.window or 0) * tower.merge) ** 2)
+            products = 8 * tower.width + (6 if tower.gated else 4) * tower.mlp_width
+            flop += patches * tower.width * (tower.layers * products + 4 * attended)
         return flop / ceilings["flop_a_second"]
 
     def step_seconds(requests: int) -> float:

@@ -1,0 +1,209 @@
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: each image is one view of nearly its own size, with positions on three axes."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..checkpoint import Checkpoint, Fields
+from ..errors import SetupError
+from ..models.decoder_spec import DecoderNames, DecoderSpec
+from ..models.vision_spec import Merger, PositionTable, VisionNames, VisionSpec
+from ..text.dialect import VIEW, TypedParts
+from . import configs
+from .family import Family
+from .sight import Footage, ImagePlan, PixelRange, Sight, Size, VideoPlan, padding_for
+
+_CLIP_MEAN, _CLIP_STD = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
+_MAX_ASPECT = 200  # the published code refuses thinner pictures; we pad them
+_OPEN, _CLOSE = "<|vision_start|>", "<|vision_end|>"
+_DIALECT = TypedParts("<|image_pad|>", "<|video_pad|>", _OPEN, _CLOSE)
+_FRAMES_A_SECOND, _FEWEST_FRAMES, _MOST_FRAMES = 2.0, 4, 768
+_FRAME_TOKENS = (128, 768)  # the publisher's video loader shrinks a frame to the second, or the first if room is short
+
+_OLD_LAYOUT = (("model.language_model.", "model."), ("model.visual.", "visual."))
+_OLD_NAMES = VisionNames(
+    patches="visual.patch_embed.proj",
+    blocks="visual.blocks",
+    final_norm="visual.merger.ln_q",
+    connector=("visual.merger.mlp.0", "visual.merger.mlp.2"),
+)
+_QWEN3_NAMES = VisionNames(
+    patches="model.visual.patch_embed.proj",
+    positions="model.visual.pos_embed.weight",
+    blocks="model.visual.blocks",
+    final_norm="model.visual.merger.norm",
+    connector=("model.visual.merger.linear_fc1", "model.visual.merger.linear_fc2"),
+    taps=tuple(f"model.visual.deepstack_merger_list.{{}}.{name}" for name in ("norm", "linear_fc1", "linear_fc2")),
+    mlp_in=("mlp.linear_fc1",),
+    mlp_out="mlp.linear_fc2",
+)
+
+
+def describe_2(checkpoint: Checkpoint) -> Family:
+    decoder, config = _decoder(checkpoint, theta=1e6, eps=1e-5, qkv_bias=True), _vision_config(checkpoint)
+    width = config.count("embed_dim", 1280)
+    mlp_width = int(width * config.get("mlp_ratio", float, 4.0))
+    sight = QwenSight(checkpoint, _tower(checkpoint, decoder, width, mlp_width, "quick_gelu"), _OLD_NAMES)
+    return Family("Qwen2-VL", decoder, DecoderNames(body="model."), _DIALECT, sight, renames=_OLD_LAYOUT)
+
+
+def describe_2_5(checkpoint: Checkpoint) -> Family:
+    decoder, config = _decoder(checkpoint, theta=1e6, eps=1e-5, qkv_bias=True), _vision_config(checkpoint)
+    spec = _tower(checkpoint, decoder, config.count("hidden_size"), config.count("intermediate_size", 3420), "silu")
+    spec = replace(
+        spec,
+        centered_norm=False,
+        gated=True,
+        window=max(1, config.count("window_size", 112) // spec.token_side),
+        whole_view_blocks=configs.whole_numbers(config, "fullatt_block_indexes", [7, 15, 23, 31]),
+    )
+    names = replace(_OLD_NAMES, mlp_in=("mlp.gate_proj", "mlp.up_proj"), mlp_out="mlp.down_proj")
+    sight = QwenSight(checkpoint, spec, names, positions_a_second=config.get("tokens_per_second", float, 4.0))
+    return Family("Qwen2.5-VL", decoder, DecoderNames(body="model."), _DIALECT, sight, renames=_OLD_LAYOUT)
+
+
+def describe_3(checkpoint: Checkpoint) -> Family:
+    decoder = replace(_decoder(checkpoint, theta=5e5, eps=1e-6, qkv_bias=False), head_norm=True, rope_interleaved=True)
+    config = _vision_config(checkpoint)
+    width, mlp_width = config.count("hidden_size", 1152), config.count("intermediate_size", 4304)
+    spec = replace(
+        _tower(checkpoint, decoder, width, mlp_width, "gelu_pytorch_tanh", layers=27, patch=16),
+        patch_bias=True,
+        positions=PositionTable(math.isqrt(config.count("num_position_embeddings", 2304)), "bilinear"),
+        tapped_blocks=configs.whole_numbers(config, "deepstack_visual_indexes", [8, 16, 24]),
+    )
+    if not set(spec.tapped_blocks) <= set(range(spec.layers)) or len(set(spec.tapped_blocks)) < len(spec.tapped_blocks):
+        raise SetupError(f"config.json: deepstack_visual_indexes should be different blocks below {spec.layers}.")
+    renames = (("visual.", "model.visual."), ("language_model.", "model.language_model."))
+    names, sight = DecoderNames(body="model.language_model."), Qwen3Sight(checkpoint, spec, _QWEN3_NAMES)
+    return Family("Qwen3-VL", decoder, names, _DIALECT, sight, renames=renames)
+
+
+def _decoder(checkpoint: Checkpoint, **defaults: Any) -> DecoderSpec:
+    text = checkpoint.config.overlaid(checkpoint.config.section("text_config"))
+    tied = any(config.get("tie_word_embeddings", bool, False) for config in (checkpoint.config, text))
+    spec = configs.llama_like(text, tied=tied, **defaults)
+    if not spec.rope_sections:
+        raise SetupError("config.json has no 'mrope_section'. Restore the file from the original checkpoint.")
+    return spec
+
+
+def _vision_config(checkpoint: Checkpoint) -> Fields:
+    return checkpoint.config.section("vision_config")
+
+
+def _tower(
+    checkpoint: Checkpoint,
+    decoder: DecoderSpec,
+    width: int,
+    mlp_width: int,
+    act: str,
+    layers: int = 32,
+    patch: int = 14,
+) -> VisionSpec:
+    """`act`, `layers` and `patch` are the config class's defaults, which a re-saved file leaves out."""
+    config, merge = _vision_config(checkpoint), _vision_config(checkpoint).count("spatial_merge_size", 2)
+    return VisionSpec(
+        layers=config.count("depth", layers),
+        width=width,
+        heads=configs.heads(config, "num_heads", of=width, default=16),
+        mlp_width=mlp_width,
+        activation=configs.activation(config, "hidden_act", act),
+        eps=1e-6,
+        patch=config.count("patch_size", patch),
+        connector=Merger(merge, (width * merge**2, decoder.width)),
+        patch_bias=False,
+        frames=config.count("temporal_patch_size", 2),
+        rotary=True,
+        **configs.normalisation(configs.image_processor(checkpoint), _CLIP_MEAN, _CLIP_STD),
+    )
+
+
+def _pixel_range(settings: Fields, default: PixelRange) -> PixelRange:
+    size = settings.section("size")  # whose "edges" are areas
+    return PixelRange(
+        settings.count("min_pixels", size.count("shortest_edge", size.count("min_pixels", default.least))),
+        settings.count("max_pixels", size.count("longest_edge", size.count("max_pixels", default.most))),
+    )
+
+
+class QwenSight(Sight):
+    placeholder, video_placeholder = "<|image_pad|>", "<|video_pad|>"
+    rows_first = tiled = False
+
+    def __init__(
+        self, checkpoint: Checkpoint, spec: VisionSpec, names: VisionNames, positions_a_second: float | None = None
+    ) -> None:
+        """Without `positions_a_second`, a video's time axis counts its views."""
+        self.spec, self.names, self.positions_a_second = spec, names, positions_a_second
+        settings = configs.image_processor(checkpoint)
+        settings.require(patch_size=spec.patch, merge_size=spec.merge)
+        self.filter = configs.resampling(settings, Image.Resampling.BICUBIC)
+        self.smallest_view = (spec.token_side, spec.token_side)
+        self.own_range = _pixel_range(settings, PixelRange(56 * 56, 1280 * 28 * 28))
+        self.together = spec.frames or 1
+        video = configs.video_processor(checkpoint)
+        self.video_range = _pixel_range(video, self.own_range)
+        self.frames_a_second = video.get("fps", float, _FRAMES_A_SECOND)
+
+    def plan(self, size: Size, pixels: PixelRange) -> ImagePlan:
+        padding = padding_for(size, _MAX_ASPECT)
+        view = self._fit(padding or size, pixels)
+        return self.planned([view], [view], padding=padding)
+
+    def cut(self, picture: Image.Image, plan: ImagePlan) -> list[Image.Image]:
+        return [self.resized(picture, plan.views[0], plan.padding)]
+
+    def processor_settings(self, plan: ImagePlan, pixels: PixelRange) -> dict[str, object]:
+        return {"size": {"shortest_edge": pixels.least, "longest_edge": pixels.most}}
+
+    def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:
+        views = max(1, self._frame_count(video, most_frames) // self.together)
+        frames = views * self.together
+        indices = [int(np.float32(index * (video.count / frames))) for index in range(frames)]
+        share = min(max(tokens // views, _FRAME_TOKENS[0]), _FRAME_TOKENS[1]) * self.token_pixels
+        frame = self._plan_frame(video, pixels, self.video_range.least, min(share, self.video_range.most))
+        step = np.float32(1)
+        if self.positions_a_second:  # from the rate at which the frames were really taken, not the nominal one
+            step = np.float32(self.together / (frames / video.count * video.rate)) * np.float32(self.positions_a_second)
+        times = (np.arange(views, dtype=np.float32) * step).astype(int).tolist()
+        return VideoPlan(indices, frame, _OPEN + VIEW * views + _CLOSE, self.together, times)
+
+    def _frame_count(self, video: Footage, most_frames: int) -> int:
+        wanted = max(int(video.count / video.rate * self.frames_a_second), _FEWEST_FRAMES)
+        return min(wanted, _MOST_FRAMES, video.count, most_frames)
+
+    def _plan_frame(self, video: Footage, asked: PixelRange, least: int, most: int) -> ImagePlan:
+        """A video has bounds of its own. The images' minimum counts only where someone has raised it."""
+        raised = asked.least if asked.least > self.own_range.least else 0
+        most = max(min(max(most, raised), asked.most), self.least_pixels)
+        return self.plan(video.size, PixelRange(min(max(least, raised), most), most))
+
+    def _fit(self, size: Size, pixels: PixelRange) -> Size:
+        """Sides in whole tokens. The arithmetic is the published one, since its rounding decides the grid."""
+        step, area = self.spec.token_side, size[0] * size[1]
+        most = pixels.most // step**2
+        columns, rows = (round(side / step) for side in size)
+        if columns * rows * step**2 < pixels.least:
+            columns, rows = (math.ceil(side * math.sqrt(pixels.least / area) / step) for side in size)
+        if columns * rows > most:
+            columns, rows = (math.floor(side / math.sqrt(area / pixels.most) / step) for side in size)
+        # The published code lets a thin picture pass the maximum here; we hold the limit.
+        return step * min(max(columns, 1), most), step * min(max(rows, 1), most)
+
+
+class Qwen3Sight(QwenSight):
+    """Its video bounds are for all the frames together, and each view follows its time in words."""
+
+    def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:
+        indices = np.linspace(0, video.count - 1, self._frame_count(video, most_frames)).round().astype(int).tolist()
+        indices += indices[-1:] * (-len(indices) % self.together)
+        share = max(tokens * self.together // len(indices), _FRAME_TOKENS[0]) * self.token_pixels
+        least, most = -(-self.video_range.least // len(indices)), self.video_range.most // len(indices)
+        ends = zip(indices[:: self.together], indices[self.together - 1 :: self.together], strict=True)
+        seconds = [(first / video.rate + last / video.rate) / 2 for first, last in ends]
+        markup = "".join(f"<{second:.1f} seconds>{_OPEN}{VIEW}{_CLOSE}" for second in seconds)
+        return VideoPlan(indices, self._plan_frame(video, pixels, least, min(share, most)), markup, self.together)

@@ -1,0 +1,77 @@
+"""The order in which a tower takes a view's patches, and the learned positions that it adds to them.
+
+Patches that merge into one token are neighbours, and so are the tokens of one window. Attention does not care about
+their order; merging is then a mere reshape, and a window a stretch of rows.
+"""
+
+import functools
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .vision_spec import PositionTable, VisionSpec
+
+
+class PatchOrder:
+    def __init__(self, spec: VisionSpec, height: int, width: int, device: torch.device) -> None:
+        self._spec, self._device = spec, device
+        self.grid = (height // spec.patch, width // spec.patch)
+        self.rows = spec.rows(width, height)
+        self.windows = [self.rows]  # the rows of each
+        self.tokens: Tensor | None = None  # their places in reading order, where that is not the order taken
+        if spec.window:
+            rows, columns = np.indices((height // spec.token_side, width // spec.token_side)) // spec.window
+            window_of_token = (rows * (columns.max() + 1) + columns).ravel()
+            self.windows = (np.bincount(window_of_token) * spec.merge**2).tolist()
+            self.tokens = torch.from_numpy(window_of_token.argsort(kind="stable")).to(device, non_blocking=True)
+
+    def pixels(self, view: Tensor) -> Tensor:
+        """From `[height, width, 3]` or `[frames, height, width, 3]` to `[patches, 3, frames, pixels of a patch]`."""
+        merge, patch = self._spec.merge, self._spec.patch
+        cut = view.view(-1, self.grid[0] // merge, merge, patch, self.grid[1] // merge, merge, patch, 3)
+        return self._by_window(cut.permute(1, 4, 2, 5, 7, 0, 3, 6).reshape(-1, 3, len(cut), patch * patch))
+
+    def places(self) -> Tensor:
+        """The row and the column of each patch."""
+        merge = self._spec.merge
+        rows, columns = (torch.arange(size, device=self._device) for size in self.grid)
+        both = torch.broadcast_tensors(rows.view(-1, 1, merge, 1), columns.view(1, -1, 1, merge))
+        return self._by_window(torch.stack(both, dim=-1).view(-1, 2))
+
+    def _by_window(self, patches: Tensor) -> Tensor:
+        return (
+            patches if self.tokens is None else patches.unflatten(0, (len(self.tokens), -1))[self.tokens].flatten(0, 1)
+        )
+
+
+def learned_positions(table: Tensor, spec: PositionTable, grid: tuple[int, int], places: Tensor) -> Tensor:
+    """The rows of `table` for the patches at `places`, in a view whose patches form `grid`."""
+    side, (rows, columns) = spec.side, places.unbind(1)
+    if spec.fit == "bicubic":
+        square = table.float().T.reshape(1, -1, side, side)
+        return F.interpolate(square, grid, mode="bicubic", antialias=True)[0, :, rows, columns].T
+    if spec.fit == "bilinear":  # corner to corner; tap by tap, since a stretched table may be as large as the residual
+        blend = table.new_zeros(len(places), table.shape[1], dtype=torch.float32)
+        for row, row_weight in _neighbours(rows, grid[0], side):
+            for column, column_weight in _neighbours(columns, grid[1], side):
+                blend.addcmul_(table[row * side + column], (row_weight * column_weight)[:, None])
+        return blend
+    if spec.fit == "buckets":
+        row_of, column_of = (buckets(size, side).to(table.device, non_blocking=True) for size in grid)
+        rows, columns = row_of[rows], column_of[columns]
+    return table[rows * side + columns]
+
+
+@functools.lru_cache(256)
+def buckets(patches: int, side: int) -> Tensor:
+    """Nearly `i * side // patches`. The model learned the cases where float32 ranges round to the other side."""
+    edges = torch.arange(1 / side, 1.0, 1 / side)
+    return torch.bucketize(torch.arange(0, 1 - 1e-6, float(np.float32(1 / patches)))[:patches], edges, right=True)
+
+
+def _neighbours(places: Tensor, size: int, side: int) -> list[tuple[Tensor, Tensor]]:
+    exact = places * ((side - 1) / max(size - 1, 1))
+    below = exact.long()
+    return [(below, 1 - (exact - below)), ((below + 1).clamp(max=side - 1), exact - below)]
