@@ -109,6 +109,9 @@ class Checkpoint:
         """`file`, here and below, is relative to `folder` and may lie in a subfolder."""
         return self.path(file).is_file()
 
+    def glob(self, pattern: str) -> list[str]:
+        return sorted(path.relative_to(self.folder).as_posix() for path in self.folder.glob(pattern))
+
     def path(self, file: str) -> Path:
         return self.folder / file
 

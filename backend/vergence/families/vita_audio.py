@@ -15,11 +15,8 @@ _POSITIONS, _ADAPTER_KERNEL = 5000, 5
 
 def hearing_spec(checkpoint: Checkpoint, decoder_width: int) -> HearingSpec:
     """From train.yaml or, failing that, from the sections that the demo's copy steps put in config.json."""
-    file = _local_train_yaml(checkpoint)
-    if file is None and "audio_config" in checkpoint.config.values:
-        spec = _from_demo(checkpoint, decoder_width)
-    else:
-        spec = _from_training(_read(file or _named_train_yaml(checkpoint)), decoder_width)
+    file = train_yaml(checkpoint)
+    spec = _from_training(_read(file), decoder_width) if file else _from_demo(checkpoint, decoder_width)
     if spec.width % (4 * spec.heads):
         raise SetupError(
             f"The audio encoder's width, {spec.width}, is not a multiple of 4 times its {spec.heads} heads."
@@ -32,11 +29,14 @@ def _named(checkpoint: Checkpoint) -> str:
     return published.get("mm_audio_encoder", str, "")
 
 
-def _local_train_yaml(checkpoint: Checkpoint) -> Path | None:
-    if (file := checkpoint.folder / Path(_named(checkpoint)).expanduser() / "train.yaml").is_file():
-        return file
+def train_yaml(checkpoint: Checkpoint) -> Path | None:
+    """None where the demo's config.json has to stand in for it."""
+    if checkpoint.has(file := str(Path(_named(checkpoint)).expanduser() / "train.yaml")):
+        return checkpoint.path(file)
     checkpoint.fetch([_BESIDE])
-    return min(checkpoint.folder.glob(_BESIDE), default=None)
+    if beside := checkpoint.glob(_BESIDE):
+        return checkpoint.path(beside[0])
+    return None if "audio_config" in checkpoint.config.values else _named_train_yaml(checkpoint)
 
 
 def _named_train_yaml(checkpoint: Checkpoint) -> Path:

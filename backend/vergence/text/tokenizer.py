@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-import jinja2
-
 from ..checkpoint import Checkpoint
 from ..errors import RequestError, SetupError
 from .dialect import Dialect
@@ -25,7 +23,8 @@ class Tokenizer:
             if dialect.tokenizer_class == "SentencePiece"
             else LibraryVocabulary(checkpoint, dialect.tokenizer_class, dialect.needed)
         )
-        self._special = special = self._vocabulary.special
+        self.special = special = self._vocabulary.special
+        self.size = self._vocabulary.size
         self.template: str | None = None if dialect.own_format else chat_template(checkpoint)
         lacking = [f"token {token}" for token in (*dialect.needed, *dialect.stop_tokens) if token not in special]
         if dialect.needed and self.template is None and not dialect.own_format:
@@ -46,7 +45,7 @@ class Tokenizer:
         self.stop_ids = self._stop_ids(checkpoint)
 
     def id_of(self, token: str | int) -> int:
-        return token if isinstance(token, int) else self._special[token]
+        return token if isinstance(token, int) else self.special[token]
 
     def render(self, turns: list[Turn], add_generation_prompt: bool = True) -> str:
         """The prompt as text, with the users' words disguised. Without a template, the turns are joined by newlines."""
@@ -54,15 +53,12 @@ class Tokenizer:
             Turn(turn.role, [_valid(p).translate(self._disguise) if isinstance(p, str) else p for p in turn.parts])
             for turn in turns
         ]
-        try:
-            return self.dialect.write(disguised, functools.partial(self._apply_template, add_generation_prompt))
-        except jinja2.TemplateError as error:
-            raise RequestError(f"The model's chat template refuses these messages: {error}", "messages") from error
+        return self.dialect.write(disguised, functools.partial(self._apply_template, add_generation_prompt))
 
     def encode_rendered(self, text: str) -> list[int]:
         ids = []
         for index, piece in enumerate(self._special_pattern.split(text)):
-            ids += [self._special[piece]] if index % 2 else self.encode(piece.translate(self._restore))
+            ids += [self.special[piece]] if index % 2 else self.encode(piece.translate(self._restore))
         return ids
 
     def encode_plain(self, text: str) -> list[int]:
@@ -72,7 +68,7 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         ids = []
         for index, piece in enumerate(self._visible_pattern.split(text)):
-            ids += [self._special[piece]] if index % 2 else self._vocabulary.encode(piece, False) if piece else []
+            ids += [self.special[piece]] if index % 2 else self._vocabulary.encode(piece, False) if piece else []
         return ids
 
     def decode(self, ids: list[int]) -> str:
@@ -96,7 +92,10 @@ class Tokenizer:
     def _apply_template(self, add_generation_prompt: bool, messages: list[dict[str, Any]]) -> str:
         if self.template is None or not isinstance(self._vocabulary, LibraryVocabulary):
             return "\n".join(message["content"] for message in messages)
-        return self._vocabulary.apply_template(self.template, messages, add_generation_prompt)
+        try:
+            return self._vocabulary.apply_template(self.template, messages, add_generation_prompt)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(f"The model's chat template refuses these messages: {error}", "messages") from error
 
     def _stop_ids(self, checkpoint: Checkpoint) -> frozenset[int]:
         """The checkpoint's end ids, and the token with which its template ends a reply, which some configs omit."""
@@ -110,7 +109,7 @@ class Tokenizer:
             except RequestError as error:
                 raise SetupError(f"The chat template of {checkpoint.name} does not run: {error.__cause__}") from error
             if end_of_turn := self._control_pattern.search(text.partition("\0")[2]):
-                ids.append(self._special[end_of_turn[0]])
+                ids.append(self.special[end_of_turn[0]])
         return frozenset(token for token in ids if isinstance(token, int))
 
 

@@ -21,6 +21,7 @@ _BYTE_OF = {chr(byte): byte for byte in range(256)} | {chr(256 + n): byte for n,
 class Vocabulary(Protocol):
     special: dict[str, int]
     eos: int | None
+    size: int  # one more than the highest id
 
     def encode(self, text: str, opening: bool) -> list[int]:
         """A special token's spelling stays text. `opening` adds what the tokenizer puts before every text."""
@@ -56,6 +57,7 @@ class LibraryVocabulary:
         self._added = backend.get_added_tokens_decoder()
         self.special = {token.content: number for number, token in self._added.items() if token.special}
         self.eos: int | None = self._library.eos_token_id
+        self.size: int = max([backend.get_vocab_size(with_added_tokens=False) - 1, *self._added]) + 1
 
     def encode(self, text: str, opening: bool) -> list[int]:
         # The batch form releases the GIL, so a long text does not hold up the engine's thread.
@@ -85,7 +87,7 @@ class SentencePieceVocabulary:
             raise SetupError(f"{checkpoint.name} has no tokenizer.model. Copy it from the original checkpoint.")
         sentencepiece.set_min_log_level(2)
         try:
-            self._model = sentencepiece.SentencePieceProcessor(str(checkpoint.folder / "tokenizer.model"))
+            self._model = sentencepiece.SentencePieceProcessor(str(checkpoint.path("tokenizer.model")))
         except (RuntimeError, OSError) as error:
             too_strict = sentencepiece.__version__ == "0.2.2"
             remedy = "Install a sentencepiece other than 0.2.2." if too_strict else "Download it again."
@@ -96,6 +98,7 @@ class SentencePieceVocabulary:
         self._added = {int(key): added.section(key).get("content", str) for key in added.values if key.isdecimal()}
         self.special = {content: number for number, content in self._added.items()}
         self.eos: int | None = self._model.eos_id()
+        self.size: int = max([self._model.vocab_size() - 1, *self._added]) + 1
 
     def encode(self, text: str, opening: bool) -> list[int]:
         ids = self._model.encode(text)
