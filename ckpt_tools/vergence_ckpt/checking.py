@@ -22,6 +22,7 @@ from .progress import Meter, Progress
 from .prompts import check_prompts
 from .small_files import check_small_files
 from .tensors import check_dtype, check_weights
+from .vita import check_side_files, is_vita
 from .weight_files import take_inventory
 
 log = logging.getLogger("vergence")
@@ -74,6 +75,8 @@ def examine(draft: Draft, may_read: bool, with_weights: bool = True) -> Family |
         if with_weights:
             take_inventory(draft, may_read)
         family = _describe(draft)
+        if family and is_vita(draft):
+            check_side_files(draft, family)
         if family and with_weights:
             family = check_weights(draft, family, may_read)
             check_dtype(draft)
@@ -95,7 +98,9 @@ def _describe(draft: Draft) -> Family | None:
     if any(finding.message.startswith("config.json:") for finding in draft.findings[before:]):
         family = None
     if family is None and draft.weights:
-        draft.add("note", "The tensors were not set against config.json.", "Check again once it can be read.")
+        draft.add("note", "The tensors were not set against config.json.", "Check again once the errors are mended.")
+    for note in family.notes if family else ():
+        draft.add("note", note)
     return family
 
 

@@ -60,6 +60,10 @@ class Draft(Checkpoint):
     def has(self, file: str) -> bool:
         return self.files[file] is not None if file in self.files else super().has(file)
 
+    def glob(self, pattern: str) -> list[str]:
+        added = [file for file in self.files if Path("/", file).match(f"/{pattern}")]
+        return sorted(filter(self.has, {*super().glob(pattern), *added}))
+
     def path(self, file: str) -> Path:
         return content if isinstance(content := self.files.get(file), Path) else super().path(file)
 
@@ -82,11 +86,10 @@ class Draft(Checkpoint):
         self.files[file] = json_bytes(content) if isinstance(content, dict) else content
         self._parsed.pop(file, None)
 
-    def put_folder(self, folder: Path, under: str = "") -> list[str]:
-        found = {Path(under, file).as_posix(): path for file, path in walk(folder)}
-        for file, path in found.items():
+    def overlay(self, folder: Path) -> None:
+        for file, path in walk(folder):
             self.put(file, path)
-        return list(found)
+            self.overlaid.add(file)
 
     def add(self, level: Level, message: str, remedy: str = "") -> None:
         self.record(Finding(level, message, remedy))

@@ -66,7 +66,7 @@ def merge_adapter(draft: Draft, family: Family, folder: Path) -> None:
         if match := _PART.fullmatch(name):
             modules[match[1]][match[2]] = tensor
         elif ".original_module." not in name:  # modules_to_save, trained biases, and an embedding that was saved along
-            replacements[family._published(name)] = tensor
+            replacements[family.published(name)] = tensor
     targets = {module: _target(draft, family, module) for module in modules}
 
     embedding, head = embedding_and_head(family)
@@ -117,8 +117,8 @@ def _open(folder: Path) -> tuple[Fields, list[StoredTensor]]:
 
 
 def _target(draft: Draft, family: Family, module: str) -> str:
-    fused = family._published(f"{module}.in_proj_weight")  # torch.nn.MultiheadAttention
-    return fused if fused in draft.weights else family._published(f"{module}.weight")
+    fused = family.published(f"{module}.in_proj_weight")  # torch.nn.MultiheadAttention
+    return fused if fused in draft.weights else family.published(f"{module}.weight")
 
 
 def _untie(draft: Draft, family: Family) -> None:

@@ -19,11 +19,13 @@ from .findings import Finding, counted, listing, some_of
 from .lora import merge_adapter
 from .tensors import sources_of, with_dtype
 from .values import SPELLING, Weight, is_pickle
+from .vita import is_vita
+from .vita_demo import keep_original, write_demo_files
 from .weight_files import WEIGHT_FILES
 
 Shard = dict[str, Weight]
 Content = Path | bytes | Shard  # a file to clone, one to write, or tensors to write
-_HUB_EXTRAS = ["*.py", "README*", "LICENSE*", "NOTICE*"]
+_HUB_EXTRAS = ["*.py", "README*", "LICENSE*", "NOTICE*", "audio-encoder*/global_cmvn"]
 
 
 @dataclass(frozen=True)
@@ -117,10 +119,12 @@ def size_of(content: Content) -> int:
 def _mend(draft: Draft, recipe: Recipe) -> Family:
     draft.fetch(_HUB_EXTRAS)
     if recipe.overlay:
-        if not recipe.overlay.is_dir() or not (files := draft.put_folder(recipe.overlay)):
+        if recipe.overlay.is_dir():
+            draft.overlay(recipe.overlay)
+        if not draft.overlaid:
             raise SetupError(f"--overlay {recipe.overlay} is not a folder with files in it.")
-        draft.overlaid = set(files)
-        draft.changes.append(f"Take {some_of(files, 8)} from {recipe.overlay}.")
+        draft.changes.append(f"Take {some_of(sorted(draft.overlaid), 8)} from {recipe.overlay}.")
+    keep_original(draft)
     family = examine(draft, may_read=True)
     if (faults := [fault for fault in draft.errors if not fault.fixable]) or family is None:
         raise SetupError(f"{draft.name} cannot be mended from what it holds. {listing(faults)}")
@@ -130,6 +134,8 @@ def _mend(draft: Draft, recipe: Recipe) -> Family:
         merge_adapter(draft, family, recipe.lora)
     if recipe.dtype:
         _convert(draft, family, recipe.dtype)
+    if is_vita(draft):
+        write_demo_files(draft, family)
     return family
 
 

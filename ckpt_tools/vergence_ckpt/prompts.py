@@ -2,9 +2,10 @@
 
 import jinja2
 
-from vergence.errors import SetupError, one_line
+from vergence.errors import RequestError, SetupError
 from vergence.families.family import Family
-from vergence.text.messages import ImagePart, Turn
+from vergence.text.dialect import SLOT, TypedParts
+from vergence.text.messages import MediaPart, Turn
 from vergence.text.tokenizer import Tokenizer, chat_template
 
 from .draft import Draft
@@ -12,43 +13,45 @@ from .findings import some_of
 
 _TEMPLATE, _GENERATION = "chat_template.jinja", "generation_config.json"
 _TEMPLATE_FILES = (_TEMPLATE, "chat_template.json", "tokenizer_config.json")  # the first that has one counts
-_VOCABULARIES = ({"tokenizer.json"}, {"vocab.json", "merges.txt"}, {"tokenizer.model"})
 _NAMED_TOKENS = {
     "video_token_id": "<|video_pad|>",
     "vision_start_token_id": "<|vision_start|>",
     "vision_end_token_id": "<|vision_end|>",
 }
+_STAND_IN = "{# none #}"  # takes a faulty template's place, so that the tokenizer can still be checked
 _COPY = "Copy the tokenizer's files from the checkpoint that these weights belong to."
+_WRONG_TEMPLATE = "Copy it from the original checkpoint: a text model's template does not know images."
 
 
 def check_prompts(draft: Draft, family: Family | None) -> None:
     template_runs = _check_template(draft, family)
-    if not any(all(map(draft.has, files)) for files in _VOCABULARIES):
-        if not any(draft.unreadable & files for files in _VOCABULARIES):
-            lacking = "tokenizer.model" if family and _uses_sentencepiece(family) else "tokenizer.json"
-            also = [
-                file for file, other in (("vocab.json", "merges.txt"), ("merges.txt", "vocab.json")) if draft.has(other)
-            ]
-            draft.add("error", f"{draft.name} has no {' and no '.join([lacking, *also])}.", _COPY)
-        return
-    if family is None or "tokenizer_config.json" in draft.unreadable:
+    if not _has_vocabulary(draft, family) or family is None or "tokenizer_config.json" in draft.unreadable:
         return
     try:
-        tokenizer = Tokenizer(draft, family.sight.placeholder if family.sight else None)
-        used = _try_template(draft, family, tokenizer) if template_runs else []
+        tokenizer = Tokenizer(draft, family.dialect)
     except SetupError as error:
-        draft.report(error)
+        if isinstance(error.__cause__, RequestError):
+            _template_fails(draft, error.__cause__)
+            check_prompts(draft, family)
+        else:
+            draft.report(error)
         return
-    except Exception as error:  # a template is a program, and may raise anything
-        remedy = "Copy it from the original checkpoint: a text model's template does not know images."
-        draft.add("error", f"The chat template in {_template_file(draft)} fails: {one_line(error)}.", remedy)
-        return
+    used = _try_template(draft, family, tokenizer) if template_runs else []
     _check_embedding(draft, family, tokenizer, used)
     _check_named_ids(draft, family, tokenizer)
     _check_ends(draft, tokenizer)
 
 
-def _uses_sentencepiece(family: Family) -> bool:
+def _has_vocabulary(draft: Draft, family: Family | None) -> bool:
+    library, pieces = [["tokenizer.json"], ["vocab.json", "merges.txt"]], [["tokenizer.model"]]
+    forms = (
+        library + pieces if family is None else pieces if family.dialect.tokenizer_class == "SentencePiece" else library
+    )
+    if any(all(map(draft.has, form)) for form in forms):
+        return True
+    if not any(draft.unreadable.intersection(form) for form in forms):
+        halves = [file for form in forms if any(map(draft.has, form)) for file in form if not draft.has(file)]
+        draft.add("error", f"{draft.name} has no {' and no '.join([*forms[0], *halves])}.", _COPY)
     return False
 
 
@@ -58,53 +61,63 @@ def _template_file(draft: Draft) -> str:
 
 
 def _check_template(draft: Draft, family: Family | None) -> bool:
-    """Puts an empty template in the place of a faulty one, so that the tokenizer can still be checked."""
+    """Whether there is a template to try."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
+    if family and family.dialect.own_format:
+        return False
     template, file = chat_template(draft), _template_file(draft)
-    if template is None and not (family and family.sight):
+    if template == _STAND_IN or (template is None and not (family and family.sight)):
         return False
     if template is None:
         if not draft.unreadable.intersection(_TEMPLATE_FILES):
             message = f"{draft.name} has no chat template, in {_TEMPLATE}, chat_template.json or tokenizer_config.json."
             draft.add("error", message, "Copy it from the original checkpoint.")
-        draft.put(_TEMPLATE, b" ")
+        draft.put(_TEMPLATE, _STAND_IN.encode())
         return False
     try:
         render_jinja_template([], chat_template=template)
     except jinja2.TemplateSyntaxError as error:
         message = f"The chat template in {file} has a syntax error in its line {error.lineno}: {error.message}"
         draft.add("error", message, "Correct it, or copy it from the original checkpoint.")
-        draft.put(_TEMPLATE, b" ")
+        draft.put(_TEMPLATE, _STAND_IN.encode())
         return False
-    if family and family.sight and file == "tokenizer_config.json" and not draft.unreadable:
-        draft.put(_TEMPLATE, template.encode())
-        message = f"The chat template is only in {file}. Vergence reads it there, but transformers' processor does not."
-        draft.mended("warning", message, f"Write {_TEMPLATE} from {file}.")
     return True
 
 
 def _try_template(draft: Draft, family: Family, tokenizer: Tokenizer) -> list[int]:
     """The ids of a short conversation."""
-    question = Turn("user", [*[ImagePart(b"")] * bool(family.sight), "First?"])
-    text = tokenizer.render([question, Turn("assistant", ["Yes."]), Turn("user", ["Second?"])])
-    if family.sight and text.count(family.sight.placeholder) != 1:
-        message = f"The chat template in {_template_file(draft)} has no place for an image."
-        draft.add(
-            "error", message, "Copy it from the original checkpoint: a text model's template does not know images."
-        )
-    return tokenizer.encode_rendered(text)
+    question = Turn("user", [*[MediaPart("image", b"")] * bool(family.sight), "First?"])
+    try:
+        text = tokenizer.render([question, Turn("assistant", ["Yes."]), Turn("user", ["Second?"])])
+    except RequestError as error:
+        _template_fails(draft, error)
+        return []
+    file = _template_file(draft)
+    if family.sight and text.count(SLOT) != 1:
+        draft.add("error", f"The chat template in {file} has no place for an image.", _WRONG_TEMPLATE)
+    elif isinstance(family.dialect, TypedParts) and file == "tokenizer_config.json" and not draft.unreadable:
+        draft.put(_TEMPLATE, str(tokenizer.template).encode())
+        message = f"The chat template is only in {file}. Vergence reads it there, but transformers' processor does not."
+        draft.mended("warning", message, f"Write {_TEMPLATE} from {file}.")
+    return tokenizer.encode_rendered(text.replace(SLOT, ""))
+
+
+def _template_fails(draft: Draft, error: RequestError) -> None:
+    draft.add("error", f"The chat template in {_template_file(draft)} fails: {error.__cause__}.", _WRONG_TEMPLATE)
+    draft.put(_TEMPLATE, _STAND_IN.encode())
 
 
 def _check_embedding(draft: Draft, family: Family, tokenizer: Tokenizer, used: list[int]) -> None:
-    rows, size = family.decoder.vocabulary, tokenizer._backend.get_vocab_size()
+    rows, size = family.decoder.vocabulary, tokenizer.size
     if size < rows:
         draft.add("note", f"The embedding has {rows:,} rows for the tokenizer's {size:,} tokens. The rest is padding.")
     elif size > rows:
         beyond = range(rows, size)
         names = some_of([tokenizer.spelling(token) for token in beyond[:3]] + [""] * (len(beyond) - 3))
         message = f"The tokenizer has {size:,} tokens, but the embedding only {rows:,} rows: none for {names}."
-        unused = set(tokenizer._controls.values()) - set(used)  # no text that a user types can become one of these
+        reachable = (*family.dialect.needed, *family.dialect.visible)
+        unused = {token for text, token in tokenizer.special.items() if text not in reachable} - set(used)
         remedy = "If tokens were added, save the model with its embedding resized. Otherwise restore the tokenizer."
         draft.add("warning" if unused.issuperset(beyond) else "error", message, remedy)
 
@@ -113,7 +126,7 @@ def _check_named_ids(draft: Draft, family: Family, tokenizer: Tokenizer) -> None
     if family.sight is None:
         return
     for key, token in {"image_token_id": family.sight.placeholder, **_NAMED_TOKENS}.items():
-        declared, found = draft.config.values.get(key), tokenizer._controls.get(token)
+        declared, found = draft.config.values.get(key), tokenizer.special.get(str(token))
         if declared is not None and found is not None and declared != found:
             draft.add("error", f"config.json has {key} = {declared}, but the tokenizer's {token} is {found}.", _COPY)
 
@@ -124,9 +137,11 @@ def _check_ends(draft: Draft, tokenizer: Tokenizer) -> None:
     declared = settings.values.get("eos_token_id")
     declared = declared if isinstance(declared, list) else [] if declared is None else [declared]
     file = _GENERATION if "eos_token_id" in generation.values else "config.json"
+    known = {*map(tokenizer.id_of, tokenizer.dialect.stop_tokens), *(token for token in declared if type(token) is int)}
+    omitted = sorted(tokenizer.stop_ids - known)
     if not all(type(token) is int for token in declared):
         draft.add("error", f"{file}: 'eos_token_id' should be token ids, not {declared!r:.80}.", "Correct it.")
-    elif (omitted := sorted(tokenizer.stop_ids - set(declared))) and _GENERATION not in draft.unreadable:
+    elif tokenizer.template and omitted and not draft.unreadable:
         names = some_of([tokenizer.spelling(token) for token in omitted])
         message = f"eos_token_id in {file} omits {names}, which ends a reply. Vergence stops there; others may run on."
         values = generation.values | {"eos_token_id": [*declared, *omitted]}

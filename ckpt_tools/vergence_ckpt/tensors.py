@@ -57,16 +57,16 @@ def with_dtype(draft: Draft, dtype: str) -> dict[str, object]:
 
 
 def _unseen(draft: Draft, family: Family) -> set[str]:
-    return {family._published(name) for name in draft.inventory.unseen if not re.search(family.buffers, name)}
+    return {family.published(name) for name in draft.inventory.unseen if not re.search(family.buffers, name)}
 
 
 def _restore_names(draft: Draft, family: Family) -> None:
     stored, draft.weights = draft.weights, {}
     for name, weight in stored.items():
-        if (other := draft.weights.setdefault(family._published(name), weight)) is not weight:
+        if (other := draft.weights.setdefault(family.published(name), weight)) is not weight:
             draft.add("error", f"{other.stored.name} and {name} are two names for one tensor.", "Remove one of them.")
-    if renamed := [name for name in stored if family._published(name) != name]:
-        example = f"{renamed[0]} for {family._published(renamed[0])}"
+    if renamed := [name for name in stored if family.published(name) != name]:
+        example = f"{renamed[0]} for {family.published(renamed[0])}"
         count = counted(len(renamed), "tensor")
         message = f"The names of {count} differ from the published ones ({example}). Vergence reads both."
         draft.mended("note", message, f"Restore the published names of {count}.")
@@ -108,6 +108,8 @@ def _check_against_tables(draft: Draft, family: Family) -> None:
         )
     _list(draft, "missing", missing, "Download the weights again, and config.json with them.")
 
+    if family.sight and family.tower_from_tensors:  # how many blocks it has is known only from those that were seen
+        unseen = {name for name in unseen if not name.startswith(family.sight.names.blocks)}
     extra = [stored[name].name if name in stored else name for name in [*stored, *sorted(unseen)] if name not in wanted]
     adapter = "These weights hold an unmerged adapter. Save it alone, and use `vergence prepare BASE OUT --lora DIR`."
     _list(draft, "left over", extra, adapter if any("lora_" in name for name in extra) else _SAME_CHECKPOINT)

@@ -24,6 +24,7 @@ from .findings import Finding, listing
 from .planning import Content, Plan, Shard, plan_of, refuse_existing, size_of, stamp
 from .progress import Meter, Progress
 from .values import TORCH_DTYPES, Reader, raw
+from .vita import SPEECH_WEIGHTS, is_vita
 
 _FICLONE = 0x40049409  # Linux's request to share a file's blocks, on Btrfs, XFS and ZFS
 _HEADROOM = MIB  # for the headers and the manifest
@@ -34,16 +35,23 @@ def prepare(plan: Plan, *, progress: Progress | None = None, cancel: threading.E
     meter = Meter(progress, cancel)
     try:
         with _staging(plan.target) as folder:
-            if remote := plan.draft.inventory.remote:
-                _require_space(folder, plan.size)
-                for file in remote:
-                    meter.advance(f"Downloading {file}")
-                    plan.draft.fetch([file])
-                plan = plan_of(plan.recipe)
+            if plan.draft.from_hub:
+                plan = _downloaded(plan, folder, meter)
             return _fill(folder, plan, meter)
     except OSError as error:
         cause = f"{error.strerror or error}{f' ({error.filename})' if error.filename else ''}"
         raise SetupError(f"{plan.target} was not written: {cause}. Nothing was left behind.") from error
+
+
+def _downloaded(plan: Plan, folder: Path, meter: Meter) -> Plan:
+    """The plan is made again, now that the values can be read."""
+    draft = plan.draft
+    if draft.inventory.remote:
+        _require_space(folder, plan.size)
+    for file in [*draft.inventory.remote, *(SPEECH_WEIGHTS if is_vita(draft) else ())]:
+        meter.advance(f"Downloading {file}")
+        draft.fetch([file])
+    return plan_of(plan.recipe)
 
 
 @contextmanager
