@@ -16,6 +16,7 @@ import uvicorn
 from vergence.core import Core
 from vergence.options import Options
 from vergence.ranks.cluster import Cluster
+from vergence_ckpt import refuse_faults
 
 from .api.routes import build_api
 from .gate import Gate
@@ -47,6 +48,7 @@ def serve_until_stopped(options: Options, site: Site, cluster: Cluster | None, o
     with site.bind() as listener:
         if site.is_open_to_strangers(listener):
             log.warning("Warning: anyone who can reach %s can use this model. Set --api-key or --auth.", site.host)
+        refuse_faults(options)
         with closing(Core(options, cluster)) as core, web_server(core, site, listener) as server:
             host, port = listener.getsockname()[:2]
             host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
