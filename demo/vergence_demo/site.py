@@ -22,12 +22,16 @@ class Site:
     page: bool = True
     reference: str | None = None  # for the Compare tab
     reference_python: str | None = None
+    operator: str | None = None  # the login that may change the engine and use Checkpoints
 
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():
             raise SetupError("--api-key is empty. Give a key, or leave the flag out.")
-        if self.auth is not None and not all(self.auth.partition(":")):
-            raise SetupError("--auth must be USER:PASSWORD, with neither empty.")
+        for flag, login in (("--auth", self.auth), ("--operator", self.operator)):
+            if login is not None and not all(login.partition(":")):
+                raise SetupError(f"{flag} must be USER:PASSWORD, with neither empty.")
+        if self.operator and not self.page:
+            raise SetupError("--operator is a login for the page, which --no-page leaves out.")
         if not re.fullmatch(r"(/[\w.~@-]+)*/?", self.root_path):
             raise SetupError(f"--root-path must be a path such as /vergence, not {self.root_path!r}.")
         if (self.reference or self.reference_python) and not self.page:
