@@ -34,7 +34,9 @@ log = logging.getLogger("vergence")
 
 
 class Core:
-    def __init__(self, options: Options, cluster: Cluster | None = None) -> None:
+    def __init__(self, options: Options, cluster: Cluster | None = None, onlooker: Progress | None = None) -> None:
+        """`onlooker` hears how loading goes, and may end it by raising."""
+        self._onlooker = onlooker
         self.options, self.device_type = options, choose_device(options)
         self.checkpoint, self.family = open_model(options, self.device_type)
         self.sampling_defaults = checkpoint_defaults(self.checkpoint.fields("generation_config.json", optional=True))
@@ -147,6 +149,8 @@ class Core:
             def report(activity: str, share: float) -> None:
                 if self._abandoned:
                     raise SetupError("Loading was interrupted.")
+                if self._onlooker:
+                    self._onlooker(activity, share)
                 if activity not in tasks:
                     tasks[activity] = bars.add_task(activity, total=1)
                     if hidden:

@@ -28,6 +28,7 @@ class Decisions:
     memory: MemoryPlan
     pixels: PixelLimits | None
     notes: list[str]  # where the outcome is not what a user might assume
+    planner: Planner
 
 
 def choose_device(options: Options) -> str:
@@ -91,7 +92,7 @@ def decide(
         encode_tokens=capacity.encode_tokens // options.tp,
         memory_cap=budget if options.gpu_memory else None,
     )
-    return Decisions(setup, memory, pixels, list(dict.fromkeys(notes + memory.notes)))
+    return Decisions(setup, memory, pixels, list(dict.fromkeys(notes + memory.notes)), planner)
 
 
 def _dtypes(

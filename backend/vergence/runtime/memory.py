@@ -82,14 +82,14 @@ class Planner:
         notes: list[str] = []
         length = self._wanted_length(notes)
         least = length if options.max_model_len else min(length, self.smallest_image + _SHORTEST_CONTEXT)
-        if (needed := self._need(self.smallest_image, least, length)) > budget:
+        if (needed := self.need(self.smallest_image, least, length)) > budget:
             raise SetupError(self._refusal(needed, budget))
 
         wanted = self.sight.tokens(max_pixels) if self.sight else 0
         in_context = max(self.smallest_image, min(wanted, length - min(_TEXT_ROOM, length // 4)))
         sizes = range(self.smallest_image + 1, in_context + 1)
         image = self.smallest_image + bisect_right(
-            sizes, budget, key=lambda tokens: self._need(tokens, max(least, min(length, tokens + _TEXT_ROOM)), length)
+            sizes, budget, key=lambda tokens: self.need(tokens, max(least, min(length, tokens + _TEXT_ROOM)), length)
         )
         bound = "memory" if image < in_context else "context" if image < wanted else ""
 
@@ -149,7 +149,8 @@ class Planner:
         """The least that the encoder cache must hold."""
         return max(self._view_tokens(image), min(self.hearing.most_tokens, length) if self.hearing else 0)
 
-    def _need(self, image: int, cached_tokens: int, length: int) -> int:
+    def need(self, image: int, cached_tokens: int, length: int) -> int:
+        """The bytes for an image of `image` tokens, with `cached_tokens` of a context of `length` in use."""
         caches = self._item_rows(image, length) * self.row_bytes + self._blocks(cached_tokens) * self.block_bytes
         return self.weights + self._working(image, length) + caches
 
