@@ -2,6 +2,8 @@ import asyncio
 import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import pytest
 from support.requests import Started, ask, assert_no_block_lost, eventually, noise, run, turn
 from support.workloads import mixed_requests
 from vergence import EngineError, Overloaded
+from vergence.worker.recording import Recording
 
 
 @pytest.fixture(scope="module")
@@ -105,3 +108,71 @@ def test_a_full_queue_refuses_and_closing_ends_open_requests(start, tiny):
     for attempt in (lambda: list(streams[1]), lambda: engine.chat("Anyone?")):
         with pytest.raises(EngineError, match="closed"):
             attempt()
+
+
+@pytest.fixture(scope="module", params=[1, 2])
+def slicing(start, tiny, request):
+    with start(tiny("qwen2_5_vl"), tp=request.param) as engine:
+        yield engine
+
+
+def in_slices(engine, tokens=64):
+    """By default, a 256-token view then takes 16."""
+    engine._core.loop.scheduler.views.slice_tokens = tokens
+    engine._core.loop.scheduler.capacity = replace(engine._core.loop.scheduler.capacity, slice_tokens=tokens)
+
+
+def test_replies_flow_while_a_large_view_is_encoded_and_its_answer_is_the_same(slicing, monkeypatch):
+    messages = ask(noise(60, 60, 80), noise(448, 448, 81), noise(448, 448, 82), noise(60, 60, 83), "?")
+    in_slices(slicing, 256)
+    _, expected = run(slicing, messages)
+    loop, steps = slicing._core.loop, []
+    in_slices(slicing)
+    loop.resize(loop.scheduler.capacity.most_blocks)  # empties the caches
+    launch = loop.crew.launch
+    monkeypatch.setattr(loop.crew, "launch", lambda step: (steps.append(step), launch(step)))
+    with slicing.stream("Go on.", ignore_eos=True) as bystander:
+        next(bystander)
+        _, logits = run(slicing, messages)
+    assert np.abs(logits - expected).max() <= 1e-4
+    slices = [step for step in steps if 0 < step.encode_share < 1]
+    assert len(slices) == 30
+    assert all(step.runs[0].draw for step in slices)
+    assert_no_block_lost(slicing._core)
+
+
+def test_a_view_that_is_left_half_encoded_is_never_read(slicing, monkeypatch):
+    first, second = (ask(noise(448, 448, seed), "?") for seed in (84, 85))
+    in_slices(slicing, 256)
+    expected = [run(slicing, messages)[1] for messages in (first, second)]
+    loop, launch = slicing._core.loop, slicing._core.loop.crew.launch
+    in_slices(slicing)
+
+    def cancel_halfway(step):
+        if step.encode_share == 0.5:
+            loop.cancel(loop.scheduler.running[0])
+        launch(step)
+
+    for order in ([0, 1], [1, 0]):  # it is taken up again, or it gives way and starts anew
+        loop.resize(loop.scheduler.capacity.most_blocks)
+        with monkeypatch.context() as patch:
+            patch.setattr(loop.crew, "launch", cancel_halfway)
+            assert slicing.chat(first).finish_reason == "cancelled"
+        for index in order:
+            assert np.abs(run(slicing, (first, second)[index])[1] - expected[index]).max() <= 1e-4
+
+
+def test_a_prompt_taken_token_by_token_in_one_step_gives_the_same_logits(start, tiny, qwen, monkeypatch):
+    """That is how a CUDA graph takes a follow-up question."""
+    first = ask(noise(100, 150, 86), "What is this, in a few words?")
+    second = [*first, turn("assistant", "Noise."), turn("user", "Sure?")]
+    with start(tiny("qwen2_vl")) as engine:
+        worker, widths = engine._core.loop.crew.worker, []
+        run(engine, first)
+        if not worker.graphs:
+            worker.graphs = SimpleNamespace(replay=lambda runs: worker._forward(runs, Recording()))
+        replay = worker.graphs.replay
+        monkeypatch.setattr(worker.graphs, "replay", lambda runs: (widths.append(len(runs)), replay(runs))[1])
+        reply, logits = run(engine, second)
+    assert widths[0] == len(reply.prompt_token_ids) - reply.cached_tokens > 1
+    assert np.abs(logits - run(qwen, second)[1]).max() <= 1e-3

@@ -1,5 +1,6 @@
 """The vision tower that the families share: pixels in, one row for each image token out."""
 
+from collections.abc import Generator
 from dataclasses import replace
 
 import torch
@@ -40,8 +41,11 @@ class Tower:
         half = spec.width // spec.heads // 2
         self.frequencies = (1.0 / _ROPE_THETA ** (torch.arange(0, half, 2).float() / half)).to(self.device)
 
-    def encode(self, views: list[Tensor], record: Recorder | None = None) -> Tensor:
-        """`views` are uint8 `[height, width, 3]`, or have an axis of frames first. Returns their tokens' rows."""
+    def encode(self, views: list[Tensor], record: Recorder | None = None) -> Generator[float, None, Tensor]:
+        """`views` are uint8 `[height, width, 3]`, or have an axis of frames first. Returns their tokens' rows.
+
+        After each block it yields the share that is done, so that the caller can do other work in between.
+        """
         spec, ops, heads = self.spec, self.ops, self.spec.heads
         orders = [PatchOrder(spec, view.shape[-3], view.shape[-2], self.device) for view in views]
         whole = Packing.of([order.rows for order in orders], self.device)
@@ -73,6 +77,7 @@ class Tower:
                 record(f"vision.{index}", residual)
             if index in self.taps:
                 planes.append(self.taps[index](residual, orders))
+            yield (index + 1) / len(self.blocks)
 
         x = x if self.ends_with_norm else residual
         del residual, rows, y

@@ -95,6 +95,12 @@ class VisionSpec:
         per_chunk_row = (3 * item_size if fused else 14) * max(self.mlp_width * (1 + self.gated), pixels)
         return patches * per_patch + min(patches, CHUNK) * per_chunk_row + connecting
 
+    def paused_bytes(self, tokens: int, item_size: int) -> int:
+        """What `Tower.encode` holds between two blocks: the stream, its norm, the rotation, pixels and planes."""
+        patches, pixels = tokens * self.merge**2, 3 * self.patch**2 * (self.frames or 1)
+        per_patch = 2 * self.width * item_size + 4 * self.width // self.heads + pixels + 32
+        return patches * per_patch + (min(patches, CHUNK) * self.width + tokens * self.row_width) * item_size
+
 
 @dataclass(frozen=True)
 class VisionNames:

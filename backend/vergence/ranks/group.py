@@ -40,6 +40,7 @@ class RankGroup:
         self._cluster, self._door = cluster, Door(cluster) if cluster else None
         self._news = threading.Event()
         self._allowances: deque[float] = deque()  # seconds, for each step in flight
+        self._encoder_work = 0.0  # of its latest job, in usual views
         self._healthy = self._interrupted = False
 
     def gather(self) -> list[Hardware]:
@@ -72,8 +73,9 @@ class RankGroup:
     def launch(self, step: Step) -> None:
         # An encoder reports no progress, and its time grows with the square of a view's area.
         usual = 2**19 if self._device_type == "cpu" else 2**24
-        work = sum((view.nbytes / 3 / usual) ** 2 for view in step.encode)
-        self._allowances.append(self._timeout * (1 + work))
+        if step.encode:
+            self._encoder_work = sum((view.nbytes / 3 / usual) ** 2 for view in step.encode)
+        self._allowances.append(self._timeout * (1 + self._encoder_work * bool(step.encode_share)))
         self._broadcast(step)
 
     def ready(self) -> bool:

@@ -107,7 +107,7 @@ class Loop:
         except Exception as error:
             if is_out_of_memory(error) and (planned := self._at_hand):
                 prompts = [r for r, run in zip(planned.requests, planned.step.runs, strict=True) if len(run.tokens) > 1]
-                return prompts or planned.requests, _NO_MEMORY
+                return prompts or planned.requests or list(self.scheduler.running), _NO_MEMORY
             if not isinstance(error, EngineError):
                 log.exception("A step failed")
             message = str(error) if isinstance(error, EngineError) else f"The engine failed: {one_line(error)}"

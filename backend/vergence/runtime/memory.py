@@ -19,6 +19,7 @@ from .scheduler import Capacity
 _TEXT_ROOM = 1024  # tokens kept for the question and the reply beside the largest image
 _SHORTEST_CONTEXT = 256
 _FIRST_CPU_TOKENS = 8192
+_CPU_SLICE_TOKENS = 256
 _MOST_ENCODER_ROWS = 2**17
 _LIBRARY_WORKSPACES = 128 * MIB
 _FRAGMENTATION = 1.25  # an allocator cannot place tensors of changing sizes without gaps
@@ -76,6 +77,7 @@ class Planner:
         self.smallest_image = self.sight.tokens(self.sight.least_pixels) if self.sight else 0
         # A CPU takes seconds over one view; one a step keeps other replies flowing and Stop quick.
         self.pack_tokens = 2048 if on_gpu else self.smallest_image
+        self.slice_tokens = max(self.pack_tokens, _CPU_SLICE_TOKENS)
 
     def plan(self, budget: int, max_pixels: int) -> MemoryPlan:
         options = self.options
@@ -115,6 +117,7 @@ class Planner:
             most_blocks=blocks,
             encoder_rows=rows,
             encode_tokens=self._pack(image) * len(self.parts),
+            slice_tokens=self.slice_tokens,
         )
         encoder_cache = rows * self.row_bytes
         return MemoryPlan(
@@ -155,7 +158,7 @@ class Planner:
         return self.weights + self._working(image, length) + caches
 
     def _working(self, image: int, length: int) -> int:
-        """The encoder and the decoder take turns, so they share their space."""
+        """The encoder and the decoder take turns, so they share their space, but for a view that is half done."""
         spec, seats, size = self.spec, self.options.max_batch_size, self.dtype.itemsize
         heads, mlp = max(len(part.heads) for part in self.parts), max(len(part.mlp) for part in self.parts)
         lasting = 4 * seats * spec.vocabulary + 4 * length * spec.head_size  # token counts, and the rotary table
@@ -170,6 +173,8 @@ class Planner:
             decoder += length * (4 * self.kv_heads * spec.head_size * size + 1280 * spec.heads // spec.kv_heads)
         view = self._view_tokens(image)
         encoder = self.sight.spec.working_bytes(view, self.vision_size, self.fused) if self.sight else 0
+        if self.sight and view > self.slice_tokens:
+            decoder += self.sight.spec.paused_bytes(view, self.vision_size)
         hearing = self.hearing.working_bytes(self.vision_size) if self.hearing else 0
         return lasting + int(_FRAGMENTATION * max(decoder + tokens * self.row_bytes, encoder, hearing))
 

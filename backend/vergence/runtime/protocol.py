@@ -122,7 +122,8 @@ class Run:
 class Step:
     runs: list[Run] = field(default_factory=list)  # those of one token first
     forget: list[str] = field(default_factory=list)
-    encode: list[Item] = field(default_factory=list)
+    encode: list[Item] = field(default_factory=list)  # the encoder's new job, which replaces an unfinished one
+    encode_share: float = 0.0  # how far this step takes that job. Its rows can be read once this is 1
     blocks: int = 0  # the pool grows to this first
 
 

@@ -20,6 +20,7 @@ class Capacity:
     most_blocks: int
     encoder_rows: int
     encode_tokens: int  # image tokens that one step encodes, unless a single view has more
+    slice_tokens: int  # a view with more is encoded over several steps
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Scheduler:
         while self.running:
             self._preempt_youngest()
         self.pool = BlockPool(min(self.capacity.first_blocks, most_blocks), most_blocks)
-        self.views = EncoderCache(self.capacity.encoder_rows, self.capacity.encode_tokens)
+        self.views = EncoderCache(self.capacity.encoder_rows, self.capacity.encode_tokens, self.capacity.slice_tokens)
 
     def plan(self, steps_in_flight: bool) -> Planned | None:
         """Decoding goes first, so that replies keep flowing; prompts get what is left of the token budget."""
@@ -58,7 +59,7 @@ class Scheduler:
                 budget -= len(run.tokens)
             if not run or not run.draw:  # it waits for the encoder or the budget, and later ones must not overtake it
                 break
-        if not chosen:
+        if not chosen and not step.encode_share:
             return None
         chosen.sort(key=lambda pair: len(pair[0].tokens) > 1)
         step.runs, step.blocks = [run for run, _ in chosen], self.pool.size

@@ -11,6 +11,25 @@ from ..models.decoder import Batch
 from ..runtime.protocol import LAST_SAMPLED, Run
 
 
+def token_by_token(run: Run) -> list[Run]:
+    """The same work as decoding runs that share one step. A layer caches all its keys before any is read."""
+    if len(run.tokens) == 1:
+        return [run]
+    places = run.positions
+    return [
+        Run(
+            run.seat,
+            run.start + i,
+            [token],
+            places + i if isinstance(places, int) else places[:, i : i + 1],
+            run.blocks,
+            [],
+            None,
+        )
+        for i, token in enumerate(run.tokens)
+    ]
+
+
 @dataclass(frozen=True)
 class Layout:
     """Tokens, slots, positions, extents, then the block tables. Rows and sequences past the real ones are padding."""
@@ -37,10 +56,10 @@ class Layout:
         extents, row, first_block, size = [], 0, 0, self.block_size
         for run in runs:
             count = len(run.tokens)
-            if count == 1 and isinstance(run.positions, int):  # the hot case, without temporary arrays
+            if count == 1:  # the hot case, without temporary arrays
                 tokens[row] = -1 - run.seat if run.tokens[0] == LAST_SAMPLED else run.tokens[0]
                 slots[row] = run.blocks[run.start // size] * size + run.start % size
-                positions[:, row] = run.positions
+                positions[:, row : row + 1] = run.positions
             else:
                 index = np.arange(run.start, run.start + count)
                 tokens[row : row + count] = run.tokens

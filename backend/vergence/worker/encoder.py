@@ -1,6 +1,6 @@
 """Encodes views and recordings, shared out between the ranks, and keeps their rows."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import torch
 from torch import Tensor
@@ -27,6 +27,10 @@ class Encoder:
         self._rows_of: dict[str, Tensor] = {}
         self._free = torch.arange(len(self._pool), device=self._pool.device)  # the entries from `_taken` on
         self._taken = 0
+        self._shares: list[list[Item]] = []  # the job under way, by rank
+        self._job: Iterator[float] = iter(())
+        self._done = 0.0
+        self._failed: list[str] = []
 
     def rows(self, key: str, first: int, count: int) -> Tensor:
         return self._pool[self._rows_of[key][first : first + count]]
@@ -36,19 +40,29 @@ class Encoder:
         self._taken -= len(rows)
         self._free[self._taken : self._taken + len(rows)] = rows
 
-    def encode(self, views: list[Item], recording: Recording) -> list[str]:
-        """Returns the keys for which memory ran out. Their rows are NaN, which keeps the ranks in step."""
-        shares: list[list[Item]] = [[] for _ in range(self._peers.ranks)]
+    def begin(self, views: list[Item], recording: Recording) -> None:
+        shares = self._shares = [[] for _ in range(self._peers.ranks)]
         for view in sorted(views, key=lambda view: -view.tokens):
             min(shares, key=lambda share: sum(other.tokens for other in share)).append(view)
             self._rows_of[view.key] = self._free[self._taken : self._taken + view.tokens].clone()
             self._taken += view.tokens
-        failed = [key for group in self._passes(shares[self._peers.rank]) for key in self._try(group, recording)]
+        self._job = (done for group in self._passes(shares[self._peers.rank]) for done in self._try(group, recording))
+        self._done, self._failed = 0.0, []
+
+    def advance(self, until: float) -> list[str]:
+        """At 1, returns the keys for which memory ran out. Their rows are NaN, which keeps the ranks in step."""
+        if until < 1:  # only a job of one view is ever taken in parts
+            while self._done < until:
+                self._done = next(self._job, 1.0)
+            return []
+        for _ in self._job:
+            pass
+        shares, self._shares = self._shares, []
         for owner, share in enumerate(shares):
             if share and self._peers.ranks > 1:
                 where = self._where(share)
                 self._pool[where] = self._peers.broadcast(self._pool[where], owner)
-        return failed
+        return self._failed
 
     def _passes(self, views: list[Item]) -> Iterator[list[Item]]:
         group: list[Item] = []
@@ -61,24 +75,26 @@ class Encoder:
         if group:
             yield group
 
-    def _try(self, views: list[Item], recording: Recording) -> list[str]:
+    def _try(self, views: list[Item], recording: Recording) -> Iterator[float]:
         try:
-            self._pool[self._where(views)] = self._run(views, recording)
-            return []
+            self._pool[self._where(views)] = yield from self._run(views, recording)
+            return
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
         if len(views) > 1:
-            return [key for view in views for key in self._try([view], recording)]
-        self._pool.index_fill_(0, self._where(views), torch.nan)
-        return [views[0].key]
+            for view in views:
+                yield from self._try([view], recording)
+        else:
+            self._pool.index_fill_(0, self._where(views), torch.nan)
+            self._failed.append(views[0].key)
 
-    def _run(self, items: list[Item], recording: Recording) -> Tensor:
+    def _run(self, items: list[Item], recording: Recording) -> Generator[float, None, Tensor]:
         if self.ear and isinstance(sound := items[0], Sound):
             return self.ear.encode(upload(sound.features, self._pool.device), recording.of_sound(sound))
         views = [item for item in items if isinstance(item, View)]
         pixels = [upload(view.pixels, self._pool.device) for view in views]
-        return self.tower.encode(pixels, recording.of_views(views, self.tower.spec))
+        return (yield from self.tower.encode(pixels, recording.of_views(views, self.tower.spec)))
 
     def _where(self, views: list[Item]) -> Tensor:
         return torch.cat([self._rows_of[view.key] for view in views])

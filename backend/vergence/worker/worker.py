@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +21,8 @@ from ..models.decoder import Batch, Decoder
 from ..models.decoder_spec import shard
 from ..models.hearing import Ear
 from ..models.vision import Tower
-from ..runtime.protocol import Draw, Loaded, Outcome, Reset, Run, Setup, Step
-from .batching import Layout
+from ..runtime.protocol import Draw, Drawn, Loaded, Outcome, Reset, Run, Setup, Step
+from .batching import Layout, token_by_token
 from .encoder import Encoder
 from .graphs import DecodeGraphs
 from .hardware import upload, use_one_thread
@@ -82,10 +83,10 @@ class Worker:
         if self.encoder:
             for key in step.forget:
                 self.encoder.forget(key)
-            unencoded = self.encoder.encode(step.encode, recording) if step.encode else []
-        hidden = self._hidden_states(step.runs, recording)
-        rows = [Seated(run.seat, run.draw) for run in step.runs if run.draw]
-        drawn = self.sampler.sample(self.decoder.logits(hidden), rows) if rows else list
+            if step.encode:
+                self.encoder.begin(step.encode, recording)
+            unencoded = self.encoder.advance(step.encode_share) if step.encode_share else []
+        drawn = self._run(step.runs, recording) if step.runs else list
         done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
         return Launched(done, lambda: Outcome(drawn(), unencoded, recording.records()))
 
@@ -149,10 +150,28 @@ class Worker:
             self.cache[index : index + 1] = [layer]
         self.blocks = blocks
 
+    def _run(self, runs: list[Run], recording: Recording) -> Callable[[], list[Drawn]]:
+        hidden = self._hidden_states(runs, recording)
+        rows = [Seated(run.seat, run.draw) for run in runs if run.draw]
+        return self.sampler.sample(self.decoder.logits(hidden), rows) if rows else list
+
     def _hidden_states(self, runs: list[Run], recording: Recording) -> Tensor:
         """Those of the last token of each run that has a draw."""
-        if self.graphs and all(len(run.tokens) == 1 and run.draw and not (run.splices or run.record) for run in runs):
-            return self.graphs.replay(runs)
+        if self.graphs and self._fits_a_graph(runs):
+            hidden = self.graphs.replay([single for run in runs for single in token_by_token(run)])
+        else:
+            hidden = self._forward(runs, recording)
+        ends = accumulate(len(run.tokens) for run in runs)
+        last_rows = [end - 1 for run, end in zip(runs, ends, strict=True) if run.draw]
+        return hidden if len(last_rows) == len(hidden) else hidden[upload(np.array(last_rows, int), self.device)]
+
+    def _fits_a_graph(self, runs: list[Run]) -> bool:
+        """A few tokens of text, such as a follow-up question, take less time to compute than to launch."""
+        rows, ops = sum(len(run.tokens) for run in runs), self.decoder.ops
+        most = self.setup.seats if ops.prefill_name == ops.decode_name else len(runs)
+        return rows <= most and not any(run.splices or run.record for run in runs)
+
+    def _forward(self, runs: list[Run], recording: Recording) -> Tensor:
         layout = Layout(sum(len(run.tokens) for run in runs), len(runs), self.decoder.spec.axes, self.setup.block_size)
         packed, extents = layout.pack(runs)
         batch = layout.unpack(upload(packed, self.device), extents, max(extent.length for extent in extents))
@@ -165,9 +184,7 @@ class Worker:
                 residual[at : at + splice.count] = rows[:, 0]
                 planes += [(at, rows[:, 1:])] if rows.shape[1] > 1 else []
         record = recording.of_runs(runs) if self.decoder.peers.rank == 0 else None  # every rank has the same rows
-        hidden = self.decoder.forward(residual, replace(batch, planes=tuple(planes)), self.cache, record)
-        last_rows = [e.first_row + e.queries - 1 for run, e in zip(runs, extents, strict=True) if run.draw]
-        return hidden if len(last_rows) == len(hidden) else hidden[upload(np.array(last_rows, int), self.device)]
+        return self.decoder.forward(residual, replace(batch, planes=tuple(planes)), self.cache, record)
 
     def _embed(self, batch: Batch) -> Tensor:
         last_drawn = self.sampler.last_tokens[(-1 - batch.tokens).clamp(min=0)]
@@ -188,7 +205,7 @@ class Worker:
                 self.decoder.logits(self.decoder.embedding.new_zeros(rows, self.decoder.spec.width))
         if self.encoder:
             width, height = self._smallest_view
-            self.encoder.tower.encode([torch.zeros(height, width, 3, dtype=torch.uint8, device=self.device)])
+            list(self.encoder.tower.encode([torch.zeros(height, width, 3, dtype=torch.uint8, device=self.device)]))
             if ear := self.encoder.ear:
                 ear.encode(torch.zeros(64, ear.spec.bank.bins))
         progress("Compiling kernels", 1.0)
