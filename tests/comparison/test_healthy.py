@@ -106,18 +106,26 @@ def interpreter(tmp_path):
     return with_prelude
 
 
-def test_a_reference_that_ignores_its_pixel_limit_and_dtype(qwen, interpreter):
+def test_a_reference_that_ignores_its_pixel_limit_and_dtype_or_generates_wrongly(qwen, interpreter):
     deaf = interpreter("""
 import torch, transformers as t
 process, load = t.Qwen2VLProcessor.__call__, t.AutoModelForImageTextToText.from_pretrained
 t.Qwen2VLProcessor.__call__ = lambda self, size=None, **others: process(self, **others)
 t.AutoModelForImageTextToText.from_pretrained = lambda *args, dtype, **rest: load(*args, dtype=torch.float64, **rest)
+generate = t.Qwen2VLForConditionalGeneration.generate
+t.Qwen2VLForConditionalGeneration.generate = lambda self, **given: generate(
+    self, **given | ({"input_ids": given["input_ids"].flip(1)} if "pixel_values" not in given else {})
+)
 """)
     comparison = qwen.compare(ask(noise(400, 400), "?"), max_tokens=4, max_pixels=112 * 112, reference_python=deaf)
     assert comparison.verdict == "identical"
     for side in (comparison.engine, comparison.reference):
         assert (side.settings["views"], side.settings["dtype"]) == ("1 of 112x112", "float32")
     assert all(words in " ".join(comparison.notes) for words in ("ignored the pixel limit", "ignored the dtype"))
+
+    # Without a picture, this one generates from the prompt backwards.
+    astray = qwen.compare("Words alone.", max_tokens=4, reference_python=deaf)
+    assert (astray.first_stage, "disagrees with its own forward pass" in astray.summary) == ("logits", True)
 
 
 def test_remote_code_that_needs_an_older_transformers(start, tiny, tiny_copy):

@@ -1,44 +1,29 @@
 """Sets any OpenAI-compatible server against transformers, on as much as that server shows."""
 
-import base64
-import io
-import os
-import time
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import httpx
 import numpy as np
 import torch
 
 from ..checkpoint import Checkpoint
-from ..errors import ComparisonError, SetupError, one_line
+from ..errors import ComparisonError, SetupError
 from ..options import Options
 from ..sampling import checkpoint_defaults
 from ..startup import choose_device
 from ..text.dialect import Dialect, TypedParts
 from ..text.tokenizer import Tokenizer
 from ..worker.hardware import inspect_device
+from .defaults import differing_defaults
 from .measures import BAND, best, first_difference, log_softmax, penalised, rounding_shift
-from .question import differing_defaults, inputs_of, read_question
-from .reference_side import Question, ReferenceOptions, ReferenceRun, Watch
+from .question import Question, inputs_of, read_question
+from .reference_files import for_reference
+from .reference_side import ReferenceOptions, ReferenceRun, Watch, refuse_untrusted
 from .report import Candidate, Comparison, Position, Side, Stage
+from .server_answer import Answer, ask
 
-KEY_VARIABLE = "VERGENCE_ENDPOINT_KEY"
 _APPLICABLE = ("model", "device", "dtype", "max_new_tokens", "trust_remote_code")
-_TIMEOUT = httpx.Timeout(600, connect=10)
-
-
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    seconds: float
-    prompt_tokens: int | None
-    prompt_token_ids: list[int] | None
-    token_ids: list[int] | None
-    logprobs: list[float] | None
 
 
 def compare_endpoint(
@@ -55,37 +40,43 @@ def compare_endpoint(
     penalty = checkpoint_defaults(checkpoint.fields("generation_config.json", optional=True)).get(
         "repetition_penalty", 1.0
     )
-    question = read_question(messages, True, options.max_new_tokens, penalty, sorted(tokenizer.stop_ids))
+    question = read_question(messages, True, options.max_new_tokens, penalty, tokenizer)
+    refuse_untrusted(checkpoint, options.trust_remote_code)
     watch("Asking the server", [])
-    answer = _ask(url, name or model, question)
+    answer = ask(url, name or options.model or model, question)
 
     dtype = options.dtype if options.dtype != "auto" else checkpoint.declared_dtype() or checkpoint.stored_dtype()
+    vocabulary = checkpoint.config.overlaid(checkpoint.config.section("text_config")).count("vocab_size", 2**31)
+    if not all(0 <= token < vocabulary for token in answer.token_ids or ()):
+        raise ComparisonError(f"The server wrote token ids that {model} does not have. Check --model.")
     settings = {"device": device, "memory": int(0.9 * inspect_device(torch.device(device)).free_bytes), "pillow": False}
-    forced = answer.token_ids or tokenizer.encode(answer.text)
+    settings |= {"trust_remote_code": options.trust_remote_code, "vocabulary": vocabulary}
     with TemporaryDirectory(prefix="vergence-") as folder:
-        settings |= {"forced_ids": forced, "trust_remote_code": options.trust_remote_code}
-        reference = ReferenceRun(
-            checkpoint, reference_options, question, (dtype, dtype), watch, Path(folder), **settings
-        )
+        copy = for_reference(checkpoint, Path(folder, "checkpoint"), options.trust_remote_code)
 
-    pieces = tokenizer.pieces(forced)
+        def forcing(ids: list[int]) -> ReferenceRun:
+            given = settings | {"forced_ids": _with_its_end(ids, answer, question)}
+            return ReferenceRun(copy, reference_options, question, (dtype, dtype), watch, Path(folder), **given)
+
+        reference = forcing(ids := answer.token_ids or tokenizer.encode(answer.text))
+        theirs = reference.side(tokenizer.pieces)
+        if not answer.token_ids and (likelier := _spelled_like(theirs, answer.text, tokenizer)) != ids:
+            reference = forcing(ids := likelier)
+
+    forced = reference.forced
+    if len(forced) > len(ids):  # which of the stop tokens it wrote is hidden
+        forced[-1] = max(question.stop_ids, key=lambda token: reference.wide["logits"][-1][token])
+    assumed = {"dtype": f"{dtype}, assumed"}
     server = Side(
-        "The server",
-        forced,
-        pieces,
-        answer.prompt_tokens,
-        None,
-        answer.seconds,
-        None,
-        "",
-        {"dtype": f"{dtype}, assumed"},
+        "The server", forced, tokenizer.pieces(forced), answer.prompt_tokens, None, answer.seconds, None, "", assumed
     )
-    theirs = reference.side(tokenizer.pieces)
-    same = answer.token_ids == theirs.token_ids if answer.token_ids else answer.text.strip() == theirs.text.strip()
+    same = forced == theirs.token_ids or (not answer.token_ids and answer.text.strip() == theirs.text.strip())
     parting = None if same else first_difference(forced, theirs.token_ids)
     positions, worst = _positions(answer, reference, question, tokenizer, parting)
     prompt_fault = _prompt_fault(answer, reference.facts["prompt_token_ids"])
-    stages = [Stage("tokens", float(bool(prompt_fault)), 0.0)] if answer.prompt_tokens is not None else []
+    stages = (
+        [Stage("tokens", float(bool(prompt_fault)), 0.0)] if answer.prompt_tokens or answer.prompt_token_ids else []
+    )
     stages.append(Stage("logits", worst[0], worst[1]))
     if prompt_fault:
         verdict, first_stage, summary = "mismatch", "tokens", prompt_fault
@@ -96,6 +87,9 @@ def compare_endpoint(
             f"{dtype} moves them by {worst[1]:.2g}. The fault may lie in any stage before. If the server runs a "
             "narrower type, say so with --dtype."
         )
+    elif parting == len(forced):
+        verdict, first_stage = "mismatch", "tokens"
+        summary = f"The server's reply is cut off after {parting} tokens. Look at its limit on a reply's length."
     elif same:
         verdict, first_stage, summary = "identical", None, "The replies are equal, as far as the server shows."
     else:
@@ -111,56 +105,25 @@ def compare_endpoint(
     )
 
 
-def _ask(url: str, model: str, question: Question) -> Answer:
-    """Asks for all that a server might show, and for less each time that it refuses."""
-    pictures = iter(question.pictures)
-
-    def part(given: object) -> dict[str, Any]:
-        if isinstance(given, str):
-            return {"type": "text", "text": given}
-        next(pictures).save(file := io.BytesIO(), "PNG", compress_level=1)
-        return {
-            "type": "image_url",
-            "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
-        }
-
-    messages = [{"role": turn.role, "content": list(map(part, turn.parts))} for turn in question.turns]
-    body = {"model": model, "messages": messages, "max_tokens": question.max_tokens, "temperature": 0}
-    headers = {"authorization": f"Bearer {key}"} if (key := os.environ.get(KEY_VARIABLE)) else {}
-    base = url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
-    try:
-        for wishes in ({"logprobs": True, "return_token_ids": True}, {"logprobs": True}, {}):
-            began = time.perf_counter()
-            response = httpx.post(f"{base}/v1/chat/completions", json=body | wishes, headers=headers, timeout=_TIMEOUT)
-            if response.status_code not in (400, 422):
-                break
-        if not response.is_success:
-            hint = {401: f" Put its key in {KEY_VARIABLE}.", 404: " Check the address and --endpoint-model."}
-            words = " ".join(response.text.split())[:300]
-            raise ComparisonError(
-                f"The server answered {response.status_code}: {words}{hint.get(response.status_code, '')}"
-            )
-        return _read(response.json(), time.perf_counter() - began)
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise ComparisonError(f"The server cannot be reached: {one_line(error)}. Check --endpoint.") from error
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ComparisonError("The server's reply is not an OpenAI chat completion.") from error
+def _with_its_end(ids: list[int], answer: Answer, question: Question) -> list[int]:
+    """Stopping too soon is a choice like any other, but servers leave the stop token out."""
+    if answer.ended and not set(ids[-1:]) & set(question.stop_ids):
+        ids = ids + question.stop_ids[:1]
+    if not ids:
+        raise ComparisonError("No verdict: the server's reply is empty, and it does not say that the model stopped.")
+    return ids[: question.max_tokens]
 
 
-def _read(reply: dict[str, Any], seconds: float) -> Answer:
-    def numbers(values: Any, kind: type) -> Any:
-        return list(map(kind, values)) if values else None
-
-    choice, count = reply["choices"][0], (reply.get("usage") or {}).get("prompt_tokens")
-    entries = (choice.get("logprobs") or {}).get("content") or []
-    return Answer(
-        text=str(choice["message"].get("content") or ""),
-        seconds=seconds,
-        prompt_tokens=int(count) if count else None,
-        prompt_token_ids=numbers(reply.get("prompt_token_ids"), int),
-        token_ids=numbers(choice.get("token_ids"), int),
-        logprobs=numbers([entry["logprob"] for entry in entries], float),
-    )
+def _spelled_like(theirs: Side, text: str, tokenizer: Tokenizer) -> list[int]:
+    """`text` in the reference's own tokens as far as the two agree, with the leading space that servers strip."""
+    if text and text == text.lstrip():
+        text = theirs.text.removesuffix(theirs.text.lstrip()) + text
+    ids = tokenizer.encode(text)
+    shared = [n for n, piece in enumerate(theirs.pieces, 1) if piece and text.startswith("".join(theirs.pieces[:n]))]
+    kept = max(shared if text == theirs.text else shared[:-1], default=0)  # the last may begin a longer token
+    if ids[:kept] == theirs.token_ids[:kept]:
+        return ids
+    return theirs.token_ids[:kept] + tokenizer.encode(text.removeprefix("".join(theirs.pieces[:kept])))
 
 
 def _prompt_fault(answer: Answer, ids: list[int]) -> str:
@@ -178,21 +141,23 @@ def _positions(
     """The server's reply under the reference. Also its largest error, the largest noise, and where that error is."""
     forced, prompt = reference.forced, reference.facts["prompt_token_ids"]
     shown, narrow, wide = (stages["logits"] for stages in (reference.shown, reference.narrow, reference.wide))
-    if not np.isfinite(shown).all():
-        raise ComparisonError("No verdict: transformers' logits are not finite. Try --reference-dtype bfloat16.")
-    told = answer.logprobs if answer.logprobs and len(answer.logprobs) - len(forced) in (0, 1) else None
+    if not all(np.isfinite(logits).all() for logits in (shown, narrow, wide)):
+        raise ComparisonError("No verdict: transformers' logits are not finite. Try --dtype bfloat16.")
+    stopped = forced[-1] in question.stop_ids
+    told = answer.logprobs if len(answer.logprobs or ()) in (len(forced), len(forced) - stopped) else None
     positions, errors = [], []
     for index, token in enumerate(forced):
         scores, theirs = (
-            penalised(wide[index], prompt + forced[:index], question.repetition_penalty),
+            penalised(wide[index], question.penalised_ids(prompt, forced[:index]), question.repetition_penalty),
             log_softmax(shown[index]),
         )
         # Text that was tokenised again may be split otherwise than the server split it: trust it only where they part.
         error = float(scores.max() - scores[token]) if answer.token_ids or index == parting else 0.0
-        errors.append(max(error, abs(told[index] - log_softmax(wide[index])[token]) if told else 0.0))
+        said = told[index] if told and index < len(told) else None
+        errors.append(max(error, 0.0 if said is None else abs(said - log_softmax(wide[index])[token])))
         top = best(theirs, 5).tolist()
         candidates = [
-            Candidate(n, tokenizer.spelling(n), told[index] if told and n == token else None, float(theirs[n]))
+            Candidate(n, tokenizer.spelling(n), said if n == token else None, float(theirs[n]))
             for n in dict.fromkeys([*top, token])
         ]
         margin, shift = float(theirs[top[0]] - theirs[top[1]]), rounding_shift(wide[index], narrow[index])

@@ -10,12 +10,12 @@ import numpy as np
 
 from ..core import Core
 from ..errors import NotFinite
-from ..families.sight import Sight
+from ..families.family import Sight
 from ..prompt import Prompt, Span
 from ..replies import Reply
-from ..runtime.protocol import View
 from ..runtime.request import Probe
-from .reference_side import Question, Stages, Watch, describe_views
+from .question import Question
+from .reference_side import Stages, Watch, describe_views
 from .report import Side
 
 
@@ -34,6 +34,7 @@ class EngineRun:
 
     def force(self, tokens: list[int]) -> None:
         core, graphs = self.core, "graph-captured" if self.core.loaded[0].graphs else "serving"
+        tokens = [min(token, core.family.decoder.vocabulary - 1) for token in tokens]  # another checkpoint's last
         self._watch("Recording the engine's stages", [])
         recorded = Probe(tokens, record=True)
         self._run(recorded, len(tokens))
@@ -60,8 +61,8 @@ class EngineRun:
         attention = ", ".join(dict.fromkeys(core.loaded[0].attention.values()))
         settings = {"model": core.checkpoint.name, "dtype": setup.dtype, "attention": attention}
         if spans := self.prompt.spans:
-            sizes = [span.item.size for span in spans if isinstance(span.item, View)]
-            settings |= {"vision dtype": setup.vision_dtype, "resize": "Pillow", "views": describe_views(sizes)}
+            views = [span.view.pixels for span in spans]
+            settings |= {"vision dtype": setup.vision_dtype, "resize": "Pillow", "views": describe_views(views)}
         settings |= {"ranks": str(core.options.tp), "deterministic": str(setup.deterministic)}
         settings |= {"hardware": core.hardware[0].name, "python": platform.python_version()}
         blocks = -(-(len(self.prompt.token_ids) + len(self.token_ids)) // setup.block_size)
@@ -81,8 +82,8 @@ class EngineRun:
         """None if the logits stopped being finite. What was recorded until then still says where."""
         probe.salt = secrets.token_hex(8)
         spans = [
-            Span(start, replace(item, key=f"{probe.salt}-{index}", record=probe.record), time)
-            for index, (start, item, time) in enumerate(self.prompt.spans)
+            Span(start, replace(view, key=f"{probe.salt}-{index}", record=probe.record))
+            for index, (start, view) in enumerate(self.prompt.spans)
         ]
         settings = {"temperature": 0, "repetition_penalty": self._question.repetition_penalty, "max_tokens": length}
         sampling = self.core.sampling(settings | {"ignore_eos": bool(probe.forced)})
@@ -101,8 +102,7 @@ class EngineRun:
 
     def _gather(self, probe: Probe) -> None:
         """Puts each stage's rows in the order that the published model has them."""
-        sight = self.core.family.sight
-        shapes = [span.item.pixels.shape for span in self.prompt.spans if isinstance(span.item, View)]
+        sight, shapes = self.core.family.sight, [span.view.pixels.shape for span in self.prompt.spans]
         for stage, parts in probe.stages.items():
             if sight and stage.startswith(("pixels", "vision")):
                 by_view = [(parts[f"{probe.salt}-{index}"], shape) for index, shape in enumerate(shapes)]
@@ -127,9 +127,7 @@ def _row_by_row(sight: Sight, patches: np.ndarray, shape: tuple[int, ...]) -> np
 
 def _picture(sight: Sight, patches: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     patch = sight.spec.patch
-    grid = _row_by_row(sight, patches, shape).reshape(shape[0] // patch, shape[1] // patch, 3, -1, patch, patch)[
-        :, :, :, 0
-    ]
+    grid = _row_by_row(sight, patches, shape).reshape(shape[0] // patch, shape[1] // patch, 3, patch, patch)
     return grid.transpose(0, 3, 1, 4, 2).reshape(shape)
 
 

@@ -1,7 +1,8 @@
-"""Reads a question once for both sides, and lists what the sides would do differently if left to their defaults."""
+"""Reads a question once for both sides."""
 
 import base64
 import io
+from dataclasses import dataclass, field
 from typing import Any
 
 from PIL import Image
@@ -9,18 +10,46 @@ from PIL import Image
 from ..errors import RequestError
 from ..media.images import open_image, upright_rgb
 from ..media.sources import Access, read_source
-from ..prompt import about
-from ..text.messages import media_of, parse_messages
-from .reference_side import Question, ReferenceRun
+from ..prompt import about_image
+from ..text.messages import Turn, images_of, parse_messages
+from ..text.tokenizer import Tokenizer
 from .report import Inputs
 
 USUAL_TOKENS, MOST_TOKENS = 64, 512
 MOST_PIXELS = 256_000_000  # all of a question's pictures are held decoded
-# Keys of a generation config that both sides read alike, or that change no token.
-_SHARED_KEYS = {
-    *("bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature", "top_k", "top_p", "use_cache"),
-    *("repetition_penalty", "max_new_tokens", "transformers_version", "output_attentions", "output_hidden_states"),
-}
+
+
+@dataclass
+class Question:
+    """What both sides are given."""
+
+    turns: list[Turn]
+    files: list[bytes]  # the images as they came, or as PNG
+    pictures: list[Image.Image]
+    max_tokens: int
+    repetition_penalty: float
+    stop_ids: list[int]
+    image_settings: dict[str, object] = field(default_factory=dict)
+    view_sizes: list[tuple[int, int]] = field(default_factory=list)
+    most_pixels: int | None = None  # that the limits allow for all the views
+    penalises_prompt: bool = True
+    typed_control: bool = False  # whether the text holds what transformers takes for a control token
+
+    def messages(self) -> list[dict[str, Any]]:
+        files = iter(self.files)
+        return [
+            {"role": turn.role, "content": [part if isinstance(part, str) else next(files) for part in turn.parts]}
+            for turn in self.turns
+        ]
+
+    def penalised_ids(self, prompt: list[int], reply: list[int]) -> list[int]:
+        return prompt + reply if self.penalises_prompt else reply
+
+    def template_turns(self) -> list[dict[str, Any]]:
+        def part(given: object) -> dict[str, str]:
+            return {"type": "text", "text": given} if isinstance(given, str) else {"type": "image"}
+
+        return [{"role": turn.role, "content": list(map(part, turn.parts))} for turn in self.turns]
 
 
 def reply_length(max_tokens: int | None) -> int:
@@ -29,13 +58,13 @@ def reply_length(max_tokens: int | None) -> int:
     return max_tokens or USUAL_TOKENS
 
 
-def read_question(messages: Any, sees: bool, max_tokens: int | None, penalty: float, stop_ids: list[int]) -> Question:
-    question = Question(
-        parse_messages(messages, ("image",) * sees), [], [], reply_length(max_tokens), penalty, stop_ids
-    )
+def read_question(messages: Any, sees: bool, max_tokens: int | None, penalty: float, tokenizer: Tokenizer) -> Question:
+    turns = parse_messages(messages, sees)
+    question = Question(turns, [], [], reply_length(max_tokens), penalty, sorted(tokenizer.stop_ids))
+    question.typed_control = any(isinstance(p, str) and tokenizer.has_control(p) for turn in turns for p in turn.parts)
     pixels = 0
-    for number, part in enumerate(media_of(question.turns), 1):
-        with about("image", number):
+    for number, part in enumerate(images_of(question.turns), 1):
+        with about_image(number):
             if part.min_pixels or part.max_pixels:
                 raise RequestError("has pixel limits of its own. A comparison takes one pair for all its images.")
             source = part.source if isinstance(part.source, Image.Image) else read_source(part.source, Access())
@@ -57,33 +86,3 @@ def inputs_of(question: Question) -> Inputs:
     ]
     images = [base64.b64encode(file).decode() for file in question.files]
     return Inputs(turns, question.max_tokens, question.repetition_penalty, images)
-
-
-def differing_defaults(reference: ReferenceRun, question: Question) -> list[str]:
-    own, (default_resize, resize), lines = reference.facts["generation_config"], reference.facts["resize"], []
-    if question.pictures:
-        if default_resize != resize:
-            lines.append(
-                f"Resize: transformers uses {default_resize} by default, and Vergence Pillow. Here both used Pillow."
-            )
-        lines.append(
-            "Files: transformers' loader drops transparency and clips 16-bit levels. Here both got our picture."
-        )
-    for key, value in own.items():
-        if key not in _SHARED_KEYS and not key.startswith("_"):
-            lines.append(
-                f"{key} = {value}: transformers takes it from the checkpoint; Vergence does not. Here neither did."
-            )
-    if own.get("do_sample"):
-        lines.append("Sampling: the checkpoint samples, and the two sides draw different noise. Here both were greedy.")
-    if question.repetition_penalty != 1:
-        lines.append(
-            f"repetition_penalty = {question.repetition_penalty:g}: some engines spare the prompt. "
-            "Here it was applied to the prompt and the reply."
-        )
-    ends = own.get("eos_token_id")
-    if extra := sorted(set(question.stop_ids) - set(ends if isinstance(ends, list) else [ends])):
-        lines.append(
-            f"Stop tokens: transformers would write past {extra}, the template's end of turn. Here it stopped."
-        )
-    return lines

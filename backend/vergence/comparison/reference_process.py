@@ -41,18 +41,18 @@ class ReferenceProcess:
         with self._lock:
             self._jobs += 1
             try:
-                result = self._converse(self._started(python or sys.executable), job, listen)
+                last = self._converse(self._started(python or sys.executable), job, listen)
             except BaseException:
                 self._stop()
                 raise
-            if (
-                job["device"] == "cuda" or job["trust_remote_code"]
-            ):  # its context, or a checkpoint's modules, would stay
-                self._stop()
+            if job["device"] == "cuda" or job["trust_remote_code"]:
+                self._stop()  # its context, or a checkpoint's modules, would stay
             timer = threading.Timer(_IDLE_SECONDS, self._stop_if_idle, (self._jobs,))
             timer.daemon = True
             timer.start()
-            return result
+        if "failed" in last:
+            raise ReferenceFailed(" ".join(last["failed"].split())[:400])
+        return last["done"]
 
     def _started(self, python: str) -> "subprocess.Popen[str]":
         if self._process and self._process.poll() is None and self._python == python:
@@ -60,6 +60,8 @@ class ReferenceProcess:
         self._stop()
         self._python: str = python
         self._complaints: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
+        # transformers copies a checkpoint's code there, under its folder's name, which is the same for all of ours.
+        self._modules = tempfile.TemporaryDirectory(prefix="vergence-")
         quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
         try:
             self._process = subprocess.Popen(
@@ -67,7 +69,7 @@ class ReferenceProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._complaints,
-                env=os.environ | quiet,
+                env=os.environ | quiet | {"HF_MODULES_CACHE": self._modules.name},
                 text=True,
                 start_new_session=True,
             )
@@ -84,10 +86,8 @@ class ReferenceProcess:
             print(json.dumps(job), file=process.stdin, flush=True)
             for line in process.stdout:
                 event = json.loads(line)
-                if "failed" in event:
-                    raise ReferenceFailed(" ".join(event["failed"].split())[:400])
-                if "done" in event:
-                    return event["done"]
+                if "done" in event or "failed" in event:
+                    return event
                 listen(event)
         except (BrokenPipeError, json.JSONDecodeError):
             process.kill()
@@ -106,6 +106,7 @@ class ReferenceProcess:
             self._process = None
             process.kill()
             process.communicate()
+            self._modules.cleanup()
             self._complaints.close()
 
 

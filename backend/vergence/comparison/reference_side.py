@@ -2,17 +2,17 @@
 
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from ..checkpoint import Checkpoint
 from ..errors import ComparisonError, RequestError
 from ..options import DTYPES, dtype_name
-from ..text.messages import Turn
+from .environments import how_to_run, own_code_of
+from .question import Question
 from .reference_process import REFERENCE, ReferenceFailed
 from .report import Side
 
@@ -21,6 +21,10 @@ Dtypes = tuple[str, str]  # the decoder's and the vision tower's
 Watch = Callable[[str, list[int]], None]  # a side's name and its tokens so far; or a status, with no tokens
 
 ATTENTIONS = ("auto", "sdpa", "eager", "flash-attn")
+_SHARED = (
+    *("max_tokens", "repetition_penalty", "penalises_prompt", "stop_ids"),
+    *("image_settings", "view_sizes", "most_pixels"),
+)
 
 
 @dataclass(frozen=True)
@@ -39,34 +43,6 @@ class ReferenceOptions:
             raise RequestError(f"--reference-python {self.python} is not a program.")
 
 
-@dataclass
-class Question:
-    """What both sides are given."""
-
-    turns: list[Turn]
-    files: list[bytes]  # the images as they came, or as PNG
-    pictures: list[Image.Image]
-    max_tokens: int
-    repetition_penalty: float
-    stop_ids: list[int]
-    image_settings: dict[str, object] = field(default_factory=dict)
-    view_sizes: list[tuple[int, int]] = field(default_factory=list)
-    limits_given: bool = False  # whether `image_settings` differ from the checkpoint's own
-
-    def messages(self) -> list[dict[str, Any]]:
-        files = iter(self.files)
-        return [
-            {"role": turn.role, "content": [part if isinstance(part, str) else next(files) for part in turn.parts]}
-            for turn in self.turns
-        ]
-
-    def template_turns(self) -> list[dict[str, Any]]:
-        def part(given: object) -> dict[str, str]:
-            return {"type": "text", "text": given} if isinstance(given, str) else {"type": "image"}
-
-        return [{"role": turn.role, "content": list(map(part, turn.parts))} for turn in self.turns]
-
-
 class ReferenceRun:
     """One reply, traced three times: as shown to the user, in the other side's dtypes, and wider than both."""
 
@@ -80,13 +56,16 @@ class ReferenceRun:
         scratch: Path,
         **settings: Any,
     ) -> None:
-        """`settings` are the job's `device`, `memory` and `trust_remote_code`, and any that override the others."""
+        """`settings` are the job's `device`, `memory`, `vocabulary` and `trust_remote_code`, and any overrides."""
         wide = wider_than(dtypes)
         shown = dtypes if options.dtype == "auto" else (options.dtype, options.dtype)
         for index, picture in enumerate(question.pictures):
             np.save(scratch / f"{index}.npy", np.asarray(picture))
-        shared = ("max_tokens", "repetition_penalty", "stop_ids", "image_settings", "view_sizes", "limits_given")
-        job: dict[str, Any] = {name: getattr(question, name) for name in shared} | {
+        self.own_code = own_code_of(checkpoint)
+        job: dict[str, Any] = {name: getattr(question, name) for name in _SHARED} | {
+            "own_code": self.own_code and self.own_code.name,
+            "video": None,
+            "sounds": [],
             "folder": str(checkpoint.folder),
             "stored_dtype": checkpoint.widest_dtype(),
             "attention": {"auto": None, "flash-attn": "flash_attention_2"}.get(options.attention, options.attention),
@@ -110,7 +89,11 @@ class ReferenceRun:
         try:
             self.facts = REFERENCE.run(options.python, job | settings, listen)
         except ReferenceFailed as error:
-            raise ComparisonError(_cannot_run(checkpoint, str(error), settings["trust_remote_code"])) from error
+            remedy = how_to_run(checkpoint, str(error), settings["trust_remote_code"])
+            if question.typed_control:
+                remedy = f"The text holds a control token, which transformers obeys: try without it. {remedy}"
+            words = f"No verdict: transformers could not run {checkpoint.name} ({error}).\n{remedy}"
+            raise ComparisonError(words.strip()) from error
         self.name, self.wide_dtype = checkpoint.name, wide
         loaded = {file: dict(np.load(file)) for file in set(self.facts["files"].values())}
         self.shown, self.narrow, self.wide = (loaded[self.facts["files"][role]] for role in job["dtypes"])
@@ -121,8 +104,8 @@ class ReferenceRun:
         facts = self.facts
         settings = {"model": self.name, "dtype": facts["used"].get("decoder", ""), "attention": facts["attention"]}
         if self.views:
-            settings |= {"vision dtype": facts["used"].get("vision", ""), "resize": facts["resize"][1]}
-            settings["views"] = describe_views([view.shape[1::-1] for view in self.views])
+            settings |= {"vision dtype": facts["used"].get("vision", ""), "resize": facts["resize"]}
+            settings["views"] = describe_views(self.views)
         return Side(
             name="transformers",
             token_ids=facts["token_ids"],
@@ -140,18 +123,12 @@ def wider_than(dtypes: Dtypes) -> str:
     return "float64" if "float32" in dtypes else "float32"
 
 
-def describe_views(sizes: list[tuple[int, ...]]) -> str:
+def describe_views(views: list[np.ndarray]) -> str:
+    sizes = [view.shape[-2:-4:-1] for view in views]
     return ", ".join(f"{sizes.count(size)} of {size[0]}x{size[1]}" for size in dict.fromkeys(sizes))
 
 
-def _cannot_run(checkpoint: Checkpoint, cause: str, trusted: bool) -> str:
-    message = f"No verdict: transformers could not run {checkpoint.name} ({cause})."
-    if "auto_map" in checkpoint.config.values and not trusted:
-        return f"{message} The checkpoint brings its own code; allow that with --trust-remote-code."
-    version = checkpoint.config.values.get("transformers_version")
-    if version and ("auto_map" in checkpoint.config.values or cause.startswith(("Import", "ModuleNot", "Attribute"))):
-        return (
-            f"{message}\nIt was saved with transformers {version}. To run that: python -m venv old && old/bin/pip "
-            f"install torch torchvision pillow transformers=={version}, then --reference-python old/bin/python."
-        )
-    return message
+def refuse_untrusted(checkpoint: Checkpoint, trusted: bool) -> None:
+    if own_code_of(checkpoint) and not trusted:
+        remedy = how_to_run(checkpoint, "", trusted)
+        raise ComparisonError(f"No verdict: transformers has no class for {checkpoint.name}.\n{remedy}")

@@ -3,9 +3,7 @@
 import base64
 import hashlib
 import io
-import json
 import math
-import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,21 +12,20 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from safetensors.torch import save_file
 
 from ..checkpoint import Checkpoint
 from ..core import Core
 from ..errors import RequestError
 from ..limits import GIB
 from ..media.sources import Access
-from ..models import weights
-from ..models.decoder_spec import shard
 from ..prompt import Prompt
 from ..reference.fingerprint import fingerprint
 from ..worker.hardware import inspect_device
+from .defaults import differing_defaults
 from .engine_side import EngineRun
-from .question import differing_defaults, inputs_of, read_question
-from .reference_side import Question, ReferenceOptions, ReferenceRun, Watch, wider_than
+from .question import Question, inputs_of, read_question
+from .reference_files import for_reference
+from .reference_side import ReferenceOptions, ReferenceRun, Watch, refuse_untrusted, wider_than
 from .report import Comparison
 from .verdict import Judge
 
@@ -45,29 +42,29 @@ def compare_engine(
     pixels: tuple[int | None, int | None] = (None, None),
     watch: Watch = lambda what, tokens: None,
 ) -> Comparison:
-    penalty, stop_ids = core.sampling({}).repetition_penalty, sorted(core.tokenizer.stop_ids)
-    question = read_question(messages, core.family.sight is not None, max_tokens, penalty, stop_ids)
+    penalty, trust = core.sampling({}).repetition_penalty, core.options.trust_remote_code
+    question = read_question(messages, core.family.sight is not None, max_tokens, penalty, core.tokenizer)
     prompt = core.prompter.chat(question.messages(), Access(), *pixels)
     room = core.max_length - len(prompt.token_ids)
     question.max_tokens = min(question.max_tokens, room, core.options.max_new_tokens or room)
     _share_pixel_limits(core, question, pixels)
     other = Checkpoint(options.model) if options.model else None
+    refuse_untrusted(other or core.checkpoint, trust)
 
     engine = EngineRun(core, prompt, question, watch)
     with TemporaryDirectory(prefix="vergence-") as folder, ExitStack() as loan:
         setup = core.decisions.setup
-        checkpoint = other or (_written_out(core, Path(folder, "random")) if setup.random_weights else core.checkpoint)
+        checkpoint = for_reference(other or core.checkpoint, Path(folder, "checkpoint"), trust, None if other else core)
         dtypes = (setup.dtype, setup.vision_dtype if prompt.spans else setup.dtype)
         grant = _grant_memory(core, checkpoint, wider_than(dtypes), loan)
-        trust = core.options.trust_remote_code
-        reference = ReferenceRun(
-            checkpoint, options, question, dtypes, watch, Path(folder), trust_remote_code=trust, **grant
-        )
-        reference.name = options.model or core.checkpoint.name
+        settings = grant | {"trust_remote_code": trust, "vocabulary": core.family.decoder.vocabulary}
+        reference = ReferenceRun(checkpoint, options, question, dtypes, watch, Path(folder), **settings)
     engine.force(reference.forced)
 
     judge = Judge(engine, reference, question)
     verdict, first_stage, summary = judge.verdict()
+    if other and verdict == "mismatch":
+        summary += _other_shape(core, other)
     pixels_differ = any(finding.fault and finding.stage.name == "pixels" for finding in judge.findings)
     moved = ["The GPU had no room to spare, so transformers ran on the CPU."] * (grant["device"] != core.device_type)
     return Comparison(
@@ -98,7 +95,7 @@ def _share_pixel_limits(core: Core, question: Question, asked: tuple[int | None,
             "Under this pixel limit the pictures get grids of different sizes, which transformers' processor cannot "
             "do in one request. Compare at one view, or at the checkpoint's own limit."
         )
-    question.image_settings, question.limits_given = first, pixels != sight.own_range
+    question.image_settings, question.most_pixels = first, pixels.most * len(plans)
     question.view_sizes = [view for plan in plans for view in plan.views]
 
 
@@ -115,17 +112,14 @@ def _grant_memory(core: Core, checkpoint: Checkpoint, wide: str, loan: ExitStack
     return {"device": "cpu", "memory": inspect_device(torch.device("cpu")).free_bytes}
 
 
-def _written_out(core: Core, folder: Path) -> Checkpoint:
-    """The engine's random weights as a checkpoint, so that the reference runs the same model."""
-    shutil.copytree(core.checkpoint.folder, folder, ignore=shutil.ignore_patterns("*.safetensors*", "*.bin", ".*"))
-    read, files = weights.random_reader(torch.device(core.device_type)), {}
-    tables = core.family.tables(shard(core.family.decoder, 0, 1, False))
-    shapes = {source.name: source.shape for table in tables for sources in table.values() for source in sources}
-    for index, (name, shape) in enumerate(shapes.items()):
-        files[name] = f"{index}.safetensors"
-        save_file({name: read(weights.Source(name, shape)).cpu()}, folder / files[name], {"format": "pt"})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    return Checkpoint(str(folder))
+def _other_shape(core: Core, other: Checkpoint) -> str:
+    if core.decisions.setup.random_weights:
+        return " The engine runs random weights."
+    ours, theirs = ({name: t.shape for name, t in core.family.stored(c).items()} for c in (core.checkpoint, other))
+    if differing := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
+        name = differing[0]
+        return f" The checkpoints differ in shape: {name} is {list(ours[name])} here and {list(theirs[name])} there."
+    return ""
 
 
 def _most_different_views(engine: EngineRun, reference: ReferenceRun) -> list[str]:

@@ -7,7 +7,8 @@ import numpy as np
 
 from .engine_side import EngineRun
 from .measures import BAND, EPSILON, distance, first_difference, penalised, position, rounding_shift
-from .reference_side import Question, ReferenceRun, describe_views
+from .question import Question
+from .reference_side import ReferenceRun, describe_views
 from .report import Position, Stage
 
 _REMEDIES = {
@@ -49,13 +50,20 @@ class Judge:
 
     def _close_call(self, index: int) -> str:
         ours, theirs = self._engine.token_ids[index], self._reference.facts["token_ids"][index]
-        earlier = self._engine.prompt.token_ids + self._engine.token_ids[:index]
-        exact = penalised(self._reference.wide["logits"][index], earlier, self._question.repetition_penalty)
         return (
             f", where {self._tokenizer.spelling(ours)!r} and {self._tokenizer.spelling(theirs)!r} are "
-            f"{abs(exact[ours] - exact[theirs]):.2g} apart and rounding moves logits by "
-            f"{self.positions[index].rounding:.2g}"
+            f"{abs(self._lead(index)):.2g} apart and rounding moves logits by {self.positions[index].rounding:.2g}"
         )
+
+    def _lead(self, index: int) -> float:
+        """Where the replies part: how much better the engine's token is than the reference's, in the wider run."""
+        ours, theirs = self._engine.token_ids[index], self._reference.facts["token_ids"][index]
+        exact = self._penalised(self._reference.wide["logits"][index], index)
+        return float(exact[ours] - exact[theirs])
+
+    def _penalised(self, logits: np.ndarray, index: int) -> np.ndarray:
+        earlier = self._question.penalised_ids(self._engine.prompt.token_ids, self._engine.token_ids[:index])
+        return penalised(logits, earlier, self._question.repetition_penalty)
 
     def _positions(self) -> list[Position]:
         reference, ours = self._reference, self._engine.paths["recorded"]
@@ -84,11 +92,8 @@ class Judge:
         if (at := first_difference(ours, theirs)) is None:
             return Finding(Stage("tokens", 0.0, 0.0))
         here, there = ("".join(map(self._tokenizer.spelling, ids[at : at + 4])) for ids in (ours, theirs))
-        typed = any(
-            isinstance(p, str) and self._tokenizer.has_control(p) for t in self._question.turns for p in t.parts
-        )
         cause = "Look at the chat template, the tokenizer's special tokens and the pictures' sizes."
-        if typed:
+        if self._question.typed_control:
             cause = "The text holds a control token, which transformers obeys and Vergence keeps as text."
         return Finding(
             Stage("tokens", 1 - at / max(len(ours), len(theirs)), 0.0),
@@ -99,7 +104,7 @@ class Judge:
     def _pixels(self) -> Finding:
         ours, theirs, noise = self._engine.views, self._reference.views, 2 * EPSILON["float32"]
         if [view.shape for view in ours] != [view.shape for view in theirs]:
-            sizes = (describe_views([view.shape[1::-1] for view in views]) for views in (ours, theirs))
+            sizes = map(describe_views, (ours, theirs))
             return Finding(Stage("pixels", None, noise), "The views differ in size: {} against {}.".format(*sizes))
         differences = np.concatenate([(a - b).reshape(-1, 3) for a, b in zip(ours, theirs, strict=True)])
         error = float(np.sqrt(np.mean(np.square(differences), dtype=np.float64)))
@@ -191,13 +196,20 @@ class Judge:
         return Finding(worst.stage, self._wrong_choice())
 
     def _wrong_choice(self) -> str:
-        """Right logits are not enough: the engine must also have picked the best of them."""
+        """Right logits are not enough: each side must also have picked the best of them."""
         engine = self._engine
         for index, (token, logits) in enumerate(zip(engine.token_ids, engine.free_logits, strict=True)):
-            earlier = engine.prompt.token_ids + engine.token_ids[:index]
-            scores = penalised(logits, earlier, self._question.repetition_penalty)
+            scores = self._penalised(logits, index)
             if scores.max() - scores[token] > BAND * EPSILON["float32"] * abs(scores.max()):
                 return f"The logits agree, but at token {index + 1} the sampler did not pick the best. Report it."
+        if self.parting is not None and self.parting < min(len(self.positions), len(engine.token_ids)):
+            shift = max(position.rounding for position in self.positions) * max(1, self._question.repetition_penalty)
+            if (lead := self._lead(self.parting)) > BAND * shift:
+                return (
+                    f"The logits agree, but at token {self.parting + 1} transformers' generate() passed over the best "
+                    f"by {lead:.2g}: it disagrees with its own forward pass. Try another --reference-attention, "
+                    "or another release through --reference-python."
+                )
         return ""
 
 

@@ -12,8 +12,10 @@ import numpy as np
 import torch
 import transformers
 
-from .inputs import Inputs
+from .built_in import BuiltIn
 from .network import Network
+from .published import own_code
+from .speaker import Job, Speaker
 
 Emit = Callable[..., None]
 
@@ -35,75 +37,76 @@ class Timer:
 
 
 @torch.no_grad()
-def run_job(job: dict[str, Any], emit: Emit) -> dict[str, Any]:
+def run_job(job: Job, emit: Emit) -> dict[str, Any]:
     """Arrays go to files in the job's `out` folder; all else is returned."""
-    notes: list[str] = []
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False  # float32 must mean float32
     if job["device"] == "cuda":
         total = torch.cuda.get_device_properties(0).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, job["memory"] / total))
     emit(status="Loading the reference")
-    inputs = Inputs(job, notes)
-    network, prompt = Network(job, inputs.sees, notes), inputs.tensors["input_ids"][0].tolist()
-    own_settings = network.model.generation_config.to_diff_dict()
+    speaker = own_code(job) if job["own_code"] else BuiltIn(job)
+    network, own_settings = Network(speaker), speaker.model.generation_config
+    own_settings = own_settings.to_diff_dict() if own_settings else {}
 
     emit(status="The reference is answering")
-    with network.running_in(*job["dtypes"]["shown"]):
-        facts = _reply(job, inputs, network, emit)
+    with network.running_in(*job["dtypes"]["shown"]), network.scoring(1):
+        facts = _reply(job, speaker, network, emit)
     forced = job["forced_ids"] or facts["token_ids"]
-    placeholders = {getattr(network.model.config, f"{kind}_token_id", None) for kind in ("image", "video")}
-    forced = forced[: next((n + 1 for n, token in enumerate(forced) if token in placeholders), len(forced))]
+    # The last token is only scored. So it may be one that a side cannot read: a placeholder, or an unknown id.
+    placeholders = {getattr(speaker.model.config, f"{kind}_token_id", None) for kind in ("image", "video")}
+    unreadable = (n for n, token in enumerate(forced) if token in placeholders or token >= job["vocabulary"])
+    forced = forced[: next(unreadable, len(forced)) + 1]
 
-    files: dict[str, str] = {}
-    for role, dtypes in job["dtypes"].items():
-        files[role] = str(Path(job["out"], "-".join(dtypes) + ".npz"))
-        if not Path(files[role]).exists():
-            emit(status=f"Tracing the reference in {dtypes[0]}")
-            with network.running_in(*dtypes):
-                if dtypes[0] == "float64":  # flash attention, for one, has no such kernel
-                    getattr(network.model, "set_attn_implementation", lambda _: None)("sdpa")
-                arrays: dict[str, Any] = network.trace(inputs.followed_by(forced[:-1]), len(forced))
-            np.savez(files[role], **arrays)
-    np.savez(Path(job["out"], "views.npz"), *inputs.views())
-    images = getattr(inputs.processor, "image_processor", None)
+    files = {role: str(Path(job["out"], "-".join(dtypes) + ".npz")) for role, dtypes in job["dtypes"].items()}
+    widest = tuple(job["dtypes"]["wide"])
+    # The widest comes last, so that the views which are read back afterwards have not been rounded.
+    for dtypes in sorted(set(map(tuple, job["dtypes"].values())), key=lambda one: (one == widest, "float32" in one)):
+        emit(status=f"Tracing the reference in {dtypes[0]}")
+        if job["attention"] == "flash_attention_2" and {"float32", "float64"} & set(dtypes):
+            speaker.model.set_attn_implementation("sdpa")
+        with network.running_in(*dtypes):
+            arrays: dict[str, Any] = network.trace(forced, dtypes == widest)
+        np.savez(Path(job["out"], "-".join(dtypes) + ".npz"), **arrays)
+    np.savez(Path(job["out"], "views.npz"), *speaker.views())
     return facts | {
-        "prompt_token_ids": prompt,
+        "prompt_token_ids": speaker.prompt_ids,
         "forced": forced,
         "files": files,
-        "mean_and_std": [list(getattr(images, name, None) or ()) for name in ("image_mean", "image_std")],
-        "resize": [inputs.default_resize, inputs.resize],
+        "mean_and_std": speaker.mean_and_std,
+        "resize": speaker.resize,
         "generation_config": own_settings,
+        "habits": list(dict.fromkeys(speaker.habits)),
         "versions": {
             "python": platform.python_version(),
             "torch": torch.__version__,
             "transformers": transformers.__version__,
         },
-        "notes": list(dict.fromkeys(notes)),
+        "notes": list(dict.fromkeys(speaker.notes)),
     }
 
 
-def _reply(job: dict[str, Any], inputs: Inputs, network: Network, emit: Emit) -> dict[str, Any]:
-    model, timer = network.model, Timer(emit)
+def _reply(job: Job, speaker: Speaker, network: Network, emit: Emit) -> dict[str, Any]:
+    timer = Timer(emit)
     # In place of the checkpoint's, whose beams or n-gram rules would otherwise fill in whatever is left unset.
-    model.generation_config = transformers.GenerationConfig(
+    speaker.decoder.generation_config = transformers.GenerationConfig(
         max_new_tokens=job["max_tokens"],
         repetition_penalty=job["repetition_penalty"],
         eos_token_id=job["stop_ids"] or None,
         pad_token_id=next(iter(job["stop_ids"]), 0),
     )
     began = time.perf_counter()
-    output = model.generate(**network.on_device(inputs.tensors), streamer=timer)
+    output = speaker.generate(streamer=timer)
     if network.device.type == "cuda":
         memory, measure = torch.cuda.max_memory_allocated(), "peak allocated"
     else:
         unit = 1 if sys.platform == "darwin" else 1024
         memory, measure = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, "peak of its process"
     return {
-        "token_ids": output[0, inputs.tensors["input_ids"].shape[1] :].tolist(),
+        "token_ids": output.tolist(),
         "first_token_seconds": timer.times[1] - began,
         "seconds": timer.times[-1] - began,
         "memory": [memory, measure],
         "used": dict(network.used),
-        "attention": model.config._attn_implementation,
+        "attention": speaker.decoder.config._attn_implementation,
         "hardware": torch.cuda.get_device_name() if network.device.type == "cuda" else f"{platform.machine()} CPU",
     }

@@ -1,6 +1,5 @@
-"""transformers' model, loaded once and then run in any dtypes, whole or block by block."""
+"""A loaded reference model, run in any dtypes, whole or block by block."""
 
-import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,52 +7,38 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor, nn
 
 from .fingerprint import fingerprint
+from .speaker import Speaker
 
-_VISION = re.compile(r"visual|vision|connector|projector")
+ENCODERS = re.compile(r"visual|vision|connector|projector|^vpm|^resampler|^mlp1|audio_encoder")
+_STACK = re.compile(r"\.(blocks|layers|encoders|h)$")
 _WEIGHT_SHARE = 0.6  # of the memory granted; the rest is for activations
 
 
 class Network:
-    def __init__(self, job: dict[str, Any], sees: bool, notes: list[str]) -> None:
-        self.device, self._memory, self._notes = torch.device(job["device"]), job["memory"], notes
-        names = ("AutoModelForImageTextToText", "AutoModelForVision2Seq") if sees else ("AutoModelForCausalLM",)
-        loader = next(getattr(transformers, name) for name in names if hasattr(transformers, name))
-        keyword = "dtype" if int(transformers.__version__.split(".")[0]) >= 5 else "torch_dtype"
-        stored = getattr(torch, job["stored_dtype"])
-        self.model, loading = loader.from_pretrained(
-            job["folder"],
-            trust_remote_code=job["trust_remote_code"],
-            attn_implementation=job["attention"],
-            output_loading_info=True,
-            **{keyword: stored},
-        )
-        if missing := sorted(loading["missing_keys"]):
-            raise ValueError(f"it found no weights for {len(missing)} tensors, such as {missing[0]}")
-        if self.model.dtype != stored:
-            notes.append(f"transformers ignored the dtype it was given, and loaded {self.model.dtype}; it was recast.")
-        self.model.eval()
+    def __init__(self, speaker: Speaker) -> None:
+        self._speaker, self.model, self.device = speaker, speaker.model, speaker.device
+        self._memory, self._notes = speaker.job["memory"], speaker.notes
         self._stored = {name: weight.data for name, weight in self.model.named_parameters()}
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(self.device)
-        lists = [(name, m) for name, m in self.model.named_modules() if isinstance(m, nn.ModuleList)]
         self._blocks: dict[str, tuple[str, nn.Module]] = {}
-        for kind in ("vision", "decoder"):
-            stacks = [(name, m) for name, m in lists if bool(_VISION.search(name)) == (kind == "vision")]
-            name, stack = max(stacks, key=lambda pair: len(pair[1]), default=("", nn.ModuleList()))
-            self._blocks |= {f"{kind}.{index}": (f"{name}.{index}.", block) for index, block in enumerate(stack)}
+        for name, stack in self.model.named_modules():
+            if _STACK.search(name) and isinstance(stack, nn.ModuleList | nn.Sequential):
+                kind = "audio" if "audio" in name else "vision" if ENCODERS.search(name) else "decoder"
+                self._blocks |= {f"{kind}.{index}": (f"{name}.{index}.", block) for index, block in enumerate(stack)}
         self.used: dict[str, str] = {}  # the dtype that each half was last seen to compute in
 
     @contextmanager
     def running_in(self, decoder: str, vision: str) -> Iterator[None]:
         """Only weights are cast: tables such as the rotary frequencies keep their precision."""
-        dtypes = {name: getattr(torch, vision if _VISION.search(name) else decoder) for name in self._stored}
+        dtypes = {name: getattr(torch, vision if ENCODERS.search(name) else decoder) for name in self._stored}
         weights = dict(self.model.named_parameters())
 
         def mover(names: list[str], in_: bool) -> Callable[..., None]:
+            @torch.inference_mode(False)
             def move(*_: object) -> None:
                 for name in names:
                     stored = self._stored[name]
@@ -78,11 +63,13 @@ class Network:
             mover(resident, True)()
             yield
 
-    def on_device(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        return {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+    def scoring(self, last_rows: int) -> Any:
+        """Inside, the head sees only these rows; a whole prompt's logits would take gigabytes."""
+        head = self._speaker.decoder.get_output_embeddings()
+        return head.register_forward_pre_hook(lambda _, args: args[0][:, -last_rows:])
 
-    def trace(self, inputs: dict[str, Any], last_rows: int) -> dict[str, np.ndarray]:
-        """One pass over the inputs: every stage's fingerprint, the positions, and the last rows' logits."""
+    def trace(self, reply: list[int], widest: bool) -> dict[str, np.ndarray]:
+        """One pass over the prompt and `reply`: every stage's fingerprint, the positions, and the reply's logits."""
         seen: dict[str, list[np.ndarray]] = {}
 
         def output_of(stage: str) -> Callable[..., None]:
@@ -93,6 +80,8 @@ class Network:
 
         def keep_embeddings(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
             seen["embeddings"] = [fingerprint(args[0] if args else kwargs["hidden_states"])]
+            if "positions" not in seen:  # older rotary modules are told only a length
+                keep_positions(_, [kwargs.get("position_ids")], {})
 
         def keep_positions(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
             for value in (*args, *kwargs.values()):
@@ -102,16 +91,16 @@ class Network:
         hooks = [block.register_forward_hook(output_of(stage)) for stage, (_, block) in self._blocks.items()]
         hooks.append(self._blocks["decoder.0"][1].register_forward_pre_hook(keep_embeddings, with_kwargs=True))
         for name, module in self.model.named_modules():
-            if name.endswith(("rotary_emb", "wpe")) and not _VISION.search(name):
+            if name.endswith(("rotary_emb", "wpe")) and not ENCODERS.search(name):
                 hooks.append(module.register_forward_pre_hook(keep_positions, with_kwargs=True))
-        frugal = "logits_to_keep" in inspect.signature(self.model.forward).parameters
-        try:
-            extra = {"logits_to_keep": last_rows} if frugal else {}
-            logits = self.model(**self.on_device(inputs), use_cache=False, **extra).logits[0, -last_rows:]
-        finally:
-            for hook in hooks:
-                hook.remove()
+        with ExitStack() as cleanup:
+            for hook in (*hooks, self.scoring(len(reply))):
+                cleanup.enter_context(hook)
+            logits = self._speaker.forward(reply[:-1], widest)[-len(reply) :]
         stages = {stage: np.concatenate(parts) for stage, parts in seen.items()}
+        stages |= {stage: self._speaker.in_order(rows) for stage, rows in stages.items() if stage.startswith("vision")}
+        if (features := self._speaker.audio_features()) is not None:
+            stages["audio_features"] = features
         return stages | {"logits": (logits if logits.dtype == torch.float64 else logits.float()).cpu().numpy()}
 
     def _noting(self, kind: str) -> Callable[..., None]:

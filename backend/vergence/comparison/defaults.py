@@ -1,0 +1,38 @@
+"""What the two sides would do differently if each were left to its defaults."""
+
+from .question import Question
+from .reference_side import ReferenceRun
+
+# Keys of a generation config that both sides read alike, or that change no token.
+_SHARED_KEYS = {
+    *("bos_token_id", "eos_token_id", "pad_token_id", "do_sample", "temperature", "top_k", "top_p", "use_cache"),
+    *("repetition_penalty", "max_new_tokens", "transformers_version", "output_attentions", "output_hidden_states"),
+}
+
+
+def differing_defaults(reference: ReferenceRun, question: Question) -> list[str]:
+    own, lines = reference.facts["generation_config"], list(reference.facts["habits"])
+    if question.pictures:
+        lines.append(
+            "Files: transformers' loader drops transparency and clips 16-bit levels. Here both got our picture."
+        )
+    for key, value in own.items():
+        if key not in _SHARED_KEYS and not key.startswith("_"):
+            lines.append(
+                f"{key} = {value}: transformers takes it from the checkpoint; Vergence does not. Here neither did."
+            )
+    if own.get("do_sample"):
+        lines.append("Sampling: the checkpoint samples, and the two sides draw different noise. Here both were greedy.")
+    if question.repetition_penalty != 1:
+        reach = "the prompt and the reply" if question.penalises_prompt else "the reply alone, as the model's code does"
+        lines.append(
+            f"repetition_penalty = {question.repetition_penalty:g}: engines differ on whether it covers the prompt. "
+            f"Here it was applied to {reach}."
+        )
+    ends = own.get("eos_token_id")
+    extra = sorted(set(question.stop_ids) - set(ends if isinstance(ends, list) else [ends]))
+    if extra and not reference.own_code:  # which names its own
+        lines.append(
+            f"Stop tokens: transformers would write past {extra}, the template's end of turn. Here it stopped."
+        )
+    return lines
