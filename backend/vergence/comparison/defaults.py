@@ -12,12 +12,16 @@ _SHARED_KEYS = {
 
 def differing_defaults(reference: ReferenceRun, question: Question) -> list[str]:
     own, lines = reference.facts["generation_config"], list(reference.facts["habits"])
-    if question.pictures:
+    if question.video:
+        lines.append("Frames: each loader picks and decodes its own. Here both got those that Vergence picked.")
+    elif question.pictures:
         lines.append(
             "Files: transformers' loader drops transparency and clips 16-bit levels. Here both got our picture."
         )
+    if question.sound and question.sound["dither"]:
+        lines.append("Dither: its own code draws new noise each time. Here both got Vergence's, from a fixed seed.")
     for key, value in own.items():
-        if key not in _SHARED_KEYS and not key.startswith("_"):
+        if key not in _SHARED_KEYS and not key.startswith("_") and value is not None:
             lines.append(
                 f"{key} = {value}: transformers takes it from the checkpoint; Vergence does not. Here neither did."
             )

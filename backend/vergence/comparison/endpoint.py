@@ -9,6 +9,7 @@ import torch
 
 from ..checkpoint import Checkpoint
 from ..errors import ComparisonError, SetupError
+from ..families import family_of
 from ..options import Options
 from ..sampling import checkpoint_defaults
 from ..startup import choose_device
@@ -17,7 +18,7 @@ from ..text.tokenizer import Tokenizer
 from ..worker.hardware import inspect_device
 from .defaults import differing_defaults
 from .measures import BAND, best, first_difference, log_softmax, penalised, rounding_shift
-from .question import Question, inputs_of, read_question
+from .question import Question, read_question
 from .reference_files import for_reference
 from .reference_side import ReferenceOptions, ReferenceRun, Watch, refuse_untrusted
 from .report import Candidate, Comparison, Position, Side, Stage
@@ -36,17 +37,22 @@ def compare_endpoint(
     if not (model := reference_options.model or options.model):
         raise SetupError("--endpoint needs --model: the checkpoint that the server runs.")
     checkpoint, device = Checkpoint(model), choose_device(options)
-    tokenizer = Tokenizer(checkpoint, TypedParts() if "vision_config" in checkpoint.config.values else Dialect())
+    tokenizer = Tokenizer(checkpoint, _dialect(checkpoint))
     penalty = checkpoint_defaults(checkpoint.fields("generation_config.json", optional=True)).get(
         "repetition_penalty", 1.0
     )
-    question = read_question(messages, True, options.max_new_tokens, penalty, tokenizer)
+    question = read_question(messages, ("image", "video", "audio"), options.max_new_tokens, penalty, tokenizer)
+    if question.files_of("video", "audio"):
+        raise SetupError("--endpoint takes text and images: a server does not show which frames or dither it used.")
     refuse_untrusted(checkpoint, options.trust_remote_code)
     watch("Asking the server", [])
     answer = ask(url, name or options.model or model, question)
 
     dtype = options.dtype if options.dtype != "auto" else checkpoint.declared_dtype() or checkpoint.stored_dtype()
-    vocabulary = checkpoint.config.overlaid(checkpoint.config.section("text_config")).count("vocab_size", 2**31)
+    config = checkpoint.config
+    vocabulary = (
+        config.overlaid(config.section("text_config")).overlaid(config.section("llm_config")).count("vocab_size", 2**31)
+    )
     if not all(0 <= token < vocabulary for token in answer.token_ids or ()):
         raise ComparisonError(f"The server wrote token ids that {model} does not have. Check --model.")
     settings = {"device": device, "memory": int(0.9 * inspect_device(torch.device(device)).free_bytes), "pillow": False}
@@ -101,8 +107,16 @@ def compare_endpoint(
         *(verdict, first_stage, summary, stages, parting, server, theirs, positions),
         defaults=differing_defaults(reference, question),
         notes=_unseen(answer) + reference.facts["notes"],
-        inputs=inputs_of(question),
+        inputs=question.inputs(),
     )
+
+
+def _dialect(checkpoint: Checkpoint) -> Dialect:
+    """A server may run a model that the engine does not."""
+    try:
+        return family_of(checkpoint).dialect
+    except SetupError:
+        return TypedParts() if "vision_config" in checkpoint.config.values else Dialect()
 
 
 def _with_its_end(ids: list[int], answer: Answer, question: Question) -> list[int]:

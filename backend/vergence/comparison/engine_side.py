@@ -7,12 +7,15 @@ from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
 
 import numpy as np
+import torch
 
 from ..core import Core
 from ..errors import NotFinite
-from ..families.family import Sight
-from ..prompt import Prompt, Span
+from ..families.sight import Sight
+from ..models.patches import PatchOrder
+from ..prompt import Prompt
 from ..replies import Reply
+from ..runtime.protocol import View
 from ..runtime.request import Probe
 from .question import Question
 from .reference_side import Stages, Watch, describe_views
@@ -60,8 +63,7 @@ class EngineRun:
         core, setup, memory = self.core, self.core.decisions.setup, self.core.decisions.memory
         attention = ", ".join(dict.fromkeys(core.loaded[0].attention.values()))
         settings = {"model": core.checkpoint.name, "dtype": setup.dtype, "attention": attention}
-        if spans := self.prompt.spans:
-            views = [span.view.pixels for span in spans]
+        if views := [span.item.pixels for span in self.prompt.spans if isinstance(span.item, View)]:
             settings |= {"vision dtype": setup.vision_dtype, "resize": "Pillow", "views": describe_views(views)}
         settings |= {"ranks": str(core.options.tp), "deterministic": str(setup.deterministic)}
         settings |= {"hardware": core.hardware[0].name, "python": platform.python_version()}
@@ -82,8 +84,8 @@ class EngineRun:
         """None if the logits stopped being finite. What was recorded until then still says where."""
         probe.salt = secrets.token_hex(8)
         spans = [
-            Span(start, replace(view, key=f"{probe.salt}-{index}", record=probe.record))
-            for index, (start, view) in enumerate(self.prompt.spans)
+            span._replace(item=replace(span.item, key=f"{probe.salt}-{index}", record=probe.record))
+            for index, span in enumerate(self.prompt.spans)
         ]
         settings = {"temperature": 0, "repetition_penalty": self._question.repetition_penalty, "max_tokens": length}
         sampling = self.core.sampling(settings | {"ignore_eos": bool(probe.forced)})
@@ -102,15 +104,17 @@ class EngineRun:
 
     def _gather(self, probe: Probe) -> None:
         """Puts each stage's rows in the order that the published model has them."""
-        sight, shapes = self.core.family.sight, [span.view.pixels.shape for span in self.prompt.spans]
+        sight, items = self.core.family.sight, {f"{probe.salt}-{n}": s.item for n, s in enumerate(self.prompt.spans)}
         for stage, parts in probe.stages.items():
             if sight and stage.startswith(("pixels", "vision")):
-                by_view = [(parts[f"{probe.salt}-{index}"], shape) for index, shape in enumerate(shapes)]
+                by_view = [(parts[key], item) for key, item in items.items() if isinstance(item, View) and key in parts]
                 if stage == "pixels":
                     self.views = [_picture(sight, *view) for view in by_view]
                 else:
                     ordered = [_row_by_row(sight, *view) if sight.rows_first else view[0] for view in by_view]
                     self.stages[stage] = np.concatenate(ordered)
+            elif stage.startswith("audio"):
+                [self.stages[stage]] = parts.values()
             else:  # after a preemption, runs overlap
                 runs = [(int(start), rows) for start, rows in parts.items()]
                 whole = np.empty((max(start + len(rows) for start, rows in runs), runs[0][1].shape[1]))
@@ -119,16 +123,18 @@ class EngineRun:
                 self.stages[stage] = whole
 
 
-def _row_by_row(sight: Sight, patches: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    side, merge = sight.spec.token_side, sight.spec.merge
-    by_token = patches.reshape(shape[0] // side, shape[1] // side, merge, merge, -1)
-    return by_token.swapaxes(1, 2).reshape(patches.shape)
+def _row_by_row(sight: Sight, rows: np.ndarray, view: View) -> np.ndarray:
+    """A class token stays in front."""
+    down, across = PatchOrder(sight.spec, *view.size[::-1], torch.device("cpu")).places().T.numpy()
+    return np.concatenate((rows[: -len(down)], rows[-len(down) :][np.lexsort((across, down))]))
 
 
-def _picture(sight: Sight, patches: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _picture(sight: Sight, rows: np.ndarray, view: View) -> np.ndarray:
     patch = sight.spec.patch
-    grid = _row_by_row(sight, patches, shape).reshape(shape[0] // patch, shape[1] // patch, 3, patch, patch)
-    return grid.transpose(0, 3, 1, 4, 2).reshape(shape)
+    across, down = (side // patch for side in view.size)
+    grid = _row_by_row(sight, rows, view)[-down * across :].reshape(down, across, 3, -1, patch, patch)
+    frames = grid.transpose(3, 0, 4, 1, 5, 2).reshape(-1, down * patch, across * patch, 3)
+    return frames if view.pixels.ndim == 4 else frames[0]
 
 
 def _versions(*packages: str) -> dict[str, str]:

@@ -10,13 +10,15 @@ from PIL import Image
 from ..errors import RequestError
 from ..media.images import open_image, upright_rgb
 from ..media.sources import Access, read_source
-from ..prompt import about_image
-from ..text.messages import Turn, images_of, parse_messages
+from ..prompt import about
+from ..text.dialect import SLOT, with_media_on_lines
+from ..text.messages import MediaPart, Turn, media_of, parse_messages
 from ..text.tokenizer import Tokenizer
 from .report import Inputs
 
 USUAL_TOKENS, MOST_TOKENS = 64, 512
 MOST_PIXELS = 256_000_000  # all of a question's pictures are held decoded
+_MARKS = ("<image>", "<audio>", "<AI>", "<用户>")  # no tokens, but some models' own code obeys them
 
 
 @dataclass
@@ -24,32 +26,55 @@ class Question:
     """What both sides are given."""
 
     turns: list[Turn]
-    files: list[bytes]  # the images as they came, or as PNG
-    pictures: list[Image.Image]
     max_tokens: int
     repetition_penalty: float
     stop_ids: list[int]
+    typed_control: bool  # whether the text holds what the reference takes for a control token
+    files: list[bytes] = field(default_factory=list)  # one for each part that is not text: as it came, or as PNG
+    pictures: list[Image.Image] = field(default_factory=list)  # or the frames that are shown of a video
+    penalises_prompt: bool = True
+    # The rest is filled in by `sharing`, from the engine's limits and settings.
     image_settings: dict[str, object] = field(default_factory=dict)
     view_sizes: list[tuple[int, int]] = field(default_factory=list)
     most_pixels: int | None = None  # that the limits allow for all the views
-    penalises_prompt: bool = True
-    typed_control: bool = False  # whether the text holds what transformers takes for a control token
+    video: dict[str, object] | None = None  # transformers' video metadata
+    sound: dict[str, Any] | None = None
+
+    def files_of(self, *kinds: str) -> list[bytes]:
+        return [file for part, file in zip(media_of(self.turns), self.files, strict=True) if part.kind in kinds]
 
     def messages(self) -> list[dict[str, Any]]:
         files = iter(self.files)
-        return [
-            {"role": turn.role, "content": [part if isinstance(part, str) else next(files) for part in turn.parts]}
-            for turn in self.turns
-        ]
+
+        def part(given: str | MediaPart) -> object:
+            return given if isinstance(given, str) else {"type": given.kind, given.kind: next(files)}
+
+        return [{"role": turn.role, "content": list(map(part, turn.parts))} for turn in self.turns]
 
     def penalised_ids(self, prompt: list[int], reply: list[int]) -> list[int]:
         return prompt + reply if self.penalises_prompt else reply
 
     def template_turns(self) -> list[dict[str, Any]]:
-        def part(given: object) -> dict[str, str]:
-            return {"type": "text", "text": given} if isinstance(given, str) else {"type": "image"}
+        """`around` is the text before, between and after the media, for code that takes a turn as one string."""
 
-        return [{"role": turn.role, "content": list(map(part, turn.parts))} for turn in self.turns]
+        def part(given: str | MediaPart) -> dict[str, str]:
+            return {"type": "text", "text": given} if isinstance(given, str) else {"type": given.kind}
+
+        return [
+            {"role": turn.role, "content": list(map(part, turn.parts)), "around": with_media_on_lines(turn).split(SLOT)}
+            for turn in self.turns
+        ]
+
+    def inputs(self) -> Inputs:
+        def words(turn: Turn) -> str:
+            return "".join(part if isinstance(part, str) else f"[{part.kind}]" for part in turn.parts)
+
+        images, recordings = (
+            [base64.b64encode(file).decode() for file in self.files_of(*kinds)]
+            for kinds in (["image"], ["video", "audio"])
+        )
+        turns = [{"role": turn.role, "text": words(turn)} for turn in self.turns]
+        return Inputs(turns, self.max_tokens, self.repetition_penalty, images, recordings)
 
 
 def reply_length(max_tokens: int | None) -> int:
@@ -58,31 +83,37 @@ def reply_length(max_tokens: int | None) -> int:
     return max_tokens or USUAL_TOKENS
 
 
-def read_question(messages: Any, sees: bool, max_tokens: int | None, penalty: float, tokenizer: Tokenizer) -> Question:
-    turns = parse_messages(messages, sees)
-    question = Question(turns, [], [], reply_length(max_tokens), penalty, sorted(tokenizer.stop_ids))
-    question.typed_control = any(isinstance(p, str) and tokenizer.has_control(p) for turn in turns for p in turn.parts)
-    pixels = 0
-    for number, part in enumerate(images_of(question.turns), 1):
-        with about_image(number):
-            if part.min_pixels or part.max_pixels:
-                raise RequestError("has pixel limits of its own. A comparison takes one pair for all its images.")
-            source = part.source if isinstance(part.source, Image.Image) else read_source(part.source, Access())
-            image = open_image(source)
-            if (pixels := pixels + image.width * image.height) > MOST_PIXELS:
-                raise RequestError(f"takes the comparison past {MOST_PIXELS // 10**6} megapixels.")
-            question.pictures.append(upright_rgb(image)[0])
-        if isinstance(source, Image.Image):
-            question.pictures[-1].save(file := io.BytesIO(), "PNG", compress_level=1)
-            source = file.getvalue()
-        question.files.append(source)
+def read_question(
+    messages: Any, takes: tuple[str, ...], max_tokens: int | None, penalty: float, tokenizer: Tokenizer
+) -> Question:
+    turns = parse_messages(messages, takes)
+    texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
+    typed = any(tokenizer.has_control(text) or any(mark in text for mark in _MARKS) for text in texts)
+    question = Question(turns, reply_length(max_tokens), penalty, sorted(tokenizer.stop_ids), typed)
+    kinds = [part.kind for part in media_of(turns)]
+    if kinds.count("video") + ("image" in kinds) > 1 or kinds.count("audio") > 1:
+        raise RequestError("A comparison takes either images or one video, and at most one recording.", "messages")
+    for index, part in enumerate(media_of(turns)):
+        with about(part.kind, kinds[: index + 1].count(part.kind)):
+            question.files.append(_read(part, question.pictures))
     return question
 
 
-def inputs_of(question: Question) -> Inputs:
-    turns = [
-        {"role": turn.role, "text": "".join(part if isinstance(part, str) else "[image]" for part in turn.parts)}
-        for turn in question.turns
-    ]
-    images = [base64.b64encode(file).decode() for file in question.files]
-    return Inputs(turns, question.max_tokens, question.repetition_penalty, images)
+def check_pixels(count: int) -> None:
+    if count > MOST_PIXELS:
+        raise RequestError(f"takes the comparison past {MOST_PIXELS // 10**6} megapixels. Send less, or smaller.")
+
+
+def _read(part: MediaPart, pictures: list[Image.Image]) -> bytes:
+    """An image also joins `pictures`."""
+    if part.min_pixels or part.max_pixels:
+        raise RequestError("has pixel limits of its own. A comparison takes one pair for all that it is shown.")
+    source = part.source if isinstance(part.source, Image.Image) else read_source(part.source, Access(), part.kind)
+    if part.kind == "image":
+        image = open_image(source)
+        check_pixels(sum(one.width * one.height for one in (*pictures, image)))
+        pictures.append(upright_rgb(image)[0])
+    if isinstance(source, bytes):
+        return source
+    pictures[-1].save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()

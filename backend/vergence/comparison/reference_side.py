@@ -1,5 +1,6 @@
 """Asks transformers the same question, within the memory that it is granted, and holds its answer."""
 
+import itertools
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,16 +16,14 @@ from .environments import how_to_run, own_code_of
 from .question import Question
 from .reference_process import REFERENCE, ReferenceFailed
 from .report import Side
+from .sharing import intern_tiles
 
 Stages = dict[str, np.ndarray]
 Dtypes = tuple[str, str]  # the decoder's and the vision tower's
 Watch = Callable[[str, list[int]], None]  # a side's name and its tokens so far; or a status, with no tokens
 
 ATTENTIONS = ("auto", "sdpa", "eager", "flash-attn")
-_SHARED = (
-    *("max_tokens", "repetition_penalty", "penalises_prompt", "stop_ids"),
-    *("image_settings", "view_sizes", "most_pixels"),
-)
+_SHARED = ("max_tokens", "repetition_penalty", "stop_ids", "image_settings", "view_sizes", "most_pixels", "video")
 
 
 @dataclass(frozen=True)
@@ -59,23 +58,19 @@ class ReferenceRun:
         """`settings` are the job's `device`, `memory`, `vocabulary` and `trust_remote_code`, and any overrides."""
         wide = wider_than(dtypes)
         shown = dtypes if options.dtype == "auto" else (options.dtype, options.dtype)
-        for index, picture in enumerate(question.pictures):
-            np.save(scratch / f"{index}.npy", np.asarray(picture))
         self.own_code = own_code_of(checkpoint)
         job: dict[str, Any] = {name: getattr(question, name) for name in _SHARED} | {
             "own_code": self.own_code and self.own_code.name,
-            "video": None,
-            "sounds": [],
             "folder": str(checkpoint.folder),
             "stored_dtype": checkpoint.widest_dtype(),
             "attention": {"auto": None, "flash-attn": "flash_attention_2"}.get(options.attention, options.attention),
             "dtypes": {"shown": shown, "narrow": dtypes, "wide": (wide, wide)},
             "turns": question.template_turns(),
-            "pictures": [str(scratch / f"{index}.npy") for index in range(len(question.pictures))],
             "pillow": True,
             "forced_ids": None,
             "out": str(scratch),
         }
+        job |= _media(checkpoint, question, scratch)
         tokens: list[int] = []
         status = "Starting the reference"
 
@@ -117,6 +112,22 @@ class ReferenceRun:
             memory_measure=facts["memory"][1],
             settings=settings | {"hardware": facts["hardware"]} | facts["versions"],
         )
+
+
+def _media(checkpoint: Checkpoint, question: Question, scratch: Path) -> dict[str, Any]:
+    """The job's arrays, as files."""
+    paths = (str(scratch / f"{index}.npy") for index in itertools.count())
+
+    def saved(array: Any) -> str:
+        np.save(path := next(paths), np.asarray(array))
+        return path
+
+    tiled = question.pictures if checkpoint.config.values.get("model_type") == "internvl_chat" else []
+    return {
+        "pictures": list(map(saved, question.pictures)),
+        "tiles": [saved(intern_tiles(checkpoint, picture, question.image_settings)) for picture in tiled],
+        "sound": question.sound and question.sound | {"samples": saved(question.sound["samples"])},
+    }
 
 
 def wider_than(dtypes: Dtypes) -> str:

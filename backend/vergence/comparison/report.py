@@ -63,10 +63,11 @@ class Side:
 
 @dataclass(frozen=True)
 class Inputs:
-    turns: list[dict[str, str]]  # each one's role and text, with "[image]" where one stood
+    turns: list[dict[str, str]]  # each one's role and text, with "[image]", "[video]" or "[audio]" where one stood
     max_tokens: int
     repetition_penalty: float
     images: list[str]  # the files, in base64
+    recordings: list[str]  # those of video and sound, likewise
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,9 @@ class Comparison:
     fingerprints: dict[str, list[list[float]]] = field(default_factory=dict)  # some of the engine's rows, by stage
 
     def to_json(self) -> dict[str, Any]:
-        """The report without its bulk: the images and the fingerprints."""
+        """The report without its bulk: the media and the fingerprints."""
         report = dataclasses.asdict(dataclasses.replace(self, pixels=[], fingerprints={}))
-        del report["pixels"], report["fingerprints"], report["inputs"]["images"]
+        del report["pixels"], report["fingerprints"], report["inputs"]["images"], report["inputs"]["recordings"]
         for name in ("engine", "reference"):
             report[name]["text"] = getattr(self, name).text
         return report

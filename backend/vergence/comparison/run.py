@@ -15,7 +15,7 @@ from PIL import Image
 
 from ..checkpoint import Checkpoint
 from ..core import Core
-from ..errors import RequestError
+from ..families.quantization import quantization_of
 from ..limits import GIB
 from ..media.sources import Access
 from ..prompt import Prompt
@@ -23,10 +23,11 @@ from ..reference.fingerprint import fingerprint
 from ..worker.hardware import inspect_device
 from .defaults import differing_defaults
 from .engine_side import EngineRun
-from .question import Question, inputs_of, read_question
+from .question import read_question
 from .reference_files import for_reference
 from .reference_side import ReferenceOptions, ReferenceRun, Watch, refuse_untrusted, wider_than
 from .report import Comparison
+from .sharing import share_settings
 from .verdict import Judge
 
 _KEPT_ROWS = 48  # of each stage, in a saved file
@@ -43,11 +44,11 @@ def compare_engine(
     watch: Watch = lambda what, tokens: None,
 ) -> Comparison:
     penalty, trust = core.sampling({}).repetition_penalty, core.options.trust_remote_code
-    question = read_question(messages, core.family.sight is not None, max_tokens, penalty, core.tokenizer)
+    question = read_question(messages, core.family.takes, max_tokens, penalty, core.tokenizer)
     prompt = core.prompter.chat(question.messages(), Access(), *pixels)
-    room = core.max_length - len(prompt.token_ids)
+    room = core.max_length - prompt.length
     question.max_tokens = min(question.max_tokens, room, core.options.max_new_tokens or room)
-    _share_pixel_limits(core, question, pixels)
+    share_settings(core, question, pixels)
     other = Checkpoint(options.model) if options.model else None
     refuse_untrusted(other or core.checkpoint, trust)
 
@@ -64,9 +65,10 @@ def compare_engine(
     judge = Judge(engine, reference, question)
     verdict, first_stage, summary = judge.verdict()
     if other and verdict == "mismatch":
-        summary += _other_shape(core, other)
+        summary += _what_else_differs(core, other)
     pixels_differ = any(finding.fault and finding.stage.name == "pixels" for finding in judge.findings)
     moved = ["The GPU had no room to spare, so transformers ran on the CPU."] * (grant["device"] != core.device_type)
+    unpacked = ["The reference ran the 4-bit weights, dequantized."] * bool(quantization_of(other or core.checkpoint))
     return Comparison(
         verdict=verdict,
         first_stage=first_stage,
@@ -77,26 +79,11 @@ def compare_engine(
         reference=reference.side(core.tokenizer.pieces),
         positions=judge.positions,
         defaults=differing_defaults(reference, question),
-        notes=prompt.notices + moved + reference.facts["notes"],
-        inputs=inputs_of(question),
+        notes=prompt.notices + moved + unpacked + reference.facts["notes"],
+        inputs=question.inputs(),
         pixels=_most_different_views(engine, reference) if pixels_differ else [],
         fingerprints=_kept_rows(engine, prompt),
     )
-
-
-def _share_pixel_limits(core: Core, question: Question, asked: tuple[int | None, int | None]) -> None:
-    if not (sight := core.family.sight) or not question.pictures:
-        return
-    pixels, _ = core.prompter.pixel_range(sight, *asked)
-    plans = [sight.plan(picture.size, pixels) for picture in question.pictures]
-    first, *others = (sight.processor_settings(plan, pixels) for plan in plans)
-    if any(settings != first for settings in others):
-        raise RequestError(
-            "Under this pixel limit the pictures get grids of different sizes, which transformers' processor cannot "
-            "do in one request. Compare at one view, or at the checkpoint's own limit."
-        )
-    question.image_settings, question.most_pixels = first, pixels.most * len(plans)
-    question.view_sizes = [view for plan in plans for view in plan.views]
 
 
 def _grant_memory(core: Core, checkpoint: Checkpoint, wide: str, loan: ExitStack) -> dict[str, Any]:
@@ -112,9 +99,11 @@ def _grant_memory(core: Core, checkpoint: Checkpoint, wide: str, loan: ExitStack
     return {"device": "cpu", "memory": inspect_device(torch.device("cpu")).free_bytes}
 
 
-def _other_shape(core: Core, other: Checkpoint) -> str:
+def _what_else_differs(core: Core, other: Checkpoint) -> str:
     if core.decisions.setup.random_weights:
         return " The engine runs random weights."
+    if bool(quantization_of(core.checkpoint)) != bool(quantization_of(other)):
+        return " Only one side is quantized, so this is expected: the errors and the KL divergence show what it costs."
     ours, theirs = ({name: t.shape for name, t in core.family.stored(c).items()} for c in (core.checkpoint, other))
     if differing := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
         name = differing[0]
@@ -128,11 +117,14 @@ def _most_different_views(engine: EngineRun, reference: ReferenceRun) -> list[st
     def gap(pair: tuple[np.ndarray, np.ndarray]) -> float:
         return float(np.abs(pair[0] - pair[1]).mean()) if pair[0].shape == pair[1].shape else math.inf
 
-    mean, std = (np.array(values or 0.5) for values in reference.facts["mean_and_std"])
+    sight = engine.core.family.sight
+    assert sight
+    ours = (sight.spec.mean, sight.spec.std)  # for code that does not tell
+    mean, std = (np.array(theirs or own) for theirs, own in zip(reference.facts["mean_and_std"], ours, strict=True))
     encoded = []
     for view in max(zip(engine.views, reference.views, strict=False), key=gap, default=()):
-        file = io.BytesIO()
-        Image.fromarray(np.rint((view * std + mean).clip(0, 1) * 255).astype(np.uint8)).save(file, "PNG")
+        file, frame = io.BytesIO(), view.reshape(-1, *view.shape[-3:])[0]
+        Image.fromarray(np.rint((frame * std + mean).clip(0, 1) * 255).astype(np.uint8)).save(file, "PNG")
         encoded.append(base64.b64encode(file.getvalue()).decode())
     return encoded
 
@@ -140,11 +132,14 @@ def _most_different_views(engine: EngineRun, reference: ReferenceRun) -> list[st
 def _kept_rows(engine: EngineRun, prompt: Prompt) -> dict[str, list[list[float]]]:
     """Evenly spread rows of the prompt, which another run of the same question has too."""
     length = len(prompt.token_ids)
-    stages = {name: rows if name.startswith("vision") else rows[:length] for name, rows in engine.stages.items()}
+    stages = {
+        name: rows if name.startswith(("vision", "audio")) else rows[:length] for name, rows in engine.stages.items()
+    }
     embeddings = stages.pop("embeddings")
     if prompt.spans:
         stages["projector"] = np.concatenate([embeddings[span.start : span.stop] for span in prompt.spans])
-        stages["pixels"] = np.concatenate([fingerprint(torch.from_numpy(view).flatten(1)) for view in engine.views])
+    if engine.views:
+        stages["pixels"] = np.concatenate([fingerprint(torch.from_numpy(view).flatten(-2)) for view in engine.views])
     for name, exact in (("tokens", np.array(prompt.token_ids)), ("positions", stages["positions"])):
         stages[name] = np.frombuffer(hashlib.sha256(exact.astype("<i8").tobytes()).digest(), np.uint8)[None] + 1.0
     if len(first_logits := engine.paths["recorded"][:1]):

@@ -10,8 +10,8 @@ from .report import Comparison, Stage
 
 
 def against(first: Comparison, second: Comparison) -> Comparison:
-    if (first.inputs.turns, first.inputs.images) != (second.inputs.turns, second.inputs.images):
-        raise ComparisonError("The two comparisons have different prompts or images, so their answers say nothing.")
+    if any(getattr(first.inputs, name) != getattr(second.inputs, name) for name in ("turns", "images", "recordings")):
+        raise ComparisonError("The two comparisons have different prompts or media, so their answers say nothing.")
     if not (first.fingerprints and second.fingerprints):
         raise ComparisonError("Only comparisons of the engine itself hold the stages that this needs.")
     other_noise = {stage.name: stage.noise for stage in second.stages}

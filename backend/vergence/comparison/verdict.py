@@ -13,7 +13,9 @@ from .report import Position, Stage
 
 _REMEDIES = {
     "vision": "Look at that block's weights, activation and attention; in block 0, at the embeddings too.",
-    "projector": "The tower agrees, so look at the last norm, the merge and the connector's weights.",
+    "audio": "Look at that block's weights and attention; in block 0, at the subsampling too.",
+    "audio_features": "Look at the resampling, the filter bank's settings and the dither.",
+    "projector": "The encoder agrees, so look at the last norm, the merge and the connector's weights.",
     "decoder": "Look at that layer's weights, and whether --tp 1 or --attention sdpa changes it.",
 }
 
@@ -80,18 +82,23 @@ class Judge:
             names = {name for name in (*self._engine.stages, *self._reference.wide) if name.startswith(f"{kind}.")}
             return [f"{kind}.{index}" for index in range(len(names))]
 
-        sees = bool(self._engine.prompt.spans)
+        # Whatever a reference encodes besides is a dummy, which it then discards.
+        sees, hears = bool(self._engine.views), "audio_features" in self._engine.stages
         findings = [self._tokens(), *([self._pixels()] if sees else [])]
+        findings += map(self._block, ["audio_features"] * hears)
         if "positions" in self._reference.wide:
             findings.append(self._position_ids())
-        findings += map(self._block, [*blocks("vision"), *(["projector"] if sees else []), *blocks("decoder")])
-        return [*findings, self._logits()]
+        encoded = blocks("vision") * sees + blocks("audio") * hears + ["projector"] * (sees or hears)
+        return [*findings, *map(self._block, encoded + blocks("decoder")), self._logits()]
 
     def _tokens(self) -> Finding:
         ours, theirs = self._engine.prompt.token_ids, self._reference.facts["prompt_token_ids"]
         if (at := first_difference(ours, theirs)) is None:
             return Finding(Stage("tokens", 0.0, 0.0))
-        here, there = ("".join(map(self._tokenizer.spelling, ids[at : at + 4])) for ids in (ours, theirs))
+        here, there = (
+            "".join(self._tokenizer.spelling(n) if n >= 0 else "[media]" for n in ids[at : at + 4])
+            for ids in (ours, theirs)
+        )
         cause = "Look at the chat template, the tokenizer's special tokens and the pictures' sizes."
         if self._question.typed_control:
             cause = "The text holds a control token, which transformers obeys and Vergence keeps as text."
@@ -126,10 +133,11 @@ class Judge:
         stage = Stage("positions", len(wrong) / len(ours), 0.0)
         if not len(wrong):
             return Finding(stage)
+        cause = "the times of the frames" if self._question.video else "how positions go on after each image"
         return Finding(
             stage,
             f"Token {wrong[0] + 1} is at position {ours[wrong[0]].astype(int).tolist()} in Vergence and "
-            f"{theirs[wrong[0]].tolist()} in transformers. Look at how positions go on after each image.",
+            f"{theirs[wrong[0]].tolist()} in transformers. Look at {cause}.",
         )
 
     def _block(self, name: str) -> Finding:
@@ -138,12 +146,14 @@ class Judge:
             self._rows(run, name) for run in (self._engine.stages, reference.shown, reference.narrow, reference.wide)
         ]
         ours, shown, narrow, wide = runs
-        if not self.aligned and kind != "vision":
+        in_encoder = kind.startswith(("vision", "audio"))
+        if not self.aligned and not in_encoder:
             return Finding(Stage(name, None, None))
         if ours is None or shown is None or narrow is None or wide is None:
             return Finding(Stage(name, None, None), f"Only one side has a {_title(name)}. The checkpoints differ.")
-        if kind == "vision" and len(ours) != len(wide):
-            return Finding(Stage(name, None, None))
+        if in_encoder and len(ours) != len(wide):
+            words = f"The runs part in {_title(name)}: it has {len(ours)} rows here and {len(wide)} there."
+            return Finding(Stage(name, None, None), words)
         finding = self._measured(name, ours, shown, narrow, wide)
         finding.fault = finding.fault or _beyond(finding.stage, _title(name), _REMEDIES[kind])
         return finding
@@ -157,8 +167,8 @@ class Judge:
         self, name: str, ours: np.ndarray, shown: np.ndarray, narrow: np.ndarray, wide: np.ndarray
     ) -> Finding:
         """The error and the noise, with words for a run that is not finite."""
-        in_tower = name.startswith(("vision", "projector"))
-        dtype = self._setup.vision_dtype if in_tower else self._setup.dtype
+        in_tower = name.startswith(("vision", "audio", "projector"))
+        dtype = "float32" if name == "audio_features" else self._setup.vision_dtype if in_tower else self._setup.dtype
         if not np.isfinite(wide).all():
             words = f"transformers is not finite in {_title(name)}, even in {self._reference.wide_dtype}"
             return Finding(Stage(name, None, None), f"{words}: the weights are damaged.")
@@ -218,7 +228,7 @@ _FLOAT32 = " For equal replies, run both in float32."
 
 def _title(stage: str) -> str:
     kind, _, index = stage.partition(".")
-    return {"vision": f"vision block {index}", "decoder": f"decoder layer {index}"}.get(kind, f"the {kind}")
+    return f"{kind} {'layer' if kind == 'decoder' else 'block'} {index}" if index else f"the {kind.replace('_', ' ')}"
 
 
 def _beyond(stage: Stage, title: str, remedy: str) -> str:

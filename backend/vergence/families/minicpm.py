@@ -201,8 +201,9 @@ class NumberedSight(SlicingSight):
         gap = len(seconds) / count
         indices = [seconds[int(index * gap + gap / 2)] for index in range(count)]
         most = min(pixels.most, (_FRAME_SLICES + 1) * self.least_pixels, tokens // count * self.token_pixels)
-        frame = self.plan(video.size, PixelRange(min(pixels.least, most), most))
-        return VideoPlan(indices, frame, "\n".join([self._unnumbered(frame)] * count))
+        frame = self.plan(video.size, bounds := PixelRange(min(pixels.least, most), most))
+        settings = self.processor_settings(frame, bounds) | {"use_image_id": False}
+        return VideoPlan(indices, frame, "\n".join([self._unnumbered(frame)] * count), settings=settings)
 
     def _unnumbered(self, plan: ImagePlan) -> str:
         return f"<image>{VIEW}</image>" + (_rows_of(f"<slice>{VIEW}</slice>", plan) if len(plan.views) > 1 else "")

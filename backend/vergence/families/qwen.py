@@ -165,22 +165,24 @@ class QwenSight(Sight):
         frames = views * self.together
         indices = [int(np.float32(index * (video.count / frames))) for index in range(frames)]
         share = min(max(tokens // views, _FRAME_TOKENS[0]), _FRAME_TOKENS[1]) * self.token_pixels
-        frame = self._plan_frame(video, pixels, self.video_range.least, min(share, self.video_range.most))
+        bounds = self._frame_bounds(pixels, self.video_range.least, min(share, self.video_range.most))
+        frame = self.plan(video.size, bounds)
         step = np.float32(1)
         if self.positions_a_second:  # from the rate at which the frames were really taken, not the nominal one
             step = np.float32(self.together / (frames / video.count * video.rate)) * np.float32(self.positions_a_second)
         times = (np.arange(views, dtype=np.float32) * step).astype(int).tolist()
-        return VideoPlan(indices, frame, _OPEN + VIEW * views + _CLOSE, self.together, times)
+        settings = self.processor_settings(frame, bounds)
+        return VideoPlan(indices, frame, _OPEN + VIEW * views + _CLOSE, self.together, times, settings)
 
     def _frame_count(self, video: Footage, most_frames: int) -> int:
         wanted = max(int(video.count / video.rate * self.frames_a_second), _FEWEST_FRAMES)
         return min(wanted, _MOST_FRAMES, video.count, most_frames)
 
-    def _plan_frame(self, video: Footage, asked: PixelRange, least: int, most: int) -> ImagePlan:
+    def _frame_bounds(self, asked: PixelRange, least: int, most: int) -> PixelRange:
         """A video has bounds of its own. The images' minimum counts only where someone has raised it."""
         raised = asked.least if asked.least > self.own_range.least else 0
         most = max(min(max(most, raised), asked.most), self.least_pixels)
-        return self.plan(video.size, PixelRange(min(max(least, raised), most), most))
+        return PixelRange(min(max(least, raised), most), most)
 
     def _fit(self, size: Size, pixels: PixelRange) -> Size:
         """Sides in whole tokens. The arithmetic is the published one, since its rounding decides the grid."""
@@ -206,4 +208,6 @@ class Qwen3Sight(QwenSight):
         ends = zip(indices[:: self.together], indices[self.together - 1 :: self.together], strict=True)
         seconds = [(first / video.rate + last / video.rate) / 2 for first, last in ends]
         markup = "".join(f"<{second:.1f} seconds>{_OPEN}{VIEW}{_CLOSE}" for second in seconds)
-        return VideoPlan(indices, self._plan_frame(video, pixels, least, min(share, most)), markup, self.together)
+        frame = self.plan(video.size, bounds := self._frame_bounds(pixels, least, min(share, most)))
+        settings = self.processor_settings(frame, PixelRange(*(len(indices) * bound for bound in bounds)))
+        return VideoPlan(indices, frame, markup, self.together, settings=settings)

@@ -1,7 +1,7 @@
 """How a family sees pictures and video. All of it is pure and runs on the CPU."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from PIL import Image
@@ -47,6 +47,7 @@ class VideoPlan:
     markup: str  # with VIEW for each view
     together: int = 1  # frames that share a view
     times: list[int] | None = None  # with M-RoPE: each view's place in time, where they all share one origin
+    settings: dict[str, object] = field(default_factory=dict)  # as `Sight.processor_settings`, for these frames
 
     @property
     def tokens(self) -> int:

@@ -28,20 +28,26 @@ def hear(data: bytes, spec: HearingSpec, dither: float | None = None) -> tuple[n
     """float32 `[frames, bins]`, and what was changed on the way. No `dither` means the model's own amount."""
     bank, notices = spec.bank, list[str]()
     with _room_to_decode:
-        channels, rate = _with_soundfile(data, spec.most_seconds) or _with_ffmpeg(data, spec.most_seconds, notices)
-        if not np.isfinite(peaks := np.abs(channels).max(0)).all() or peaks.max() > 2**32:
-            raise RequestError("is damaged: some samples are not finite, or far beyond full scale.")
-        # The model's own code takes the first channel. A microphone in a recorder's second input leaves that empty.
-        used = int(peaks[0] < _SILENT * peaks[-1])
-        if len(peaks) > 1:
-            which = "its first is silent, so the second" if used else "the first"
-            notices.append(f"has several channels; {which} was used.")
+        recorded, rate = read_samples(data, spec.most_seconds, notices)
         if rate != bank.rate:
             notices.append(f"was resampled from {rate:,} to {bank.rate:,} Hz.")
-        samples = resample(channels[:, used], rate, bank.rate)
+        samples = resample(recorded, rate, bank.rate)
     if spec.tokens(bank.frames(len(samples))) < 1:
-        raise RequestError(f"lasts {len(channels) / rate:.3f} s; the model needs at least {spec.least_seconds:g} s.")
+        raise RequestError(f"lasts {len(recorded) / rate:.3f} s; the model needs at least {spec.least_seconds:g} s.")
     return bank(samples, spec.dither if dither is None else dither), notices
+
+
+def read_samples(data: bytes, most_seconds: float, notices: list[str]) -> tuple[np.ndarray, int]:
+    """One channel, and its rate."""
+    channels, rate = _with_soundfile(data, most_seconds) or _with_ffmpeg(data, most_seconds, notices)
+    if not np.isfinite(peaks := np.abs(channels).max(0)).all() or peaks.max() > 2**32:
+        raise RequestError("is damaged: some samples are not finite, or far beyond full scale.")
+    # The model's own code takes the first channel. A microphone in a recorder's second input leaves that empty.
+    used = int(peaks[0] < _SILENT * peaks[-1])
+    if len(peaks) > 1:
+        which = "its first is silent, so the second" if used else "the first"
+        notices.append(f"has several channels; {which} was used.")
+    return channels[:, used], rate
 
 
 def _with_soundfile(data: bytes, most_seconds: float) -> tuple[np.ndarray, int] | None:

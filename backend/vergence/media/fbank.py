@@ -11,6 +11,7 @@ _FULL_SCALE = 32768  # Kaldi works on 16-bit levels
 _PRE_EMPHASIS, _LOWEST_HERTZ = 0.97, 20
 _FLOOR = 2.0**-23
 _FRAMES_AT_ONCE = 2048
+DITHER_SEED = 0
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class FilterBank:
 
     def __call__(self, samples: np.ndarray, dither: float) -> np.ndarray:
         """float32 `[frames, bins]`. The dither's seed is fixed, so the same sound always gives the same features."""
-        points, noise = 1 << (self.window - 1).bit_length(), np.random.default_rng(0)
+        points, noise = 1 << (self.window - 1).bit_length(), np.random.default_rng(DITHER_SEED)
         povey, filters = np.hanning(self.window) ** 0.85, self._triangles(points)
         windows = sliding_window_view(samples, self.window)[:: self.hop]
         features = np.empty((len(windows), self.bins), np.float32)

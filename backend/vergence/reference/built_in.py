@@ -37,8 +37,8 @@ class BuiltIn(Speaker):
         if (loaded := self.model.dtype) != stored:
             self.notes.append(f"transformers ignored the dtype it was given, and loaded {loaded}; it was recast.")
 
-    def generate(self, **settings: Any) -> Tensor:
-        return self.model.generate(**self._followed_by([]), **settings)[0, len(self.prompt_ids) :]
+    def generate(self, streamer: Any) -> None:
+        self.model.generate(**self._followed_by([]), streamer=streamer)
 
     def forward(self, reply: list[int], widest: bool) -> Tensor:
         return self.model(**self._followed_by(reply), use_cache=False).logits[0]
@@ -76,7 +76,15 @@ class BuiltIn(Speaker):
     def _render(self, turns: list[dict[str, Any]], takes_parts: bool) -> str:
         if not getattr(self._processor, "chat_template", None):
             return "\n".join(map(words_of, turns))
-        given = turns if takes_parts else [{**turn, "content": words_of(turn)} for turn in turns]
+
+        def part(given: dict[str, str]) -> dict[str, str]:  # not every template knows video
+            knows = given["type"] != "video" or "video" in str(self._processor.chat_template)
+            return given if knows else {"type": "text", "text": self._processor.video_token}
+
+        given = [
+            {"role": turn["role"], "content": list(map(part, turn["content"])) if takes_parts else words_of(turn)}
+            for turn in turns
+        ]
         return self._processor.apply_chat_template(given, add_generation_prompt=True, tokenize=False)
 
     def _settle_resizing(self) -> None:

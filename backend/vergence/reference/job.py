@@ -25,11 +25,13 @@ class Timer:
 
     def __init__(self, emit: Emit) -> None:
         self.times: list[float] = []
+        self.tokens: list[int] = []
         self._emit = emit
 
     def put(self, tokens: torch.Tensor) -> None:
         if self.times:
-            self._emit(token=int(tokens.item()))
+            self.tokens.append(int(tokens.item()))
+            self._emit(token=self.tokens[-1])
         self.times.append(time.perf_counter())
 
     def end(self) -> None:
@@ -95,14 +97,14 @@ def _reply(job: Job, speaker: Speaker, network: Network, emit: Emit) -> dict[str
         pad_token_id=next(iter(job["stop_ids"]), 0),
     )
     began = time.perf_counter()
-    output = speaker.generate(streamer=timer)
+    speaker.generate(timer)
     if network.device.type == "cuda":
         memory, measure = torch.cuda.max_memory_allocated(), "peak allocated"
     else:
         unit = 1 if sys.platform == "darwin" else 1024
         memory, measure = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, "peak of its process"
     return {
-        "token_ids": output.tolist(),
+        "token_ids": timer.tokens,
         "first_token_seconds": timer.times[1] - began,
         "seconds": timer.times[-1] - began,
         "memory": [memory, measure],

@@ -100,7 +100,7 @@ class Network:
         stages = {stage: np.concatenate(parts) for stage, parts in seen.items()}
         stages |= {stage: self._speaker.in_order(rows) for stage, rows in stages.items() if stage.startswith("vision")}
         if (features := self._speaker.audio_features()) is not None:
-            stages["audio_features"] = features
+            stages["audio_features"] = fingerprint(features)
         return stages | {"logits": (logits if logits.dtype == torch.float64 else logits.float()).cpu().numpy()}
 
     def _noting(self, kind: str) -> Callable[..., None]:

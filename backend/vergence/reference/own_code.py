@@ -32,6 +32,7 @@ class OwnCode(Speaker):
         super().__init__(job)
         if job["attention"] == "flash_attention_2":
             raise ValueError("its own code cannot leave flash attention for the wider run; choose another attention")
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(job["folder"], trust_remote_code=True)
         stored = getattr(torch, job["stored_dtype"])
 
         def narrowed(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter | None:
@@ -40,21 +41,18 @@ class OwnCode(Speaker):
         # Built in float32 with the weights alone narrowed, or tables such as the rotary ones would be rounded for good.
         with nn.modules.module.register_module_parameter_registration_hook(narrowed):
             self.model = self._build()
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(job["folder"], trust_remote_code=True)
         self.decoder = self.model.get_submodule(self.decoder_name)
         for name, module in self.model.named_modules():
             if ENCODERS.search(name) and isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.LayerNorm):
                 module.register_forward_pre_hook(_in_its_dtype)  # such code takes one dtype for granted
         self._tower_calls: list[tuple[Tensor, dict[str, Any]]] = []
 
-    def generate(self, **settings: Any) -> Tensor:
-        embeddings = self._embeddings(widest=False)
-        mask = torch.ones(embeddings.shape[:2], dtype=torch.long, device=self.device)
-        # The ids are only for the penalty to see.
-        ids = torch.tensor([self.prompt_ids * self.job["penalises_prompt"]], dtype=torch.long, device=self.device)
-        return transformers.GenerationMixin.generate(
-            self.decoder, input_ids=ids, inputs_embeds=embeddings, attention_mask=mask, **settings
-        )[0, ids.shape[1] :]
+    def generate(self, streamer: Any) -> None:
+        prompt = self._embeddings(widest=False)
+        mask = torch.ones(prompt.shape[:2], dtype=torch.long, device=self.device)
+        transformers.GenerationMixin.generate(
+            self.decoder, inputs_embeds=prompt, attention_mask=mask, streamer=streamer
+        )
 
     def forward(self, reply: list[int], widest: bool) -> Tensor:
         prompt = self._embeddings(widest)

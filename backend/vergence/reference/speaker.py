@@ -27,8 +27,8 @@ class Speaker(ABC):
         self.mean_and_std: list[list[float]] = [[], []]
 
     @abstractmethod
-    def generate(self, **settings: Any) -> Tensor:
-        """The reply's ids."""
+    def generate(self, streamer: Any) -> None:
+        """Answers as the decoder's generation config says."""
 
     @abstractmethod
     def forward(self, reply: list[int], widest: bool) -> Tensor:
@@ -42,7 +42,7 @@ class Speaker(ABC):
         """A vision block's rows, view by view, with no padding."""
         return rows
 
-    def audio_features(self) -> np.ndarray | None:
+    def audio_features(self) -> Tensor | None:
         """What the audio encoder was last fed."""
         return None
 
@@ -60,6 +60,5 @@ class Speaker(ABC):
         return model.eval()
 
 
-def words_of(turn: dict[str, Any], **marks: str) -> str:
-    """A turn's text, with `marks` for its other kinds of part."""
-    return "".join(part["text"] if part["type"] == "text" else marks.get(part["type"], "") for part in turn["content"])
+def words_of(turn: dict[str, Any], between: str = "") -> str:
+    return between.join(part["text"] for part in turn["content"] if part["type"] == "text")
