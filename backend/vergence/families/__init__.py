@@ -1,11 +1,13 @@
 """The model families. Each reads a checkpoint's small files and describes the shared decoder and vision tower."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from ..checkpoint import Checkpoint
 from ..errors import SetupError
 from . import gpt2, internvl, minicpm, qwen, smolvlm, vita
 from .family import Family
+from .quantization import quantization_of, quantized
 
 _BY_MODEL_TYPE: dict[str, Callable[[Checkpoint], Family]] = {
     "qwen2_vl": qwen.describe_2,
@@ -30,7 +32,5 @@ def family_of(checkpoint: Checkpoint) -> Family:
             "Vergence runs Qwen2-VL, Qwen2.5-VL, Qwen3-VL (dense), MiniCPM-V 2 and 2.6, InternVL2, VITA-1.5, "
             "SmolVLM, SmolVLM2 and GPT-2."
         )
-    if quantization := config.section("quantization_config").values:
-        method = quantization.get("quant_method", "an unnamed method")
-        raise SetupError(f"{checkpoint.name} is quantized with {method}, which is not supported. Use the original.")
-    return _BY_MODEL_TYPE[model_type](checkpoint)
+    awq, family = quantization_of(checkpoint), _BY_MODEL_TYPE[model_type](checkpoint)
+    return replace(family, decoder=quantized(family.decoder, awq)) if awq else family

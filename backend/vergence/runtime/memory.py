@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from vergence_kernels.matmul import FEW_ROWS
 from vergence_kernels.paged_attention import segment_length
+from vergence_kernels.quantized import SLAB
 
 from ..errors import SetupError
 from ..families.family import Family
@@ -66,7 +68,7 @@ class Planner:
         self.dtype, vision_dtype = (getattr(torch, name) for name in dtypes)
         self.vision_size = vision_dtype.itemsize
         self.weights = max(
-            weights.parameters(decoder) * self.dtype.itemsize + weights.parameters(vision) * self.vision_size
+            weights.held_bytes(decoder, self.dtype) + weights.parameters(vision) * self.vision_size
             for decoder, vision in map(family.tables, parts)
         )
         self.kv_heads = max(len(part.kv_heads) for part in parts)
@@ -171,6 +173,10 @@ class Planner:
         if not self.fused:  # the twins' float32 copies, one sequence's gathered context, and its mask
             decoder += tokens * (12 * qkv + 16 * mlp)
             decoder += length * (4 * self.kv_heads * spec.head_size * size + 1280 * spec.heads // spec.kv_heads)
+        if spec.awq:  # many rows take one whole matrix expanded, also inside a graph; the twins expand a slab
+            whole = size * spec.width * max(qkv, 2 * mlp) if self.on_gpu and not self.options.deterministic else 0
+            decoder += max(whole, 16 * SLAB)
+            lasting += whole if seats > FEW_ROWS else 0
         view = self._view_tokens(image)
         encoder = self.sight.spec.working_bytes(view, self.vision_size, self.fused) if self.sight else 0
         if self.sight and view > self.slice_tokens:

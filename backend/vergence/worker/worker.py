@@ -15,7 +15,7 @@ from ..checkpoint import Checkpoint
 from ..errors import SetupError
 from ..families import family_of
 from ..families.family import HEARING
-from ..models import weights
+from ..models import awq, weights
 from ..models.collectives import Collectives
 from ..models.decoder import Batch, Decoder
 from ..models.decoder_spec import shard
@@ -128,6 +128,7 @@ class Worker:
             progress("Loading weights", so_far / total)
 
         tensors = weights.load(decoder_table, read, getattr(torch, setup.dtype), device, count)
+        awq.repack(tensors)
         self._decoder_bytes = sum(tensor.nbytes for tensor in tensors.values())
         self.decoder = Decoder(family.decoder, part, tensors, ops, peers, setup.max_length)
         self.encoder: Encoder | None = None

@@ -40,6 +40,7 @@ def limits(core: Core, workload: Workload, prompts: dict[str, Prompt], ceilings:
     spec, size = core.family.decoder, getattr(torch, core.decisions.setup.dtype).itemsize
     attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
     body = spec.layers * spec.width * (attention + (3 if spec.gated else 2) * spec.mlp_width)
+    weight_bytes = core.loaded[0].decoder_bytes - (0 if spec.tied else size * spec.vocabulary * spec.width)
 
     def prompt_seconds(prompt: Prompt) -> float:
         tokens = len(prompt.token_ids)
@@ -57,7 +58,7 @@ def limits(core: Core, workload: Workload, prompts: dict[str, Prompt], ceilings:
 
     def step_seconds(requests: int) -> float:
         context = 2 * spec.layers * spec.kv_heads * spec.head_size * len(prompts["first_token"].token_ids)
-        return size * (body + spec.vocabulary * spec.width + requests * context) / ceilings["bytes_a_second"]
+        return (weight_bytes + size * requests * context) / ceilings["bytes_a_second"]
 
     batch = workload.batch * prompt_seconds(prompts["first_token"])
     return {row: 1000 * prompt_seconds(prompt) for row, prompt in prompts.items()} | {

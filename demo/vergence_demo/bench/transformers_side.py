@@ -23,7 +23,8 @@ class TransformersSide:
         self.on_gpu, self._prompter = core.device_type == "cuda", core.prompter
         dtype = getattr(torch, setup.dtype)
         loader = transformers.AutoModelForImageTextToText if self.sight else transformers.AutoModelForCausalLM
-        if setup.random_weights:
+        self.unquantized = core.family.decoder.awq is not None  # its AWQ kernels come in other packages
+        if setup.random_weights or self.unquantized:  # only from_pretrained heeds a quantization_config
             with torch.device(core.device_type):
                 self.model = loader.from_config(transformers.AutoConfig.from_pretrained(setup.folder), dtype=dtype)
         else:
@@ -51,7 +52,8 @@ class TransformersSide:
         if large:
             rows["large_first_token"] = self._short_variants(lambda **v: 1000 * self._generate(large, 1, 1, **v)[1])
             rows["large_memory"] = {"SDPA": self._large_memory}
-        return rows
+        suffix = ", unquantized" if self.unquantized else ""
+        return {row: {name + suffix: run for name, run in variants.items()} for row, variants in rows.items()}
 
     def _short_variants(self, measure: Callable[..., float]) -> Variants:
         return {"SDPA": measure} | ({"cuDNN attention": lambda: measure(cudnn=True)} if self.on_gpu else {})

@@ -1,0 +1,46 @@
+"""The published AWQ shape, in float16 with graphs on: its bytes, and its logits against the dequantized model's."""
+
+import numpy as np
+import torch
+import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from support.accuracy import DEVICE, needs_gpu
+from support.awq import fill_as_drawn
+from support.reference import Reference
+from support.requests import CAT, ask, run
+from vergence import Engine
+
+MESSAGES = [ask(CAT, "What is this?"), ask("Tell me a story.")]  # more rows than the kernel takes, and fewer
+FORCED = list(range(1000, 17000, 1000))
+FLOAT16_LAYERS = 2 * 28 * 1536 * (2 * 1536 + 2 * 256 + 3 * 8960)
+
+
+def reference_logits(folder, dtype):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    del config.quantization_config
+    with DEVICE:
+        model = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype)
+    fill_as_drawn(model, DEVICE)
+    quick_attention = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    with torch.backends.cudnn.flags(allow_tf32=False), quick_attention:  # cuDNN's plans anew for each length
+        reference = Reference(folder, model=model)
+        return [reference.forced_logits(messages, FORCED) for messages in MESSAGES]
+
+
+@needs_gpu
+def test_bytes_and_logits(skeleton):
+    folder = skeleton("qwen2-vl-2b-awq")
+    with Engine(folder, random_weights=True, num_blocks=256, max_batch_size=2) as engine:
+        (loaded,) = engine._core.loaded
+        assert loaded.graphs and engine._core.decisions.setup.dtype == "float16"
+        ours = [run(engine, messages, forced=FORCED, max_tokens=len(FORCED))[1] for messages in MESSAGES]
+    share = (loaded.decoder_bytes - 2 * 151936 * 1536) / FLOAT16_LAYERS
+    print(f"the decoder's layers take {share:.1%} of their float16 bytes")
+    assert 0.25 < share < 0.3
+
+    exact, theirs = (reference_logits(folder, dtype) for dtype in (torch.float32, torch.float16))
+    for our, their, truth in zip(ours, theirs, exact, strict=True):
+        ratios = [measure(our - truth) / measure(their - truth) for measure in (np.linalg.norm, lambda e: abs(e).max())]
+        print(f"error against float32, as a share of transformers': {ratios[0]:.2f} rms, {ratios[1]:.2f} max")
+        assert max(ratios) <= 1.5
