@@ -24,6 +24,8 @@ from .runtime.loop import Loop
 from .runtime.protocol import Loaded
 from .runtime.request import Probe, Request
 from .sampling import Sampling, checkpoint_defaults
+from .speech.service import Speech
+from .speech.speaker import SpokenReply
 from .startup import Decisions, choose_device, decide, open_model
 from .text.streaming import TextStream
 from .text.tokenizer import Tokenizer
@@ -42,6 +44,7 @@ class Core:
         self.sampling_defaults = checkpoint_defaults(self.checkpoint.fields("generation_config.json", optional=True))
         self.sampling_defaults["penalises_prompt"] = self.family.dialect.penalises_prompt
         self.tokenizer = Tokenizer(self.checkpoint, self.family.dialect)
+        self._speech = Speech(options, self.checkpoint, self.family)
 
         alone = options.tp == 1 and cluster is None
         crew: Crew = LocalCrew(self.device_type) if alone else RankGroup(options, self.device_type, cluster)
@@ -58,7 +61,12 @@ class Core:
                 started.result().stop()
             thread.join()
             raise
-        self._stop = weakref.finalize(self, _stop, self.loop, thread)  # at exit, too
+        self._stop = weakref.finalize(self, _stop, self.loop, thread, self._speech)  # at exit, too
+        try:
+            self._speech.load(self.device_type, self.tokenizer.encode)
+        except BaseException as error:
+            self.close()
+            raise _as_setup_error(error) from None
         self._lending = threading.Lock()
         self.prompter = Prompter(
             self.family, self.tokenizer, self.max_length, self.decisions.pixels, options.audio_dither
@@ -70,13 +78,25 @@ class Core:
     def max_length(self) -> int:
         return self.decisions.memory.max_length
 
+    @property
+    def speaks(self) -> bool:
+        return self.why_mute is None
+
+    @property
+    def why_mute(self) -> str | None:
+        """A sentence for users, if replies cannot be spoken."""
+        return self._speech.why_mute
+
+    def check_speaks(self, param: str = "speak") -> None:
+        self._speech.check(param)
+
     def close(self) -> None:
         self._stop()
 
     def sampling(self, settings: Mapping[str, Any]) -> Sampling:
         return Sampling.parse(settings, self.sampling_defaults, self.family.decoder.vocabulary)
 
-    def submit(self, prompt: Prompt, sampling: Sampling, probe: Probe | None = None) -> Stream:
+    def submit(self, prompt: Prompt, sampling: Sampling, probe: Probe | None = None, speak: bool = False) -> Stream:
         room = self.max_length - prompt.length
         most, notices = min(room, self.options.max_new_tokens or room), list(prompt.notices)
         if sampling.max_tokens and sampling.max_tokens > most:
@@ -88,8 +108,15 @@ class Core:
         text = TextStream(self.tokenizer.decode, sampling.stop)
         length = min(most, sampling.max_tokens or most)
         request = Request(prompt, sampling, length, stop_ids, text, notices, probe, self.tokenizer.notices)
-        self.loop.submit(request)
-        return Stream(request.mailbox, functools.partial(self._cancel, request))  # which keeps this engine alive
+        reader = request.mailbox
+        spoken = self._speech.attach(request, functools.partial(self.loop.cancel, request)) if speak else None
+        try:
+            self.loop.submit(request)
+        except VergenceError as error:
+            if spoken:
+                spoken.fail(error)
+            raise
+        return Stream(reader, functools.partial(self._cancel, request, spoken))  # which keeps this engine alive
 
     @contextmanager
     def lending_memory(self, size: int) -> Iterator[int]:
@@ -125,12 +152,16 @@ class Core:
             f"Limits: a context of {self.max_length:,} tokens{images}",
         ]
 
-    def _cancel(self, request: Request) -> None:
+    def _cancel(self, request: Request, spoken: SpokenReply | None) -> None:
+        if spoken:
+            spoken.cancel()
         self.loop.cancel(request)
 
     def _start(self, crew: Crew) -> Loop:
         self.hardware = crew.gather()
-        self.decisions: Decisions = decide(self.options, self.checkpoint, self.family, self.device_type, self.hardware)
+        self.decisions: Decisions = decide(
+            self.options, self.checkpoint, self.family, self.device_type, self.hardware, self._speech.bytes
+        )
         for note in self.decisions.notes:
             log.warning("%s", note)
         setup = self.decisions.setup
@@ -182,10 +213,11 @@ def _as_setup_error(error: BaseException) -> BaseException:
     return error
 
 
-def _stop(loop: Loop, thread: threading.Thread) -> None:
+def _stop(loop: Loop, thread: threading.Thread, speech: Speech) -> None:
     loop.stop()
     if thread is not threading.current_thread():
         thread.join()
+    speech.close()
 
 
 def _not_finite_advice(dtype: str, vision_dtype: str) -> str:

@@ -8,6 +8,7 @@ from .comparison.reference_side import ReferenceOptions
 from .comparison.report import Comparison
 from .comparison.run import compare_engine
 from .core import Core
+from .errors import RequestError
 from .media.sources import Access
 from .options import Options
 from .replies import Reply, Stream
@@ -31,18 +32,31 @@ class Engine:
             return next(piece.reply for piece in pieces if piece.reply)
 
     def stream(
-        self, messages: Messages, *, min_pixels: int | None = None, max_pixels: int | None = None, **settings: Any
+        self,
+        messages: Messages,
+        *,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        speak: bool = False,
+        **settings: Any,
     ) -> Stream:
         """Starts a reply, and returns its pieces as they come. A request at fault raises `RequestError` at once.
 
         `messages` are OpenAI's, or a string for one user message. An image is a data URL, a web address, a path,
-        bytes or a PIL image. The settings are max_tokens, temperature, top_k, top_p, repetition_penalty,
-        presence_penalty, frequency_penalty, seed, stop, stop_token_ids, ignore_eos, logprobs and top_logprobs.
+        bytes or a PIL image; `{"type": "video", "video": ...}` and `{"type": "audio", "audio": ...}` take all but the
+        last. With `speak`, pieces of speech come between those of text, and the reply holds all of it as `audio`.
+
+        The settings are max_tokens, temperature, top_k, top_p, repetition_penalty, presence_penalty,
+        frequency_penalty, seed, stop, stop_token_ids, ignore_eos, logprobs and top_logprobs.
         """
         core = self._core
         sampling = core.sampling(settings)
+        if not isinstance(speak, bool):
+            raise RequestError(f"speak must be True or False, not {speak!r:.60}.", "speak")
+        if speak:
+            core.check_speaks()
         core.loop.check_room()
-        return core.submit(core.prompter.chat(messages, Access(), min_pixels, max_pixels), sampling)
+        return core.submit(core.prompter.chat(messages, Access(), min_pixels, max_pixels), sampling, speak=speak)
 
     def compare(
         self,

@@ -56,7 +56,12 @@ def open_model(options: Options, device_type: str) -> tuple[Checkpoint, Family]:
 
 
 def decide(
-    options: Options, checkpoint: Checkpoint, family: Family, device_type: str, devices: list[Hardware]
+    options: Options,
+    checkpoint: Checkpoint,
+    family: Family,
+    device_type: str,
+    devices: list[Hardware],
+    speech_bytes: int = 0,
 ) -> Decisions:
     notes = list(family.notes)
     on_gpu = device_type == "cuda"
@@ -65,7 +70,7 @@ def decide(
     parts = [shard(family.decoder, rank, options.tp, options.deterministic) for rank in range(options.tp)]
     budget = min(_budget(options, device, notes) for device in devices)
     fused = options.attention != "sdpa" and all(device.runs_triton for device in devices)
-    planner = Planner(options, family, parts, (dtype, vision_dtype), on_gpu, fused)
+    planner = Planner(options, family, parts, (dtype, vision_dtype), on_gpu, fused, speech_bytes)
     memory = planner.plan(budget, wanted.most if wanted else 0)
 
     pixels = None

@@ -29,6 +29,7 @@ class Family:
     buffers: str = r"\.inv_freq$"  # stored tensors that are no weights
     notes: tuple[str, ...] = ()  # what the user should know about how the checkpoint was read
     tower_from_tensors: bool = False  # the config does not give the vision tower's sizes
+    speaks: bool = False  # with the speech models in the checkpoint's vita_tts_ckpt
 
     @property
     def takes(self) -> tuple[str, ...]:

@@ -65,7 +65,7 @@ def describe(checkpoint: Checkpoint) -> Family:
     spec = intern_vit(vision_config(checkpoint), Merger(2, (decoder.width,) * 2, input_scale=0.5))
     names = intern_vit_names("model.vision_tower.vision_tower", ("model.mm_projector.0", "model.mm_projector.2"))
     sight, hearing = VitaSight(spec, names, config), hearing_spec(checkpoint, decoder.width)
-    return Family("VITA-1.5", decoder, DecoderNames(body="model."), VitaChat(), sight, hearing)
+    return Family("VITA-1.5", decoder, DecoderNames(body="model."), VitaChat(), sight, hearing, speaks=True)
 
 
 def vision_config(checkpoint: Checkpoint) -> Fields:

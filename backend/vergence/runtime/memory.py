@@ -59,7 +59,14 @@ class MemoryPlan:
 
 class Planner:
     def __init__(
-        self, options: Options, family: Family, parts: list[Shard], dtypes: tuple[str, str], on_gpu: bool, fused: bool
+        self,
+        options: Options,
+        family: Family,
+        parts: list[Shard],
+        dtypes: tuple[str, str],
+        on_gpu: bool,
+        fused: bool,
+        speech_bytes: int = 0,
     ) -> None:
         """`fused`: our kernels do the work, not their twins."""
         self.options, self.spec, self.sight, self.parts = options, family.decoder, family.sight, parts
@@ -67,7 +74,7 @@ class Planner:
         self.on_gpu, self.fused = on_gpu, fused
         self.dtype, vision_dtype = (getattr(torch, name) for name in dtypes)
         self.vision_size = vision_dtype.itemsize
-        self.weights = max(
+        self.weights = speech_bytes + max(
             weights.held_bytes(decoder, self.dtype) + weights.parameters(vision) * self.vision_size
             for decoder, vision in map(family.tables, parts)
         )

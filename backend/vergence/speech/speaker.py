@@ -11,6 +11,8 @@ from contextlib import suppress
 from dataclasses import replace
 from queue import PriorityQueue
 
+import torch
+
 from .. import limits
 from ..errors import EngineError, OutOfService, Overloaded, VergenceError, one_line
 from ..replies import Audio, Mailbox, Piece, Reply
@@ -58,6 +60,7 @@ class Speaker:
         while not self._closed:
             self._jobs.get()[2]()
         del self.voice  # the closed engine may be kept, but not its memory
+        torch.cuda.empty_cache()
 
 
 class SpokenReply(Mailbox):
