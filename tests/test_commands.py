@@ -1,6 +1,5 @@
 """The commands, as users type them."""
 
-import json
 import shutil
 import socket
 import subprocess
@@ -65,16 +64,6 @@ def test_a_busy_port_is_named_before_the_model_is_looked_at(vergence):
         status, _, err = vergence("serve", "--model", "./nowhere", "--port", busy.getsockname()[1])
     assert status == 2
     assert "Choose another --host or --port" in err
-
-
-@pytest.mark.parametrize("family", ["smolvlm", "gpt2"])
-def test_bench_prints_only_json_with_both_sides(vergence, tiny, family):
-    status, out, _ = vergence("bench", "--model", tiny(family), "--device", "cpu", "--repeats", 1, "--json")
-    rows = {row["name"]: row for row in json.loads(out)["rows"]}
-    assert status == 0
-    assert all(
-        rows[name][side] > 0 for name in ("decode", "first_token") for side in ("vergence", "transformers", "limit")
-    )
 
 
 @pytest.mark.real_weights

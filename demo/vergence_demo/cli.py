@@ -13,6 +13,7 @@ from typer import Option
 from vergence import RequestError, VergenceError
 from vergence.options import Options
 
+from .bench.command import bench
 from .chatting import Images, System, chat, question
 from .checkpoints import check, prepare
 from .flags import with_engine_flags
@@ -116,23 +117,7 @@ def compare(
     raise typer.Exit(int(comparison.verdict == "mismatch"))
 
 
-@app.command()
-@with_engine_flags
-def bench(
-    options: Options,
-    row: Annotated[list[str] | None, Option(help="Measure only this row; may be repeated.")] = None,
-    reference: Annotated[bool, Option(help="Also measure transformers.")] = True,
-    repeats: Annotated[int, Option(min=1, help="Each figure is the median of this many runs.")] = 3,
-    as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
-) -> None:
-    """Measure speed and memory, beside transformers and the hardware's limit."""
-    from .bench.report import measure, print_table
-
-    report = measure(options, row or [], reference, repeats)
-    if as_json:
-        print(json.dumps(report, indent=2))
-    else:
-        print_table(report)
+app.command()(bench)
 
 
 def main(arguments: list[str] | None = None) -> None:

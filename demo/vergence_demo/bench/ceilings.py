@@ -29,8 +29,9 @@ def measure_ceilings(device_type: str, dtype_name: str) -> dict[str, float]:
     source, target = torch.ones(2, 2**27, device=device_type)
     side = 8192 if on_gpu else 1536
     matrix = torch.randn(side, side, device=device_type).to(dtype)
+    copying = 2 * source.nbytes / best_seconds(lambda: target.copy_(source))
     return {
-        "bytes_a_second": 2 * source.nbytes / best_seconds(lambda: target.copy_(source)),
+        "bytes_a_second": copying if on_gpu else max(copying, source.nbytes / best_seconds(source.sum)),
         "flop_a_second": 2 * side**3 / best_seconds(lambda: matrix @ matrix.T),
     }
 

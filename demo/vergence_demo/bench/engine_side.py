@@ -1,9 +1,8 @@
-"""Times our engine. The clock starts when a prepared prompt is queued."""
+"""Times our engine. The clock starts when a prepared prompt is queued, unless a row is about the files."""
 
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import count, pairwise
 
 import torch
 
@@ -13,28 +12,31 @@ from vergence.limits import GIB
 from vergence.media.sources import Access
 from vergence.prompt import Prompt
 
+from .trials import Trial
 from .workload import Messages, Workload
 
 
 class EngineSide:
     def __init__(self, core: Core, workload: Workload) -> None:
         self.core, self.workload = core, workload
+        self._crowds = count()
 
-    def rows(self) -> dict[str, Callable[[], float]]:
-        rows = {"decode": self.decode, "first_token": self.first_token, "batch": self.batch}
+    def trials(self) -> dict[str, Trial]:
+        runs = {"decode": self.decode, "first_token": self.first_token, "batch": self.batch, "files": self.files}
         if self.workload.picture:
-            rows |= {"follow_up": self.follow_up, "prepare": self.prepare}
+            runs |= {"follow_up": self.follow_up, "prepare": self.prepare}
         if self.workload.large_picture:
-            rows |= {"large_first_token": self.large_first_token, "large_pause": self.large_pause}
-            if self.core.options.tp == 1:  # other processes' allocators are out of sight
-                rows["large_memory"] = self.large_memory
-        return rows
+            runs |= {"large_first_token": self.large_first_token, "large_pause": self.large_pause}
+        trials = {name: Trial(run) for name, run in runs.items()}
+        if self.workload.large_picture and self.core.options.tp == 1:  # other processes' allocators are out of sight
+            trials["large_memory"] = Trial(self.large_memory, exact=True)
+        return trials
 
     def usual(self) -> Prompt:
-        return self._prepare(self.workload.request(self.workload.picture))
+        return self._prepare(self.workload.usual())
 
     def large(self) -> Prompt:
-        return self.core.prompter.chat(self.workload.request(self.workload.large_picture), Access())
+        return self.core.prompter.chat(self.workload.large(), Access())
 
     def decode(self) -> float:
         reply = _finish(self._start(self.usual(), self.workload.reply_tokens))
@@ -44,20 +46,31 @@ class EngineSide:
         return self._first_token_ms(self.usual())
 
     def batch(self) -> float:
-        prompts = [self.usual() for _ in range(self.workload.batch)]
+        prompts = list(map(self._prepare, self.workload.crowd()))
         began = time.perf_counter()
         for stream in [self._start(prompt, self.workload.reply_tokens) for prompt in prompts]:
             _finish(stream)
         return time.perf_counter() - began
 
+    def files(self) -> float:
+        """What the HTTP row is held against: the same files, each decoded and queued by a thread of its own."""
+        crowd = self.workload.crowd(next(self._crowds))
+
+        def start(messages: Messages) -> Stream:
+            return self._start(self._prepare(messages), self.workload.reply_tokens)
+
+        with ThreadPoolExecutor(len(crowd)) as callers:
+            began = time.perf_counter()
+            tokens = sum(len(_finish(stream).token_ids) for stream in callers.map(start, crowd))
+            return tokens / (time.perf_counter() - began)
+
     def follow_up(self) -> float:
-        first = self.workload.request(self.workload.picture)
+        first = self.workload.usual()
         self._first_token_ms(self._prepare(first))
-        answer = {"role": "assistant", "content": "It is a pattern of colours."}
-        return self._first_token_ms(self._prepare([*first, answer, *self.workload.request(None)]))
+        return self._first_token_ms(self._prepare(self.workload.follow_up(first)))
 
     def prepare(self) -> float:
-        messages = self.workload.request(self.workload.picture)
+        messages = self.workload.usual()
         began = time.perf_counter()
         self._prepare(messages)
         return 1000 * (time.perf_counter() - began)

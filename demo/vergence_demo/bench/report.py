@@ -1,26 +1,18 @@
-"""Runs the benchmark's rows, and prints them."""
+"""The benchmark's figures: kept as JSON, told as they come, and printed as a table."""
 
+import json
 import logging
 import statistics
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-import transformers
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
-from vergence import SetupError
-from vergence.core import Core
-from vergence.errors import one_line
-from vergence.options import Options
-
-from .ceilings import limits, measure_ceilings
-from .engine_side import EngineSide
-from .transformers_side import TransformersSide, Variants
-from .workload import Workload
-
+FORMAT = 1
 log = logging.getLogger("vergence")
+Json = dict[str, Any]
 
 
 class Row(NamedTuple):
@@ -37,87 +29,106 @@ ROWS = {
     "large_first_token": Row("first token, 16,384-token image", "ms"),
     "large_memory": Row("its working memory and own caches", "GiB"),
     "large_pause": Row("longest pause that it causes another reply", "ms"),
+    "files": Row("{batch} requests from files, in process", "tok/s"),
+    "http": Row("{batch} streaming clients through HTTP", "tok/s"),
+    "ready": Row("from the command to ready", "s"),
 }
 
 
-def measure(options: Options, only: list[str], with_reference: bool, repeats: int) -> dict[str, Any]:
-    if unknown := [name for name in only if name not in ROWS]:
-        raise SetupError(f"There is no row {unknown[0]!r}. The rows are: {', '.join(ROWS)}.")
+def share(figure: float | None, limit: float | None, unit: str) -> float | None:
+    if not (figure and limit):
+        return None
+    return figure / limit if unit == "tok/s" else limit / figure
 
-    def median(run: Callable[[], float]) -> float:
-        run()  # to warm up
-        return statistics.median(run() for _ in range(repeats))
 
-    core = Core(options)
-    try:
-        workload = Workload.suited_to(core)
-        ours = EngineSide(core, workload)
-        runs = ours.rows()
-        if lacking := [name for name in only if name not in runs]:
-            raise SetupError(f"The row {lacking[0]!r} does not apply to this model, device and pixel limit.")
-        prompts = {"first_token": ours.usual()} | (
-            {"large_first_token": ours.large()} if workload.large_picture else {}
-        )
-        figures = {}
-        for name in only or [name for name in ROWS if name in runs]:
-            log.info("Measuring %s...", name)
-            figures[name] = median(runs[name])
-    finally:
-        core.close()
+class Report:
+    """Every change reaches `file` at once, so a run that is cut short leaves all that it measured."""
 
-    ceilings = measure_ceilings(core.device_type, core.decisions.setup.dtype)
-    bounds = limits(core, workload, prompts, ceilings) if options.tp == 1 else {}
-    theirs = TransformersSide(core, workload).rows() if with_reference else {}
-    rows = []
-    for name, figure in figures.items():
+    def __init__(self, file: Path | None) -> None:
+        self.facts: Json = {}
+        self.limits: dict[str, float] = {}
+        self.runs: dict[str, list[float]] = {}
+        self.failed = False  # one of our own rows did
+        self._tried: dict[str, dict[str, float]] = {}
+        self._notes: list[str] = []
+        self._file = file
+
+    def add(self, row: str, figures: list[float], variant: str | None = None) -> None:
+        """A `variant` is one of transformers' configurations."""
+        median = statistics.median(figures)
+        if variant:
+            self._tried.setdefault(row, {})[variant] = median
+        else:
+            self.runs[row] = figures
+        whose = f" in transformers ({variant})" if variant else ""
+        log.info("%s%s: %s %s (%s)", row, whose, number(median), ROWS[row].unit, " ".join(map(number, figures)))
+        self.save()
+
+    def note(self, text: str) -> None:
+        self._notes.append(text)
+        log.warning("%s", text)
+        self.save()
+
+    def save(self) -> None:
+        if self._file:
+            self._file.write_text(json.dumps(self.to_json(), indent=2) + "\n")
+
+    def to_json(self) -> Json:
+        rows = [self._row(name) for name in ROWS if name in self.runs]
+        return {"format": FORMAT, **self.facts, "rows": rows, "notes": self._notes}
+
+    def _row(self, name: str) -> Json:
         title, unit = ROWS[name]
-        tried, limit = _each_variant(name, theirs.get(name, {}), median), bounds.get(name)
+        figure, tried, limit = statistics.median(self.runs[name]), self._tried.get(name, {}), self.limits.get(name)
         best = (max if unit == "tok/s" else min)(tried, key=tried.__getitem__, default="")
-        rows.append(
-            {
-                **{"name": name, "title": title.format_map(vars(workload)), "unit": unit, "vergence": figure},
-                **{"transformers": tried.get(best), "transformers_best": best, "transformers_tried": tried},
-                **{"limit": limit, "share": limit and (figure / limit if unit == "tok/s" else limit / figure)},
-            }
-        )
-    usual = prompts["first_token"]
-    return {
-        "engine": core.describe(),
-        "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
-        "request": {"image_tokens": usual.image_tokens, "text_tokens": len(usual.token_ids) - usual.image_tokens},
-        "repeats": repeats,
-        "ceilings": ceilings,
-        "rows": rows,
+        theirs = tried.get(best)
+        return {
+            **{"name": name, "title": title.format_map(self.facts["workload"]), "unit": unit},
+            **{"figure": figure, "runs": self.runs[name]},
+            **{"transformers": theirs, "transformers_best": best or None, "transformers_tried": tried},
+            **{"ratio": theirs and figure / theirs, "limit_ratio": theirs and limit and limit / theirs},
+            **{"limit": limit, "share": share(figure, limit, unit)},
+        }
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def print_table(report: Json) -> None:
+    rows = report["rows"]
+    columns = {
+        "the server" if "endpoint" in report else "Vergence": [number(row["figure"]) for row in rows],
+        "transformers' best": [
+            f"{number(row['transformers'])} ({row['transformers_best']})" if row["transformers"] else "" for row in rows
+        ],
+        "ratio": [number(row["ratio"]) for row in rows],
+        "limit": [number(row["limit"]) for row in rows],
+        "limit's ratio": [number(row["limit_ratio"]) for row in rows],
+        "share of limit": [f"{row['share']:.0%}" if row["share"] else "" for row in rows],
     }
-
-
-def _each_variant(row: str, variants: Variants, median: Callable[[Callable[[], float]], float]) -> dict[str, float]:
-    figures = {}
-    for name, run in variants.items():
-        log.info("Measuring %s in transformers (%s)...", row, name)
-        try:
-            figures[name] = median(run)
-        except Exception as error:  # its compiler or its memory may give out; the other figures still stand
-            log.warning("That failed, and is left out: %s", one_line(error))
-    return figures
-
-
-def print_table(report: dict[str, Any]) -> None:
-    def number(value: float | None) -> str:
-        return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-    request, ceilings = report["request"], report["ceilings"]
-    table = Table(
-        title=f"{request['image_tokens']:,} image tokens and {request['text_tokens']} of text; "
-        f"median of {report['repeats']}",
-        caption=f"Limits are from a measured {ceilings['bytes_a_second'] / 1e9:,.0f} GB/s "
-        f"and {number(ceilings['flop_a_second'] / 1e12)} TFLOP/s.",
-    )
-    table.add_column("row")
-    for heading in ("Vergence", "transformers' best", "limit", "share of limit"):
+    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+    table = Table("row", title=Text(f"{report['model']} on {report['device']}"))
+    for heading in columns:
         table.add_column(heading, justify="right")
-    for row in report["rows"]:
-        theirs = f"{number(row['transformers'])} ({row['transformers_best']})" if row["transformers"] else ""
-        share = f"{row['share']:.0%}" if row["share"] else ""
-        table.add_row(f"{row['title']}, {row['unit']}", number(row["vergence"]), theirs, number(row["limit"]), share)
-    Console(width=None if Console().is_terminal else 140).print(table)
+    for row, *cells in zip(rows, *columns.values(), strict=True):
+        table.add_row(Text(f"{row['title']}, {row['unit']}"), *map(Text, cells))
+    console = Console(width=None if Console().is_terminal else 160, markup=False, highlight=False)
+    console.print(table)
+    for line in (*_captions(report), *report["notes"]):
+        console.print(line)
+
+
+def _captions(report: Json) -> list[str]:
+    lines, request = [], report["request"]
+    if request["tokens"]:
+        image = f", {request['image_tokens']:,} of them for the image" if request.get("image_tokens") else ""
+        lines.append(f"The usual request has {request['tokens']:,} tokens{image}.")
+    if ceilings := report.get("ceilings"):
+        speeds = f"{ceilings['bytes_a_second'] / 1e9:,.0f} GB/s and {number(ceilings['flop_a_second'] / 1e12)} TFLOP/s"
+        lines.append(f"Limits are from a measured {speeds}.")
+    if any(row["name"] == "http" and row["limit"] for row in report["rows"]):
+        lines.append("The limit of the HTTP row is the row in process.")
+    if reference := report.get("reference"):
+        lines.append(f"Ratios are to transformers {reference['version']} in {reference['dtype']}.")
+    return lines

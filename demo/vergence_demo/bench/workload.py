@@ -1,47 +1,73 @@
 """The requests that are timed. Each has a picture and words of its own, so that no cache helps."""
 
 import io
-import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from vergence.core import Core
+from vergence.families.sight import Sight, Size
 
 Messages = list[dict[str, Any]]
-_WORDS = "describe the picture and list each thing that you can see in it with its colour size and place".split()  # noqa: SIM905
+_TEXT = (
+    "the picture and list each thing that you can see in it with its color size and place "
+    "then say what is left or right of the center and why"
+)
+_QWEN_TOKEN_SIDE = 28
 
 
-@dataclass
+@dataclass(frozen=True)
 class Workload:
-    picture: tuple[int, int] | None  # the usual request's
-    large_picture: tuple[int, int] | None
-    max_pixels: int | None
+    picture: Size | None  # the usual request's
+    large_picture: Size | None
+    max_pixels: int | None  # the usual request's
     reply_tokens: int
     batch: int
-    _seeds: "itertools.count[int]" = field(default_factory=itertools.count)
 
     @classmethod
-    def suited_to(cls, core: Core) -> "Workload":
-        """On a GPU: 1,280 image tokens and 32 requests. On a CPU: one 512-pixel view and 4 requests."""
-        on_gpu, sight, pixels = core.device_type == "cuda", core.family.sight, core.decisions.pixels
+    def suited_to(cls, sight: Sight | None, most_pixels: int, on_gpu: bool) -> "Workload":
+        """On a GPU: 1,280 image tokens, or four tiles and an overview. On a CPU: one view of 512 pixels a side."""
         reply_tokens, batch = (128, 32) if on_gpu else (32, 4)
-        if sight is None or pixels is None:
+        if sight is None:
             return cls(None, None, None, reply_tokens, batch)
+        if not on_gpu:
+            return cls((512, 512), None, min(512**2, most_pixels), reply_tokens, batch)
+        if sight.tiled:
+            width, height = sight.smallest_view
+            return cls((2 * width, 2 * height), None, min(5 * width * height, most_pixels), reply_tokens, batch)
         side = sight.spec.token_side
-        usual = (40 * side, 32 * side) if on_gpu else (512, 512)
-        has_large = on_gpu and not sight.tiled and pixels.default.most >= (128 * side) ** 2
-        most = min(usual[0] * usual[1], pixels.default.most)
-        return cls(usual, (128 * side, 128 * side) if has_large else None, most, reply_tokens, batch)
+        large = (128 * side, 128 * side) if most_pixels >= (128 * side) ** 2 else None
+        return cls((40 * side, 32 * side), large, min(1280 * side**2, most_pixels), reply_tokens, batch)
 
-    def request(self, picture: tuple[int, int] | None) -> Messages:
-        random = np.random.default_rng(next(self._seeds))
-        content: list[dict[str, Any]] = [{"type": "text", "text": " ".join(random.choice(_WORDS, 32))}]
-        if picture:
-            blotches = Image.fromarray(random.integers(0, 256, (64, 64, 3), dtype=np.uint8))
-            file = io.BytesIO()
-            blotches.resize(picture).save(file, "JPEG", quality=90)
-            content.insert(0, {"type": "image", "image": file.getvalue()})
-        return [{"role": "user", "content": content}]
+    @classmethod
+    def for_any_model(cls, on_gpu: bool) -> "Workload":
+        """Qwen2-VL's picture, and the server's own pixel limits."""
+        if on_gpu:
+            return cls((40 * _QWEN_TOKEN_SIDE, 32 * _QWEN_TOKEN_SIDE), None, None, 128, 32)
+        return cls((512, 512), None, None, 32, 4)
+
+    def usual(self, seed: int | None = None) -> Messages:
+        return _request(self.picture, seed)
+
+    def large(self) -> Messages:
+        return _request(self.large_picture, None)
+
+    def follow_up(self, first: Messages) -> Messages:
+        return [*first, {"role": "assistant", "content": "It is a pattern of colours."}, *_request(None, None)]
+
+    def crowd(self, seed: int | None = None) -> list[Messages]:
+        """Requests that arrive at once. Equal seeds give equal files."""
+        return [self.usual(number) for number in np.random.default_rng(seed).integers(2**62, size=self.batch).tolist()]
+
+
+def _request(picture: Size | None, seed: int | None) -> Messages:
+    """The words are shuffled, not drawn, so that every request has as many tokens."""
+    random = np.random.default_rng(seed)
+    text = " ".join(["Describe", *random.permutation(_TEXT.split())]) + "."
+    content: list[dict[str, Any]] = [{"type": "text", "text": text}]
+    if picture:
+        blotches = Image.fromarray(random.integers(0, 256, (64, 64, 3), dtype=np.uint8))
+        blotches.resize(picture).save(file := io.BytesIO(), "JPEG", quality=90)
+        content.insert(0, {"type": "image", "image": file.getvalue()})
+    return [{"role": "user", "content": content}]
