@@ -28,7 +28,7 @@ class Format(ABC):
 
     def whole(self, replies: list[Reply]) -> Json:
         choices = [
-            self._choice(index, Piece(reply.text, reply.token_ids, reply.logprobs, reply), streaming=False)
+            self._choice(index, Piece(reply.text, reply.token_ids, reply.logprobs, reply, reply.audio), streaming=False)
             for index, reply in enumerate(replies)
         ]
         body = {"object": self.whole_object, "choices": choices, "usage": self._usage(replies)}
@@ -36,7 +36,7 @@ class Format(ABC):
 
     def chunk(self, index: int, piece: Piece) -> Json | None:
         """None for a token that brings the client nothing."""
-        if not (piece.text or piece.reply or piece.logprobs or self.request.return_token_ids):
+        if not (piece.text or piece.audio or piece.reply or piece.logprobs or self.request.return_token_ids):
             return None
         first = self._prompt_ids() if not self._begun else {}
         last = {"notices": piece.reply.notices} if piece.reply else {}
@@ -47,13 +47,13 @@ class Format(ABC):
         return self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage(replies)}
 
     @abstractmethod
-    def _content(self, text: str, streaming: bool, first: bool) -> Json: ...
+    def _content(self, piece: Piece, streaming: bool, first: bool) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, index: int, entries: list[TokenLogprob]) -> Json: ...
 
     def _choice(self, index: int, piece: Piece, streaming: bool) -> Json:
-        choice = {"index": index, **self._content(piece.text, streaming, first=index not in self._begun)}
+        choice = {"index": index, **self._content(piece, streaming, first=index not in self._begun)}
         choice["logprobs"] = self._logprobs(index, piece.logprobs) if self._wants_logprobs else None
         choice["finish_reason"] = piece.reply.finish_reason if piece.reply else None
         if self.request.return_token_ids:
@@ -82,8 +82,9 @@ class Format(ABC):
 class ChatFormat(Format):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _content(self, text: str, streaming: bool, first: bool) -> Json:
-        return {"delta" if streaming else "message": ({"role": "assistant"} if first else {}) | {"content": text}}
+    def _content(self, piece: Piece, streaming: bool, first: bool) -> Json:
+        role = {"role": "assistant"} if first else {}
+        return {"delta" if streaming else "message": role | {"content": piece.text}}
 
     def _logprobs(self, index: int, entries: list[TokenLogprob]) -> Json:
         def one(token: int, logprob: float) -> Json:
@@ -103,8 +104,8 @@ class CompletionFormat(Format):
         super().__init__(*arguments)
         self._characters: Counter[int] = Counter()  # of each choice so far
 
-    def _content(self, text: str, streaming: bool, first: bool) -> Json:
-        return {"text": text}
+    def _content(self, piece: Piece, streaming: bool, first: bool) -> Json:
+        return {"text": piece.text}
 
     def _logprobs(self, index: int, entries: list[TokenLogprob]) -> Json:
         offsets = []

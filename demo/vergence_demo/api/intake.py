@@ -1,6 +1,8 @@
 """Takes a request in: reads its body within the limits, prepares it off the event loop, and queues it."""
 
 import asyncio
+import functools
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -16,6 +18,7 @@ from .answering import Answer
 from .errors import TooLarge, UnknownModel
 from .formats import ChatFormat, CompletionFormat, Format
 from .schemas import ChatRequest, CompletionRequest
+from .spoken import SpokenFormat, Transcripts
 
 BODY_BYTES = 128 * MIB  # so that media past its own limit is refused by Content-Length, without being read
 ALL_BODIES_BYTES = GIB
@@ -29,6 +32,7 @@ class Intake:
         self._core, self._access = core, Access(site.media_hosts, site.media_folders)
         self._threads = ThreadPoolExecutor(64, "vergence-prepare")
         self._preparing = self._buffered = 0
+        self._transcripts = Transcripts()
 
     async def answer(self, request: Request, schema: type[ChatRequest | CompletionRequest]) -> Answer:
         body = bytearray()
@@ -63,11 +67,15 @@ class Intake:
         if request.model not in (None, self.model_name, core.checkpoint.name):
             raise UnknownModel(f"This server runs {self.model_name!r}, not {request.model!r:.100}.", "model")
         sampling = core.sampling(request.settings())
-        form: type[Format]
+        form: Callable[..., Format]
+        speak = False
         if isinstance(request, ChatRequest):
-            pixels = request.mm_processor_kwargs
-            prompts = [core.prompter.chat(request.conversation(), self._access, pixels.min_pixels, pixels.max_pixels)]
             form = ChatFormat
+            if encoding := request.audio_format():
+                core.check_speaks("modalities")
+                form, speak = functools.partial(SpokenFormat, self._transcripts, encoding), True
+            messages, pixels = self._transcripts.as_text(request.conversation()), request.mm_processor_kwargs
+            prompts = [core.prompter.chat(messages, self._access, pixels.min_pixels, pixels.max_pixels)]
         else:
             prompts, form = list(map(core.prompter.completion, request.prompts())), CompletionFormat
         core.loop.check_choices(choices := len(prompts) * request.n)
@@ -80,7 +88,7 @@ class Intake:
         try:
             for prompt in prompts:
                 for choice in range(request.n):
-                    streams.append(core.submit(prompt, replace(sampling, seed=sampling.seed + choice)))
+                    streams.append(core.submit(prompt, replace(sampling, seed=sampling.seed + choice), speak=speak))
         except BaseException:
             for stream in streams:
                 stream.close()

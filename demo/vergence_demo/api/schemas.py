@@ -1,7 +1,7 @@
 """The request bodies. They check types and field names; the engine checks values and messages."""
 
 import json
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -12,6 +12,8 @@ from .errors import TooLarge
 MOST_CHOICES = 128
 MOST_VALUES = 500_000
 DEEPEST_NESTING = 32
+_VOICES = ("default", "vita", "alloy")  # OpenAI's clients must name one, and its examples name the last
+_AUDIO_FORMATS = ("wav", "pcm16")
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # they say who asks, not what
 # Fields that we lack, with the values that ask for nothing. Clients send these unprompted.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -42,6 +44,11 @@ class StreamOptions(Strict):
 class PixelLimits(Strict):
     min_pixels: int | None = None
     max_pixels: int | None = None
+
+
+class AudioOptions(Strict):
+    voice: Any = Field("default", description=f"The model's one voice answers to {', '.join(_VOICES)}.")
+    format: str = Field("wav", description="`wav` or `pcm16`: 16 bits, mono, 24 kHz.")
 
 
 class Generation(Strict):
@@ -93,17 +100,34 @@ class Generation(Strict):
 class ChatRequest(Generation):
     messages: list[Any] | None = Field(
         None,
-        description="OpenAI's messages, with `text` and `image_url` parts. Images are `data:` URLs. "
+        description="OpenAI's messages, with `text`, `image_url`, `video_url` and `input_audio` parts. "
+        "Images and videos are `data:` URLs in base64. "
         "`min_pixels` and `max_pixels` may stand inside `image_url` or beside it.",
         examples=[[{"role": "user", "content": "Hello"}]],
     )
     prompt: str | None = Field(None, description="One user message, in place of `messages`.")
     mm_processor_kwargs: PixelLimits = PixelLimits()
+    modalities: list[Literal["text", "audio"]] = Field(["text"], description="With `audio`, the reply is also spoken.")
+    audio: AudioOptions = AudioOptions()
     logprobs: bool | None = None
     top_logprobs: int | None = None
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"logprobs": self.logprobs, "top_logprobs": self.top_logprobs}
+
+    def audio_format(self) -> str | None:
+        """None for a reply in text alone."""
+        if "audio" not in self.modalities:
+            if "audio" in self.model_fields_set:
+                raise RequestError('audio needs modalities to be ["text", "audio"].', "audio")
+            return None
+        for name, known in (("voice", _VOICES), ("format", _AUDIO_FORMATS)):
+            if (given := getattr(self.audio, name)) not in known:
+                message = f"audio.{name} {given!r:.60} is not supported. Choose one of: {', '.join(known)}."
+                raise RequestError(message, f"audio.{name}")
+        if self.n > 1:
+            raise RequestError("n must be 1 for a spoken reply.", "n")
+        return self.audio.format
 
     def conversation(self) -> list[Any] | str | None:
         if (self.messages is None) == (self.prompt is None):
