@@ -2,14 +2,17 @@
 
 import asyncio
 import io
+import time
 import wave
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 
 from .errors import VergenceError
+
+_REST_SECONDS = 0.04
 
 
 @dataclass(frozen=True)
@@ -67,29 +70,43 @@ class Piece:
 
 
 class Mailbox:
-    """Carries pieces from the engine's thread to one reader, which may be a coroutine."""
+    """Carries pieces from the engine's thread to one reader, which may be a coroutine.
+
+    An event loop shares the GIL with the engine, so a coroutine is woken at most once in `_REST_SECONDS`,
+    and then finds all that has gathered. The first piece and the last never wait.
+    """
 
     def __init__(self) -> None:
         self.items: SimpleQueue[Piece | VergenceError] = SimpleQueue()
         self._waiting: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
+        self._resting = False
+        self._rests_until = 0.0
 
     def put(self, item: Piece | VergenceError) -> None:
         self.items.put(item)
-        if waiting := self._waiting:
+        if (waiting := self._waiting) and (not self._resting or isinstance(item, VergenceError) or item.reply):
             with suppress(RuntimeError):  # the reader's loop has closed
                 waiting[0].call_soon_threadsafe(waiting[1].set)
 
     async def take(self) -> Piece | VergenceError:
-        arrived = asyncio.Event()
-        self._waiting = (asyncio.get_running_loop(), arrived)
+        if self.items.empty():
+            await self._arrival()
+        return self.items.get_nowait()
+
+    async def _arrival(self) -> None:
+        loop, arrived = self._waiting = asyncio.get_running_loop(), asyncio.Event()
+        self._resting = time.monotonic() < self._rests_until
+        alarm = loop.call_later(self._rests_until - time.monotonic(), arrived.set) if self._resting else None
         try:
-            while True:
-                with suppress(Empty):
-                    return self.items.get_nowait()
+            while self.items.empty():
                 await arrived.wait()
                 arrived.clear()
+                self._resting = False
         finally:
             self._waiting = None
+            if alarm:
+                alarm.cancel()
+        self._rests_until = time.monotonic() + _REST_SECONDS
 
 
 class Stream:

@@ -1,7 +1,7 @@
 """The routes."""
 
 import time
-from importlib.metadata import version
+from importlib.metadata import distributions
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -24,7 +24,7 @@ from .schemas import ChatRequest, CompletionRequest
 def build_api(core: Core, site: Site) -> FastAPI:
     api = FastAPI(
         title="Vergence",
-        version=version("vergence"),
+        version=next((found.version for found in distributions(name="vergence")), "not installed"),
         servers=[{"url": site.prefix or "/"}],
         docs_url=None,
         redoc_url=None,
