@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from itertools import groupby
 from typing import Any
 
 from starlette.responses import Response
@@ -58,7 +59,7 @@ class Answer(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:
             async for batch in self._batches():
-                await emit(*filter(None, (self._form.chunk(*arrival) for arrival in batch)))
+                await emit(*filter(None, (self._form.chunk(*arrival) for arrival in _joined(batch))))
             if self._form.request.stream_options.include_usage:
                 await emit(self._form.usage_chunk(self._in_order()))
         except VergenceError as error:
@@ -95,3 +96,13 @@ class Answer(Response):
 
     def _in_order(self) -> list[Reply]:
         return [self._replies[index] for index in sorted(self._replies)]
+
+
+def _joined(batch: list[tuple[int, Piece]]) -> Iterator[tuple[int, Piece]]:
+    """A choice's tokens that arrived together make one chunk."""
+    for (index, is_plain), arrivals in groupby(batch, lambda a: (a[0], not (a[1].audio or a[1].reply))):
+        pieces = [piece for _, piece in arrivals]
+        if is_plain:
+            ids, logprobs = [n for p in pieces for n in p.token_ids], [entry for p in pieces for entry in p.logprobs]
+            pieces = [Piece("".join(piece.text for piece in pieces), ids, logprobs)]
+        yield from ((index, piece) for piece in pieces)
