@@ -1,8 +1,11 @@
 """Products that read 4-bit weights and expand them in registers; `quantized.py` explains the layout.
 
 The tensor cores multiply `x` by `level - zero point`, a small whole number that every dtype holds exactly. Each
-group's sum is then scaled and added in float32, in order, so the bits do not depend on the tile. The weight is the
-left operand, which lets a batch be padded to 8 rows instead of 16.
+group's sum is then scaled and added in float32, in order. The weight is the left operand, which lets a batch be
+padded to 8 rows instead of 16.
+
+On Hopper, small tiles take a group's columns in another order than large ones, which use warp-group instructions. So
+`linear` and `leaves` keep to large tiles, whose bits do not depend on the batch, and the `fastest` pair takes any.
 """
 
 import functools
@@ -163,16 +166,17 @@ def _dequantize(
 
 
 @functools.cache
-def choose_tile(rows: int, columns: int, leaves: int, gated: bool, dtype: torch.dtype, device: torch.device) -> Tile:
+def choose_tile(rows: int, columns: int, fixed_order: bool, dtype: torch.dtype, device: torch.device) -> Tile:
+    """`columns` counts those of every leaf."""
     if dtype == torch.float32:
         return Tile(8, 16, 1, 4, 2)
     if not is_hopper_or_newer(device):  # as little as 100 KB of shared memory
         return Tile(rows, 32, 1, 2, 3) if rows <= 16 else Tile(32, 64, 1, 4, 3)
     if rows > FEW_ROWS:
         return Tile(64, 128, 1, 8, 3)
-    if rows > 16:
-        return Tile(32, 64, 1, 4, 4, True)
-    if columns * leaves >= 64 * multiprocessors(device):
+    if rows > 16 or fixed_order:
+        return Tile(16 if rows <= 16 else 32, 64, 1, 4, 4, True)
+    if columns >= 64 * multiprocessors(device):
         return Tile(rows, 32, 1, 2, 4, True)
     return Tile(8, 16, 3, 1, 3, True)
 
@@ -189,10 +193,11 @@ def _launch(
     edges: tuple[int, ...],
     activation: Activation | None = None,
     gated: bool = False,
+    fixed_order: bool = True,
 ) -> None:
     (rows, depth), columns, count = x.shape, out.shape[-1], len(edges) - 1
     row_class = next((size for size in ROW_CLASSES if rows <= size), ROW_CLASSES[-1])
-    tile = choose_tile(row_class, columns, count, gated, x.dtype, x.device)
+    tile = choose_tile(row_class, columns * count, fixed_order, x.dtype, x.device)
     _product[-(-columns // tile.columns), -(-rows // tile.rows), count](
         *(x.contiguous(), weight.levels, weight.scales, bias, out, edges_on(x.device, edges), rows, columns, depth),
         *(activation, gated, weight.group_size, _has_assembly(x.dtype, x.device)),
@@ -213,27 +218,33 @@ def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
 
 
 def linear(
-    x: Tensor, weight: Quantized, bias: Tensor | None = None, activation: Activation | None = None, gated: bool = False
+    x: Tensor,
+    weight: Quantized,
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+    gated: bool = False,
+    *,
+    fixed_order: bool = True,
 ) -> Tensor:
     out = x.new_empty(len(x), weight.shape[0] // (2 if gated else 1))
-    _launch(x, weight, bias, out, (0, x.shape[1]), activation, gated)
+    _launch(x, weight, bias, out, (0, x.shape[1]), activation, gated, fixed_order)
     return out
 
 
-def leaves(x: Tensor, weight: Quantized, edges: tuple[int, ...]) -> Tensor:
+def leaves(x: Tensor, weight: Quantized, edges: tuple[int, ...], *, fixed_order: bool = True) -> Tensor:
     out = x.new_empty(len(edges) - 1, len(x), weight.shape[0], dtype=torch.float32)
-    _launch(x, weight, None, out, edges)
+    _launch(x, weight, None, out, edges, fixed_order=fixed_order)
     return out
 
 
 def fastest_linear(x: Tensor, weight: Quantized, *others: Any) -> Tensor:
     """Many rows pay for expanding the one matrix, which cuBLAS then takes."""
     if len(x) <= FEW_ROWS:
-        return linear(x, weight, *others)
+        return linear(x, weight, *others, fixed_order=False)
     return matmul_triton.library_linear(x, dequantize(weight, x.dtype), *others)
 
 
 def fastest_leaves(x: Tensor, weight: Quantized, edges: tuple[int, ...]) -> Tensor:
     if len(x) <= FEW_ROWS:
-        return leaves(x, weight, edges)
+        return leaves(x, weight, edges, fixed_order=False)
     return matmul.library_leaves(x, dequantize(weight, x.dtype), edges)

@@ -59,7 +59,7 @@ def watching(engine):
 
     def encoder(items, recording):
         current[:] = items
-        rows = encode(items, recording)
+        rows = yield from encode(items, recording)
         seen["rows"] |= {
             i.key: r.cpu().numpy() for i, r in zip(items, rows.split([i.tokens for i in items]), strict=True)
         }

@@ -1,6 +1,8 @@
 """The Qwens, and every family that has a video processor there, against transformers."""
 
+import gc
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -105,7 +107,9 @@ def test_qwen2_5_under_the_newer_tensor_names(start, tiny, tiny_copy):
 def test_real_smolvlm2_on_a_short_video(start):
     cat = Image.open(CAT).convert("RGB")
     ours, theirs = watching([cat.crop((10 * step, 0, 300 + 10 * step, 240)) for step in range(9)], rate=4)
+    expected = Reference(DEFAULT_MODELS["cpu"]).generate(theirs, 16)
+    gc.collect()  # one copy of the weights at a time
     with start(DEFAULT_MODELS["cpu"], gpu_memory="6GiB") as engine:
-        reply = assert_same(engine, Reference(DEFAULT_MODELS["cpu"]), ours, theirs=theirs, tokens=16)
+        reply = assert_same(engine, SimpleNamespace(generate=lambda *_: expected), ours, theirs=theirs, tokens=16)
     assert reply.image_tokens == 2 * 64
     assert "cat" in reply.text

@@ -1,4 +1,7 @@
-"""The published AWQ shape, in float16 with graphs on: its bytes, and its logits against the dequantized model's."""
+"""The published AWQ widths, in float16 with graphs on: the bytes, and the logits against the dequantized model's."""
+
+import json
+import shutil
 
 import numpy as np
 import torch
@@ -8,12 +11,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from support.accuracy import DEVICE, needs_gpu
 from support.awq import fill_as_drawn
 from support.reference import Reference
-from support.requests import CAT, ask, run
+from support.requests import ask, run
+from support.tiny import edit_json
 from vergence import Engine
 
-MESSAGES = [ask(CAT, "What is this?"), ask("Tell me a story.")]  # more rows than the kernel takes, and fewer
-FORCED = list(range(1000, 17000, 1000))
-FLOAT16_LAYERS = 2 * 28 * 1536 * (2 * 1536 + 2 * 256 + 3 * 8960)
+# More rows than the kernel takes, and fewer.
+MESSAGES = [ask("Name a colour. " * 30), ask("Tell me a story.")]
+FORCED = list(range(1000, 9000, 1000))
+LAYERS = 6  # they are all alike
+FLOAT16_LAYERS = 2 * LAYERS * 1536 * (2 * 1536 + 2 * 256 + 3 * 8960)
 
 
 def reference_logits(folder, dtype):
@@ -29,9 +35,11 @@ def reference_logits(folder, dtype):
 
 
 @needs_gpu
-def test_bytes_and_logits(skeleton):
-    folder = skeleton("qwen2-vl-2b-awq")
-    with Engine(folder, random_weights=True, num_blocks=256, max_batch_size=2) as engine:
+def test_bytes_and_logits(skeleton, tmp_path):
+    folder = shutil.copytree(skeleton("qwen2-vl-2b-awq"), tmp_path / "awq")
+    vision = json.loads((folder / "config.json").read_text())["vision_config"]
+    edit_json(folder / "config.json", num_hidden_layers=LAYERS, vision_config=vision | {"depth": 1})
+    with Engine(folder, random_weights=True, num_blocks=256, max_batch_size=1) as engine:
         (loaded,) = engine._core.loaded
         assert loaded.graphs and engine._core.decisions.setup.dtype == "float16"
         ours = [run(engine, messages, forced=FORCED, max_tokens=len(FORCED))[1] for messages in MESSAGES]

@@ -61,9 +61,12 @@ def test_leaves(dtype, rows):
 
 def test_a_turn_of_the_loop_may_run_past_the_last_group(monkeypatch):
     (weight, _), x = random_weight(16, 640), randn(3, 640, dtype=torch.float16)
-    expected = quantized_triton.leaves(x, weight, (0, 512, 640))
-    monkeypatch.setattr(quantized_triton, "choose_tile", lambda *_: quantized_triton.Tile(8, 16, 3, 1, 3))
-    assert torch.equal(quantized_triton.leaves(x, weight, (0, 512, 640)), expected)
+    results = []
+    for groups in (1, 3):
+        tile = quantized_triton.Tile(8, 16, groups, 1, 3)
+        monkeypatch.setattr(quantized_triton, "choose_tile", lambda *_, tile=tile: tile)
+        results.append(quantized_triton.leaves(x, weight, (0, 512, 640)))
+    assert torch.equal(*results)
 
 
 @each_dtype
