@@ -42,6 +42,10 @@ def serve(
     auth: Annotated[
         str | None, Option(envvar="VERGENCE_AUTH", metavar="USER:PASSWORD", help="The page's login.")
     ] = None,
+    operator: Annotated[
+        str | None,
+        Option(envvar="VERGENCE_OPERATOR", metavar="USER:PASSWORD", help="The login that may change the engine."),
+    ] = None,
     root_path: Annotated[str, Option(help="The sub-path under which a reverse proxy serves us.")] = "",
     allow_media_host: Annotated[list[str] | None, Option(help="A host from which API clients may name images.")] = None,
     allow_media_folder: Annotated[list[Path] | None, Option(help="A folder in which they may name images.")] = None,
@@ -63,7 +67,9 @@ def serve(
     from .site import Site
 
     media = (tuple(allow_media_host or ()), tuple(allow_media_folder or ()))
-    site = Site(host, port, served_model_name, api_key, auth, root_path, *media, page, reference, reference_python)
+    site = Site(
+        host, port, served_model_name, api_key, auth, root_path, *media, page, reference, reference_python, operator
+    )
 
     from .server import serve_until_stopped
 

@@ -16,10 +16,19 @@ from vergence_demo.site import Site
 @contextmanager
 def serving(engine, **site):
     """The API alone. Yields a client of it."""
+    from vergence_demo.host import Host
+
+    with hosting(Host(engine._core), page=False, **site) as client:
+        yield client
+
+
+@contextmanager
+def hosting(host, **site):
+    """With the page. Gradio keeps its folder in the environment, so a process serves one page at a time."""
     from vergence_demo.server import web_server
 
-    site = Site(port=0, page=False, **site)
-    with site.bind() as listener, web_server(engine._core, site, listener) as server:
+    site = Site(port=0, **site)
+    with site.bind() as listener, web_server(host, site, listener) as server:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

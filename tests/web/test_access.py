@@ -13,6 +13,7 @@ from support.requests import noise, saved
 from support.servers import serving
 from vergence_demo.api.routes import build_api
 from vergence_demo.gate import Gate
+from vergence_demo.host import Host
 from vergence_demo.page.app import page_app
 from vergence_demo.site import Site
 
@@ -31,7 +32,10 @@ def bearer(key):
 @contextmanager
 def whole_site(engine, **options):
     site = Site(**options)
-    with page_app(engine._core, site) as page, TestClient(Gate(site, build_api(engine._core, site), page)) as client:
+    with (
+        page_app(Host(engine._core), site) as page,
+        TestClient(Gate(site, build_api(engine._core, site), page)) as client,
+    ):
         yield client
 
 

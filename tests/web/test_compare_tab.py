@@ -39,6 +39,7 @@ def test_a_comparison_is_run_saved_and_reopened(browser, tiny, tiny_copy, tmp_pa
         download.value.save_as(tmp_path / "saved.json")
 
         page, reopened = visit()
+        page.get_by_text("Open a saved comparison").click()
         page.locator("#saved input[type=file]").set_input_files(tmp_path / "saved.json")
         expect(reopened).to_have_text(verdict.inner_text())
         expect(page.locator("#stage-plot circle")).to_have_count(9)

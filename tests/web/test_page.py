@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
@@ -10,41 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from support.requests import CAT, SMOLVLM, eventually, noise
 from support.servers import app, client_of, metric
-
-expect.set_options(timeout=60_000)
-
-
-class Visitor:
-    def __init__(self, browser, url, **context):
-        self.page = browser.new_context(**context).new_page()
-        self.hosts = set()
-        self.page.on("requestfinished", lambda request: self.hosts.add(urlsplit(request.url).hostname))
-        self.page.goto(url)
-        self.box = self.page.locator("#message textarea")
-        self.replies = self.page.locator("#conversation .bot-row")
-        self.footnotes = self.page.locator("#conversation .footnote")
-        self.stop = self.page.locator("#message .stop-button")
-        expect(self.box).to_be_visible()
-
-    def set(self, label, value):
-        field = self.page.get_by_label(re.compile(f"number input for {label}"))
-        field.fill(str(value))
-        field.blur()
-
-    def send(self, text, *files):
-        if files:
-            self.page.locator("#message input[type=file]").set_input_files(files)
-            expect(self.page.locator("#message .thumbnail-item")).to_have_count(len(files))
-        self.box.fill(text)
-        self.box.press("Enter")
-
-    def ask(self, text, *files):
-        """Returns the note under the finished reply."""
-        before = self.footnotes.count()
-        self.send(text, *files)
-        expect(self.footnotes).to_have_count(before + 1)
-        expect(self.stop).to_have_count(0)
-        return self.footnotes.last.inner_text()
+from support.visitors import Visitor
 
 
 @pytest.mark.real_weights
@@ -52,13 +17,13 @@ def test_a_photograph_of_a_cat_streams_a_reply_that_says_cat(browser):
     with app("--model", SMOLVLM, "--max-new-tokens", 160) as server:
         visitor = Visitor(browser, server.url())
         visitor.send("Describe this image.", CAT)
-        expect(visitor.replies).to_have_count(1)
+        expect(visitor.replies).to_contain_text(re.compile(r"\w+ \w+"))
         early = visitor.replies.inner_text()
         expect(visitor.footnotes).to_have_count(1)
         assert "token" not in early, "the reply came all at once"
         assert re.search(r"\bcat\b", visitor.replies.inner_text())
         assert "prompt tokens cached" in visitor.ask("What colour are its eyes?")
-        assert visitor.hosts <= {"127.0.0.1", None}
+        assert visitor.hosts == {"127.0.0.1"}
 
 
 @pytest.fixture(scope="module")
@@ -86,12 +51,12 @@ def picture(tmp_path):
 def test_the_slider_sets_the_image_tokens(browser, url, picture):
     visitor = Visitor(browser, url + "/")
     visitor.set("Longest reply", 4)
-    visitor.set("Most image tokens", 25)
-    expect(visitor.page.get_by_text("19,600 pixels, 25 tokens")).to_be_visible()
+    visitor.set("Most tokens", 25)
+    expect(visitor.page.locator("#side")).to_contain_text("19,600 pixels")
     assert "25 image tokens" in visitor.ask("What is it?", picture)
     shown = visitor.page.locator("#conversation img")
     expect(shown).to_have_js_property("naturalWidth", 560)
-    visitor.set("Most image tokens", 100)
+    visitor.set("Most tokens", 100)
     assert "100 image tokens" in visitor.ask("And now?")
 
     stranger = Visitor(browser, url + "/")

@@ -1,9 +1,9 @@
 """Assembles the page, as an ASGI app."""
 
-import html
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.resources import files as package_files
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,50 +12,40 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from vergence import limits
-from vergence.core import Core
 
+from ..host import Host
 from ..site import Site
 from .chat import ChatTab
+from .checkpoints import CheckpointsTab
 from .compare import CompareTab
 from .files import FileGuard, Files
+from .shared import QUIET, Shared, Update, Values
+from .status import status_line
 
-_CSS = """
-#heading h1 { margin: 0 1rem 0 0; display: inline; }
-#heading span, .footnote { color: var(--body-text-color-subdued) !important; font-size: var(--text-sm); }
-.words { white-space: pre-wrap; }
-.verdict { padding: .7rem 1rem; border-left: 5px solid var(--border-color-primary); border-radius: 6px;
-    background: var(--background-fill-secondary); }
-.verdict.identical { border-color: #16a34a; }
-.verdict.rounding { border-color: #d97706; }
-.verdict.mismatch, .verdict.failed { border-color: #dc2626; }
-.reply .token { white-space: pre-wrap; }
-.facts table { width: 100%; table-layout: fixed; overflow-wrap: anywhere; }
-.facts :is(table, tr, th, td) { border-color: var(--border-color-primary) !important; text-align: left; }
-"""
+_STATUS_SECONDS = 2
+_SPARE_EVENTS = 64  # so that Stop gets through however many replies are open
 
 
 @contextmanager
-def page_app(core: Core, site: Site) -> Iterator[ASGIApp]:
+def page_app(host: Host, site: Site) -> Iterator[ASGIApp]:
     """Uploads live in a private folder, which goes when the server does."""
     with TemporaryDirectory(prefix="vergence-") as name:
         folder = Path(name).resolve()
         os.environ["GRADIO_TEMP_DIR"] = str(folder)
-        files = Files(folder)
-        with gr.Blocks(title="Vergence", analytics_enabled=False) as page:
-            gr.HTML(f"<h1>Vergence</h1><span>{html.escape(_status(core, site))}</span>", elem_id="heading")
-            with gr.Tab("Chat"):
-                ChatTab(core, files, page)
-            with gr.Tab("Compare"):
-                CompareTab(core, site, files, page)
+        files = Files(folder, site.prefix)
+        with gr.Blocks(title="Vergence", analytics_enabled=False, fill_width=True) as page:
+            _Page(Shared(host, site, files, page))
+        page.max_threads = host.flags.max_batch_size + host.flags.max_queue + _SPARE_EVENTS
         page.queue(default_concurrency_limit=None, api_open=False)  # the engine batches, and keeps the only queue
         app = gr.mount_gradio_app(
             FastAPI(openapi_url=None),
             page,
             "/",
             root_path=site.prefix or None,
-            theme=gr.themes.Soft(font=["system-ui", "sans-serif"], font_mono=["ui-monospace", "monospace"]),
-            css=_CSS,
-            max_file_size=limits.IMAGE_BYTES,
+            theme=_theme(),
+            css=_own_file("style.css"),
+            head=f"<script>{_own_file('script.js')}</script>",
+            max_file_size=max(limits.MEDIA_BYTES.values()),
             footer_links=[],
             run_history=False,
             enable_monitoring=False,
@@ -65,7 +55,42 @@ def page_app(core: Core, site: Site) -> Iterator[ASGIApp]:
         yield FileGuard(app, files)
 
 
-def _status(core: Core, site: Site) -> str:
-    ranks = [f"{core.options.tp} ranks"] if core.options.tp > 1 else []
-    name = site.served_model_name or core.checkpoint.name
-    return " · ".join([name, core.hardware[0].name, *ranks, core.decisions.setup.dtype])
+class _Page:
+    """It is built once, for the first engine. Each browser notices a later one, and has its controls adapted."""
+
+    def __init__(self, shared: Shared) -> None:
+        self._host, self._name = shared.host, shared.site.served_model_name
+        self._heading = gr.HTML(status_line(self._host, self._name), apply_default_css=False, elem_id="heading")
+        with gr.Tabs() as tabs:
+            with gr.Tab("Chat", id="chat"):
+                self._chat = ChatTab(shared).ui
+            with gr.Tab("Compare", id="compare"):
+                self._compare = CompareTab(shared, self._chat, tabs)
+            with gr.Tab("Checkpoints", id="checkpoints"):
+                CheckpointsTab(shared)
+        self._generation, self._model = gr.State(self._host.generation), gr.State(self._host.first_model)
+        ticks = [shared.page.load, gr.Timer(_STATUS_SECONDS).tick]
+        gr.on(ticks, self._status, None, [self._heading, self._generation], **QUIET)
+        inputs = {self._model, *self._chat.controls, *self._compare.controls}
+        outputs = [self._model, *self._chat.adapted, *self._chat.engine.adapted, *self._compare.adapted]
+        self._generation.change(self._adapt, inputs, outputs, preprocess=False, **QUIET)
+
+    async def _status(self) -> tuple[str, int]:
+        return status_line(self._host, self._name), self._host.generation
+
+    def _adapt(self, request: gr.Request, values: Values) -> Update:
+        """A visitor's settings outlast a change of dtype, but not one of model."""
+        core = self._host.core
+        kept = values if values[self._model] == core.checkpoint.name else None
+        update = self._chat.adapt(core, kept) | self._compare.adapt(core, kept) | self._chat.engine.adapt(request)
+        return update | {self._model: core.checkpoint.name}
+
+
+def _theme() -> gr.Theme:
+    """With the system's fonts, so that the page asks no other host."""
+    fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
+    return gr.themes.Default(primary_hue="indigo", neutral_hue="zinc", radius_size="lg", **fonts)
+
+
+def _own_file(name: str) -> str:
+    return package_files(__package__).joinpath(name).read_text(encoding="utf-8")

@@ -1,7 +1,8 @@
-"""The Chat tab."""
+"""What the Chat tab does."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,146 +11,153 @@ import gradio as gr
 from vergence import Stream, VergenceError, limits
 from vergence.core import Core
 
-from .conversation import Exchange, fitted_prompt, summary, thumbnail
-from .files import COOKIE, Files
+from . import export
+from .answering import Answering
+from .attachments import Attachment, Pictures, encoded, kind_of
+from .bubbles import bubbles
+from .chat_layout import ChatLayout
+from .conversation import Conversation, Exchange, fitted_prompt
+from .examples import examples_for
 from .markup import refusal
-from .resolution import Resolution
+from .shared import QUIET, Shared, Update, Values, visitor_of
 
-_UPDATE_SECONDS = 0.05  # tokens that arrive within this are drawn together
-Updates = AsyncIterator[dict[Any, Any]]
+# Tokens that arrive within this time are drawn together. A browser redraws every turn, so a long chat gets longer.
+_UPDATE_SECONDS, _UPDATE_SECONDS_PER_TURN = 0.05, 0.01
+Updates = AsyncIterator[Update]
 
 
 class ChatTab:
-    def __init__(self, core: Core, files: Files, page: gr.Blocks) -> None:
-        self._core, self._files = core, files
-        self._streams: dict[str | None, Stream | None] = {}  # by browser tab; None while the prompt is prepared
-        self._lay_out()
-        settings = [self.history, *self.resolution.sliders, self.system, self.temperature, self.length]
-        outputs = [self.history, self.chatbot, self.box]
-        shared: dict[str, Any] = {"outputs": outputs, "show_progress": "minimal", "show_progress_on": self.chatbot}
-        self.box.submit(self._ask, [self.box, *settings], **shared)
-        self.chatbot.retry(self._retry, settings, **shared)
-        self.chatbot.undo(self._undo, self.history, outputs, show_progress="hidden")
-        self.chatbot.clear(self._clear, self.history, outputs, show_progress="hidden")
-        self.box.stop(self._stop, show_progress="hidden")
-        page.unload(self._stop)
+    def __init__(self, shared: Shared) -> None:
+        self._host, self._files, self._pictures = shared.host, shared.files, Pictures()
+        self._running: dict[str | None, Answering] = {}  # by browser tab
+        self.ui = ui = ChatLayout(shared, self._pictures)
+        inputs = {ui.conversation, *ui.controls}
+        outputs = [ui.chatbot, ui.box, ui.preview.cue]
+        replying: dict[str, Any] = {"outputs": outputs, "show_progress": "minimal", "show_progress_on": ui.chatbot}
+        ui.box.submit(self._ask, {*inputs, ui.box}, **replying)
+        ui.chatbot.example_select(self._try_example, inputs, **replying)
+        ui.actions.retry(self._retry, inputs, **replying)
+        ui.actions.edit(self._edit, ui.conversation, outputs, **QUIET)
+        ui.actions.undo(self._undo, ui.conversation, outputs, **QUIET)
+        ui.chatbot.clear(self._clear, ui.conversation, outputs, **QUIET)
+        ui.box.stop(self._stop, **QUIET)
+        ui.as_markdown.click(self._export_markdown, inputs, ui.download, **QUIET)
+        ui.as_json.click(self._export_json, inputs, ui.download, **QUIET)
+        shared.page.unload(self._stop)
 
-    def _lay_out(self) -> None:
-        core, sees = self._core, self._core.family.sight is not None
-        self.history = gr.State([])
-        with gr.Row():
-            with gr.Column(scale=3, min_width=320):
-                self.chatbot = gr.Chatbot(
-                    label="Conversation",
-                    show_label=False,
-                    height="68vh",
-                    placeholder="Add a picture below, and ask about it." if sees else "Write the start of a text.",
-                    buttons=["copy"],
-                    allow_tags=False,
-                    elem_id="conversation",
-                )
-                self.box = gr.MultimodalTextbox(
-                    label="Message",
-                    show_label=False,
-                    placeholder="Ask about a picture" if sees else "The model continues what you write",
-                    sources=["upload"] if sees else [],
-                    file_count="multiple",
-                    max_plain_text_length=10**9,  # or a long paste turns into a file
-                    autofocus=True,
-                    elem_id="message",
-                )
-            with gr.Column(scale=1, min_width=280):
-                self.resolution = Resolution(core)
-                temperature = core.sampling({}).temperature
-                self.temperature = gr.Slider(0, max(2, temperature), temperature, step=0.01, label="Temperature")
-                longest = max(2, min(core.max_length, core.options.max_new_tokens or core.max_length))
-                self.length = gr.Slider(
-                    1, longest, min(1024, longest // 2 + 1), step=1, label="Longest reply, in tokens"
-                )
-                self.system = gr.Textbox(label="System prompt", lines=2)
-
-    async def _ask(
-        self, request: gr.Request, message: dict[str, Any], history: list[Exchange], *settings: Any
-    ) -> Updates:
-        pictures = list(map(Path, message["files"]))
-        if not (message["text"].strip() or pictures):
-            raise refusal("Write a message or add a picture first.")
-        if len(pictures) > limits.IMAGES:
-            raise refusal(f"A message takes at most {limits.IMAGES} pictures.")
-        try:
-            small = [await asyncio.to_thread(thumbnail, picture) for picture in pictures]
-        except VergenceError as error:
-            raise refusal(str(error)) from error
-        visitor = request.cookies.get(COOKIE, "")
-        thumbnails = [self._files.result(visitor, "picture", ".jpg", content) for content in small]
-        exchanges = [*history, Exchange(message["text"], pictures, thumbnails)]
-        async for update in self._answer(request.session_hash, exchanges, True, *settings):
+    async def _ask(self, request: gr.Request, values: Values) -> Updates:
+        message = values[self.ui.box]
+        if not (message["text"].strip() or message["files"]):
+            raise refusal("Write a message or add a file first.")
+        if len(message["files"]) > limits.IMAGES:
+            raise refusal(f"A message takes at most {limits.IMAGES} files.")
+        exchange = Exchange(message["text"], await self._attach(request, list(map(Path, message["files"]))))
+        async for update in self._answer(request, values, values[self.ui.conversation].kept(), exchange, value=None):
             yield update
 
-    async def _retry(self, request: gr.Request, history: list[Exchange], *settings: Any) -> Updates:
-        if history:
-            again = Exchange(history[-1].question, history[-1].pictures, history[-1].thumbnails)
-            async for update in self._answer(request.session_hash, [*history[:-1], again], False, *settings):
+    async def _try_example(self, request: gr.Request, values: Values, click: gr.SelectData) -> Updates:
+        if not (example := dict(enumerate(examples_for(self._host.core))).get(click.index)):
+            raise refusal("That example was for an earlier model.")
+        copies = [self._files.copy(visitor_of(request), example.picture)] if example.picture else []
+        exchange = Exchange(example.text, await self._attach(request, copies))
+        async for update in self._answer(request, values, [], exchange):
+            yield update
+
+    async def _retry(self, request: gr.Request, values: Values) -> Updates:
+        if exchanges := values[self.ui.conversation].exchanges:
+            again = Exchange(exchanges[-1].question, exchanges[-1].files)
+            async for update in self._answer(request, values, exchanges[:-1], again):
                 yield update
 
+    async def _attach(self, request: gr.Request, paths: list[Path]) -> list[Attachment]:
+        def attach(path: Path) -> Attachment:
+            kind, shown = kind_of(path), path
+            if kind == "image":
+                shown = self._files.result(
+                    visitor_of(request), "picture", ".jpg", encoded(self._pictures.open(path).small)
+                )
+            return Attachment(path, kind, self._files.url(shown))
+
+        try:
+            return [await asyncio.to_thread(attach, path) for path in paths]
+        except VergenceError as error:
+            raise refusal(str(error)) from error
+
     async def _answer(
-        self,
-        tab: str | None,
-        exchanges: list[Exchange],
-        clear_box: bool,
-        least: float,
-        most: float,
-        system: str,
-        temperature: float,
-        length: float,
+        self, request: gr.Request, values: Values, earlier: list[Exchange], exchange: Exchange, **box: Any
     ) -> Updates:
-        if tab in self._streams:
+        """`box`: what becomes of the message box."""
+        ui, tab, exchanges = self.ui, request.session_hash, [*earlier, exchange]
+        if tab in self._running:
             raise refusal("Wait for the reply, or stop it.")
-        core, self._streams[tab] = self._core, None
+        if self._host.paused:
+            gr.Info("The model is being reloaded. Your message is sent as soon as it is back.", title="Waiting")
+
+        def submit(core: Core) -> Stream:
+            sampling = core.sampling(ui.settings.sampling(values))
+            pixels = ui.preview.resolution.pixels(core, values)
+            return core.submit(fitted_prompt(core, exchanges, values[ui.settings.system] or "", pixels), sampling)
+
+        answering = self._running[tab] = Answering(self._host, exchange, submit)
         try:
             try:  # nothing on the page changes until the request is accepted, so a refused message is not lost
-                pixels = self.resolution.pixels(least, most)
-                prompt = await asyncio.to_thread(fitted_prompt, core, exchanges, system, pixels)
-                stream = core.submit(prompt, core.sampling({"temperature": temperature, "max_tokens": int(length)}))
+                await asyncio.shield(answering.accepted)
             except VergenceError as error:
                 raise refusal(str(error)) from error
-            self._streams[tab] = stream
-            reading = asyncio.create_task(_read(stream, exchanges[-1]))
-            busy = gr.update(submit_btn=False, stop_btn=True, **({"value": None} if clear_box else {}))
-            yield self._showing(exchanges) | {self.box: busy}
-            shown = ""
-            while not (await asyncio.wait([reading], timeout=_UPDATE_SECONDS))[0]:
-                if exchanges and exchanges[-1].answer != shown:
-                    shown = exchanges[-1].answer
-                    yield self._showing(exchanges)
-            yield self._showing(exchanges) | {self.box: gr.update(submit_btn=True, stop_btn=False)}
+            conversation = values[ui.conversation]
+            conversation.exchanges, conversation.editing = exchanges, None
+            yield self._showing(conversation, submit_btn=False, stop_btn=True, **box)
+            shown, pause = "", _UPDATE_SECONDS + _UPDATE_SECONDS_PER_TURN * len(earlier)
+            while not (await asyncio.wait([answering.task], timeout=pause))[0]:
+                if exchange.answer != shown:
+                    shown = exchange.answer
+                    yield {ui.chatbot: bubbles(conversation)}
         finally:
-            if running := self._streams.pop(tab):
-                running.close()
+            self._running.pop(tab).stop()
+        yield {ui.chatbot: bubbles(conversation), ui.box: gr.update(submit_btn=True, stop_btn=False)}
 
     async def _stop(self, request: gr.Request) -> None:
-        if stream := self._streams.get(request.session_hash):
-            stream.close()
+        if answering := self._running.get(request.session_hash):
+            answering.stop()
 
-    async def _undo(self, request: gr.Request, history: list[Exchange]) -> dict[Any, Any]:
+    async def _edit(self, conversation: Conversation, click: gr.EventData) -> Update:
+        """Without a turn, it cancels the edit. Nothing is dropped until the new message is sent."""
+        exchange = dict(enumerate(conversation.exchanges)).get(click.turn)
+        conversation.editing = click.turn if exchange else None
+        return self._showing(conversation, value=_as_message(exchange))
+
+    async def _undo(self, request: gr.Request, conversation: Conversation) -> Update:
         await self._stop(request)
-        last = history.pop() if history else Exchange("", [], [])
-        return self._showing(history) | {self.box: {"text": last.question, "files": list(map(str, last.pictures))}}
+        last, conversation.editing = conversation.exchanges.pop() if conversation.exchanges else None, None
+        return self._showing(conversation, value=_as_message(last))
 
-    async def _clear(self, request: gr.Request, history: list[Exchange]) -> dict[Any, Any]:
+    async def _clear(self, request: gr.Request, conversation: Conversation) -> Update:
         await self._stop(request)
-        history.clear()  # in place: a reply that is still ending shows this same list
-        return self._showing(history)
+        conversation.exchanges, conversation.editing = [], None
+        return self._showing(conversation)
 
-    def _showing(self, exchanges: list[Exchange]) -> dict[Any, Any]:
-        return {self.history: exchanges, self.chatbot: [bubble for e in exchanges for bubble in e.bubbles()]}
+    def _export_markdown(self, request: gr.Request, values: Values) -> str:
+        return self._export(request, values, ".md", export.to_markdown)
+
+    def _export_json(self, request: gr.Request, values: Values) -> str:
+        least, most = self.ui.preview.resolution.pixels(self._host.core, values)
+        settings = self.ui.settings.sampling(values)
+        settings |= {"mm_processor_kwargs": {"min_pixels": least, "max_pixels": most}} if most else {}
+        return self._export(request, values, ".json", partial(export.to_request, settings=settings))
+
+    def _export(self, request: gr.Request, values: Values, suffix: str, write: Callable[..., bytes]) -> str:
+        if not (exchanges := values[self.ui.conversation].exchanges):
+            raise refusal("There is no conversation yet.", "Not exported")
+        try:
+            content = write(exchanges, values[self.ui.settings.system] or "")
+        except VergenceError as error:
+            raise refusal(str(error), "Not exported") from error
+        return self._files.url(self._files.result(visitor_of(request), "conversation", suffix, content))
+
+    def _showing(self, conversation: Conversation, **box: Any) -> Update:
+        ui = self.ui
+        return {ui.chatbot: bubbles(conversation), ui.box: gr.update(**box), ui.preview.cue: ui.preview.new_cue()}
 
 
-async def _read(stream: Stream, exchange: Exchange) -> None:
-    try:
-        async for piece in stream:
-            exchange.answer += piece.text
-            if piece.reply:
-                exchange.footnotes = [summary(piece.reply), *piece.reply.notices]
-    except VergenceError as error:
-        exchange.footnotes = [f"The reply failed. {error}"]
+def _as_message(exchange: Exchange | None) -> dict[str, Any] | None:
+    return {"text": exchange.question, "files": [str(file.path) for file in exchange.files]} if exchange else None

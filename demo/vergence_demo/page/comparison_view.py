@@ -3,7 +3,6 @@
 import base64
 import html
 from contextlib import suppress
-from typing import Any
 
 import gradio as gr
 
@@ -12,17 +11,23 @@ from vergence.comparison.markdown import number, side_by_side
 from vergence.media.images import open_image
 
 from .files import Files
+from .markup import banner, listed
 from .plot import stage_plot
+from .shared import Update
 
-Update = dict[Any, Any]
 _MARK = "first difference"
+_COLOURS = {"identical": "good", "rounding": "warning", "mismatch": "bad"}
+_FIRST_ROWS = ("first token", "speed", "memory")
+_INVITATION = (
+    "Ask a question. Vergence and transformers both answer it greedily, and if they part, you see at which stage."
+)
 
 
 class ComparisonView:
     def __init__(self, files: Files) -> None:
         self._files = files
         self.shown = gr.State(None)
-        self.verdict = gr.HTML(banner("", "Ask a question, and both sides will answer it greedily."), elem_id="verdict")
+        self.verdict = gr.HTML(banner("", _INVITATION), elem_id="verdict")
         with gr.Row():
             self.replies = [
                 gr.HighlightedText(
@@ -56,7 +61,7 @@ class ComparisonView:
         for reply, handler in zip(self.replies, (self._engine_token, self._reference_token), strict=True):
             reply.select(handler, self.shown, self.candidates, show_progress="hidden")
 
-    def in_progress(self, status: str, pieces: list[list[str]], kind: str = "") -> Update:
+    def in_progress(self, kind: str, status: str, pieces: list[list[str]]) -> Update:
         names = ("Vergence", "transformers")
         replies = zip(self.replies, names, pieces, strict=True)
         return {self.shown: None, self.verdict: banner(kind, status), self.details: gr.update(visible=False)} | {
@@ -67,12 +72,15 @@ class ComparisonView:
         place = f" at {comparison.first_stage}" if comparison.first_stage else ""
         sides, pictures = (comparison.engine, comparison.reference), self._pictures(comparison, visitor)
         question = [[turn.get("role", ""), turn.get("text", "")] for turn in comparison.inputs.turns]
-        facts = _table(["", *(side.name for side in sides)], side_by_side(comparison))
-        facts += _list("The question", [": ".join(turn) for turn in question])
-        facts += _list("Defaults that differ", comparison.defaults) + _list("Notes", comparison.notes)
+        rows = sorted(side_by_side(comparison), key=lambda row: row[0] not in _FIRST_ROWS)
+        facts = _table(["", *(side.name for side in sides)], rows)
+        facts += listed("The question", [": ".join(turn) for turn in question])
+        facts += listed("Defaults that differ", comparison.defaults) + listed("Notes", comparison.notes)
         return {
             self.shown: comparison,
-            self.verdict: banner(comparison.verdict, comparison.summary, f"{comparison.verdict.capitalize()}{place}"),
+            self.verdict: banner(
+                _COLOURS.get(comparison.verdict, ""), comparison.summary, f"{comparison.verdict.capitalize()}{place}"
+            ),
             self.details: gr.update(visible=True),
             self.candidates: _candidates(comparison, comparison.parting or 0, of_engine=False),
             self.plot: stage_plot(comparison.stages, comparison.first_stage),
@@ -101,11 +109,6 @@ class ComparisonView:
     @staticmethod
     def _reference_token(comparison: Comparison | None, click: gr.SelectData) -> str:
         return _candidates(comparison, click.index, of_engine=False) if comparison else ""
-
-
-def banner(kind: str, words: str, title: str = "") -> str:
-    heading = f"<strong>{html.escape(title)}.</strong> " if title else ""
-    return f'<div class="verdict {html.escape(kind)}">{heading}{html.escape(words)}</div>'
 
 
 def _tokens(pieces: list[str], parting: int | None) -> list[tuple[str, str | None]]:
@@ -138,7 +141,3 @@ def _table(headings: list[str], rows: list[list[str]]) -> str:
         return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
 
     return f"<table>{line('th', headings)}{''.join(line('td', row) for row in rows)}</table>"
-
-
-def _list(title: str, items: list[str]) -> str:
-    return f"<h4>{title}</h4><ul>{''.join(f'<li>{html.escape(item)}</li>' for item in items)}</ul>" if items else ""

@@ -3,11 +3,14 @@
 import json
 import re
 import secrets
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
+from urllib.parse import quote
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
@@ -26,8 +29,8 @@ _OWN_CONTENT_ONLY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval
 
 
 class Files:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, prefix: str) -> None:
+        self._folder, self._prefix = folder, prefix
         self._granted: dict[tuple[str, str], float] = {}  # (visitor, an upload's path or a result's name): when
         self._swept_at = time.time()
 
@@ -40,6 +43,15 @@ class Files:
         path.write_bytes(content)
         self.grant(visitor, path.name)
         return path
+
+    def copy(self, visitor: str, source: Path) -> Path:
+        """As if the visitor had uploaded it."""
+        path = Path(shutil.copyfile(source, Path(mkdtemp(dir=self._folder), source.name)))
+        self.grant(visitor, str(path))
+        return path
+
+    def url(self, path: Path) -> str:
+        return f"{self._prefix}{_DOWNLOAD}{quote(str(path))}"
 
     def belongs_to(self, visitor: str, path: object) -> bool:
         if not isinstance(path, str) or not path.startswith(f"{self._folder}/") or ".." in Path(path).parts:

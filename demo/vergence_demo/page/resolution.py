@@ -1,38 +1,77 @@
-"""The sliders for the least and the most pixels of an image, in the family's own steps."""
+"""The sliders for the least and the most that an image may cost."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
 
 import gradio as gr
 
 from vergence.core import Core
 
+from ..host import Host
+from .shared import QUIET, Update, Values
+
+_FIRST_ON_A_CPU = 512 * 512  # which takes seconds
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A family's step is its smallest view: a tile if it tiles, and otherwise one token."""
+
+    pixels: int = 1
+    tokens: int = 1
+    least: int = 1  # the server's limits, in steps
+    most: int = 1
+
+    @classmethod
+    def of(cls, core: Core) -> "Steps":
+        if not (sight := core.family.sight) or not core.decisions.pixels:
+            return cls()
+        unit = sight.least_pixels
+        return cls(unit, sight.tokens(unit), *(max(1, limit // unit) for limit in core.decisions.pixels.default))
+
+    def count(self, tokens: Any) -> int:
+        """The steps within a slider's value, which may be half typed, or meant for an earlier model."""
+        return int(min(max(tokens // self.tokens, 1), self.most)) if isinstance(tokens, int | float) else self.most
+
+    def label(self, count: int) -> str:
+        side, views = math.isqrt(count * self.pixels), f"{count} view{'s' * (count > 1)}, " * (self.tokens > 1)
+        return f"{views}{count * self.pixels:,} pixels, as in {side:,} × {side:,}"
+
 
 class Resolution:
-    """They count views for a family that tiles, and image tokens for one that does not."""
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        most, least = self._properties(host.core, None)
+        self.most = gr.Slider(label="Most tokens for an image", buttons=[], **most)
+        self.least = gr.Slider(label="Fewest tokens for an image", buttons=[], **least)
+        self.sliders = [self.most, self.least]
+        for slider in self.sliders:  # with no preprocessing, since Gradio would refuse a number while it is typed
+            slider.change(self._relabel, slider, slider, preprocess=False, **QUIET)
 
-    def __init__(self, core: Core) -> None:
-        self._sight, limits = core.family.sight, core.decisions.pixels
-        self._unit = self._sight.least_pixels if self._sight else 1
-        least, most = (pixels // self._unit for pixels in limits.default) if limits else (1, 1)
-        units = "views" if self._sight and self._sight.tiled else "image tokens"
-        # On a CPU, start with what takes seconds.
-        first = min(most, max(1, least, 512 * 512 // self._unit)) if core.device_type == "cpu" else most
-        self.sliders = [
-            gr.Slider(
-                *(1, max(most, 2), max(value, 1)),
-                step=1,
-                label=f"{which} {units} for an image",
-                info=self._in_pixels(max(value, 1)),
-                visible=self._sight is not None,
-                interactive=most > 1,
-            )
-            for which, value in (("Fewest", least), ("Most", first))
-        ]
-        for slider in self.sliders:
-            slider.change(lambda steps: gr.update(info=self._in_pixels(steps)), slider, slider, show_progress="hidden")
-
-    def pixels(self, least: float, most: float) -> tuple[int | None, int | None]:
+    def pixels(self, core: Core, values: Values) -> tuple[int | None, int | None]:
         """Where the sliders cross, the maximum wins."""
-        return (int(min(least, most)) * self._unit, int(most) * self._unit) if self._sight else (None, None)
+        if not core.family.sight:
+            return None, None
+        steps = Steps.of(core)
+        most, least = (steps.count(values[slider]) * steps.pixels for slider in self.sliders)
+        return min(least, most), most
 
-    def _in_pixels(self, steps: float) -> str:
-        pixels = int(steps) * self._unit
-        return f"{pixels:,} pixels, {self._sight.tokens(pixels):,} tokens" if self._sight else ""
+    def adapt(self, core: Core, kept: Values | None) -> Update:
+        """`kept`: the visitor's values, if they still apply."""
+        return {s: gr.update(**new) for s, new in zip(self.sliders, self._properties(core, kept), strict=True)}
+
+    def _properties(self, core: Core, kept: Values | None) -> list[dict[str, Any]]:
+        steps = Steps.of(core)
+        counts = [steps.most, steps.least]
+        if kept:
+            counts = [steps.count(kept[slider]) for slider in self.sliders]
+        elif core.device_type == "cpu":
+            counts[0] = min(steps.most, max(steps.least, _FIRST_ON_A_CPU // steps.pixels))
+        scale = {"minimum": steps.tokens, "maximum": max(steps.most, 2) * steps.tokens, "step": steps.tokens}
+        state = {"visible": core.family.sight is not None, "interactive": steps.most > 1}
+        return [{**scale, **state, "value": count * steps.tokens, "info": steps.label(count)} for count in counts]
+
+    async def _relabel(self, tokens: Any) -> dict[str, Any]:
+        steps = Steps.of(self._host.core)
+        return gr.update(info=steps.label(steps.count(tokens)))

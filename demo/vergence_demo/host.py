@@ -1,0 +1,176 @@
+"""Holds the engine that the page and the API share, and replaces it in place."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from vergence import Overloaded, SetupError, VergenceError
+from vergence.checkpoint import Checkpoint
+from vergence.core import Core
+from vergence.errors import OutOfService, one_line
+from vergence.families import family_of
+from vergence.options import Options
+from vergence.startup import open_model
+from vergence_ckpt import refuse_faults
+
+log = logging.getLogger("vergence")
+
+_POLL_SECONDS = 0.05
+_CLOSING_SECONDS = 10
+
+
+@dataclass
+class Reload:
+    """One replacement of the engine, for onlookers."""
+
+    activity: str = "Reading the checkpoint"
+    share: float | None = None
+    failure: str = ""
+    cancelled: bool = False
+    ended: threading.Event = field(default_factory=threading.Event)
+
+    def report(self, activity: str, share: float | None = None) -> None:
+        if self.cancelled:
+            raise SetupError("The change was cancelled.")
+        self.activity, self.share = activity, share
+
+
+class Host:
+    """Whoever runs something on the engine takes a `lease`. `core` may be read at any time, for its facts."""
+
+    def __init__(self, core: Core, fixed: str = "") -> None:
+        """`fixed`: why the engine cannot be replaced, if it cannot."""
+        self.core, self.flags, self.fixed = core, core.options, fixed
+        self.first_model = core.checkpoint.name
+        self.generation = 0  # counts the engines
+        self.observers: list[Callable[[Core], None]] = []  # told of a new engine before it serves
+        self.reloading: Reload | None = None
+        self.paused = False  # new requests wait
+        self._leases = self._waiting = 0
+        self._stopping = False
+        self._changed = threading.Condition()
+
+    @asynccontextmanager
+    async def lease(self) -> AsyncIterator[Core]:
+        """Waits for a reload to end, and then holds the next one off."""
+        if self._waiting >= self.flags.max_queue:
+            raise Overloaded("The model is being reloaded, and the queue is full. Try again shortly.")
+        self._waiting += 1
+        try:
+            while not self._take_lease():
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            self._waiting -= 1
+        try:
+            yield self.core
+        finally:
+            with self._changed:
+                self._leases -= 1
+                self._changed.notify()
+
+    def reload(self, **changes: Any) -> Reload:
+        """Starts to replace the engine by one with these options changed."""
+        with self._changed:
+            if self.fixed or self.reloading:
+                raise SetupError(self.fixed or "Another change is under way. Wait for it to end.")
+            self.reloading = reload = Reload()
+        threading.Thread(target=self._run, args=(reload, changes), name="vergence-reload", daemon=True).start()
+        return reload
+
+    def cancel_reload(self) -> None:
+        if reload := self.reloading:
+            reload.cancelled = True
+
+    def stop(self) -> None:
+        """Ends open requests with an error that says why. Safe in a signal handler."""
+        self._stopping = True
+        self.cancel_reload()
+        self.core.loop.stop()
+
+    def close(self) -> None:
+        self.stop()
+        if reload := self.reloading:
+            reload.ended.wait(_CLOSING_SECONDS)
+        self.core.close()
+
+    def _take_lease(self) -> bool:
+        with self._changed:
+            if self._stopping:
+                raise OutOfService("The engine is closed.")
+            self._leases += not self.paused
+            return not self.paused
+
+    def _run(self, reload: Reload, changes: dict[str, Any]) -> None:
+        try:
+            options = self._options_with(changes)
+            refuse_faults(options)
+            open_model(options, self.core.device_type)  # most faults show here, while the old engine still serves
+            self._drain(reload)
+            self._replace(options, reload)
+        except Exception as error:
+            reload.failure = _cause(error)
+            log.error("The reload failed. %s", reload.failure)
+        finally:
+            with self._changed:
+                self.reloading, self.paused = None, False
+            reload.ended.set()
+
+    def _options_with(self, changes: dict[str, Any]) -> Options:
+        """Another model starts from the server's flags, less those that cannot apply to it."""
+        options = self.core.options
+        if model := changes.get("model"):
+            options = replace(self.flags, attention=options.attention, deterministic=options.deterministic)
+        if model and model != self.first_model:
+            family = family_of(Checkpoint(model))
+            length = options.max_model_len and min(options.max_model_len, family.decoder.context)
+            options = replace(
+                options, max_model_len=length, audio_dither=options.audio_dither if family.hearing else None
+            )
+            options = replace(options, random_weights=False, trust_remote_code=False)  # those were meant for the first
+            if family.sight is None:
+                options = replace(options, min_pixels=None, max_pixels=None, vision_dtype=None)
+        return Options.parse(**vars(options) | changes)
+
+    def _drain(self, reload: Reload) -> None:
+        with self._changed:
+            self.paused = True
+            while count := self._leases:
+                reload.report(f"Waiting for {count} running request{'s' * (count > 1)} to end")
+                self._changed.wait(_POLL_SECONDS)
+        reload.report("Loading")
+
+    def _replace(self, options: Options, reload: Reload) -> None:
+        """The old engine goes first, since the device may not hold both."""
+        earlier = self.core.options
+        self.core.close()
+        try:
+            self._install(Core(options, onlooker=reload.report))
+            return
+        except Exception as error:
+            failure = _cause(error)  # as text, since the traceback would keep the half-loaded weights
+        if self._stopping:
+            raise SetupError(failure)
+        reload.cancelled = False
+        reload.report("Loading the earlier model again")
+        try:
+            self._install(Core(earlier, onlooker=reload.report))
+        except Exception as error:
+            self.core.loop.trouble = f"No model is loaded. {_cause(error)} Choose one on the page, or restart."
+            failure += f" The earlier model did not load either. {_cause(error)}"
+        raise SetupError(failure)
+
+    def _install(self, core: Core) -> None:
+        for observe in self.observers:
+            observe(core)
+        self.core, self.generation = core, self.generation + 1
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, VergenceError):
+        return str(error)
+    log.error("Loading failed", exc_info=error)
+    return f"Loading failed with {type(error).__name__}: {one_line(error)}"

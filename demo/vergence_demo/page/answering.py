@@ -1,0 +1,53 @@
+"""Runs one reply into its exchange, apart from the page's redrawing, which may end at any moment."""
+
+import asyncio
+from collections.abc import Callable
+
+from vergence import Stream, VergenceError
+from vergence.core import Core
+
+from ..host import Host
+from .conversation import Exchange, summary
+
+
+class Answering:
+    def __init__(self, host: Host, exchange: Exchange, submit: Callable[[Core], Stream]) -> None:
+        self._host, self._exchange, self._submit = host, exchange, submit
+        self._stream: Stream | None = None
+        self._stopped = False
+        self.accepted: asyncio.Future[None] = asyncio.Future()  # raises if the request is refused
+        self.task = asyncio.create_task(self._run())
+
+    def stop(self) -> None:
+        self._stopped = True
+        if self._stream:
+            self._stream.close()
+
+    async def _run(self) -> None:
+        try:
+            async with self._host.lease() as core:
+                with await asyncio.to_thread(self._submit, core) as self._stream:
+                    self.accepted.set_result(None)
+                    if self._stopped:
+                        self.stop()
+                    await self._read(core, self._stream)
+        except Exception as error:
+            if self.accepted.done():
+                raise
+            self.accepted.set_exception(error)
+
+    async def _read(self, core: Core, stream: Stream) -> None:
+        exchange = self._exchange
+        try:
+            async for piece in stream:
+                exchange.answer += piece.text
+                if reply := piece.reply:
+                    exchange.facts, exchange.notices = summary(reply, dtypes_of(core)), reply.notices
+        except VergenceError as error:
+            exchange.facts = f"The reply failed. {error}"
+
+
+def dtypes_of(core: Core) -> str:
+    setup = core.decisions.setup
+    differ = core.family.sight is not None and setup.vision_dtype != setup.dtype
+    return f"{setup.dtype}, vision {setup.vision_dtype}" if differ else setup.dtype

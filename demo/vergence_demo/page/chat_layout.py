@@ -1,0 +1,95 @@
+"""The Chat tab's components, and how they follow the model."""
+
+from typing import Any
+
+import gradio as gr
+
+from vergence.core import Core
+
+from .attachments import Pictures
+from .conversation import Conversation
+from .engine_panel import EnginePanel
+from .examples import cards
+from .files import KEPT_SECONDS
+from .markup import FORMULAS
+from .preview import Preview
+from .settings import Settings
+from .shared import Shared, Update, Values, carrier
+
+_ADD_PHOTO = """(message, photo) =>
+    [{text: message?.text ?? "", files: [...(message?.files ?? []), ...(photo ? [photo] : [])]}, null,
+     {__type__: "update", visible: false}]"""
+
+
+class ChatLayout:
+    def __init__(self, shared: Shared, pictures: Pictures) -> None:
+        core = shared.host.core
+        self.conversation = gr.State(Conversation())
+        with gr.Row(elem_id="chat"):
+            with gr.Column(scale=5, min_width=320, elem_id="talk"):
+                self._lay_out_talk(core)
+            with gr.Column(scale=2, min_width=320, elem_id="side"):
+                with gr.Accordion("What the model sees", elem_classes="flush"):
+                    self.preview = Preview(shared, pictures, self.box, self.conversation)
+                with gr.Accordion("Model and dtype", open=False, elem_id="engine"):
+                    self.engine = EnginePanel(shared)
+                with gr.Accordion("System prompt and sampling", open=False, elem_classes="flush"):
+                    self.settings = Settings(core)
+        self.controls = [*self.preview.resolution.sliders, *self.settings.controls]
+        self.adapted = [*self.controls, self.chatbot, self.box, self._webcam, self.preview.cue]
+
+    def adapt(self, core: Core, kept: Values | None) -> Update:
+        update = self.preview.resolution.adapt(core, kept) | self.settings.adapt(core, kept)
+        return update | {
+            self.chatbot: gr.update(**_empty_chat(core)),
+            self.box: gr.update(**_message_box(core)),
+            self._webcam: gr.update(visible=core.family.sight is not None),
+            self.preview.cue: self.preview.new_cue(),
+        }
+
+    def _lay_out_talk(self, core: Core) -> None:
+        self.chatbot = gr.Chatbot(
+            label="Conversation",
+            show_label=False,
+            height="max(360px, 100dvh - 265px)",
+            buttons=[],
+            allow_tags=False,
+            latex_delimiters=FORMULAS,
+            elem_id="conversation",
+            **_empty_chat(core),
+        )
+        with gr.Column(visible=False) as booth:
+            photo = gr.Image(label="Webcam", sources=["webcam"], height=320, buttons=[], elem_id="webcam")
+        self.box = gr.MultimodalTextbox(
+            label="Message",
+            show_label=False,
+            file_count="multiple",
+            max_plain_text_length=10**9,  # or a long paste turns into a file
+            autofocus=True,
+            elem_id="message",
+            **_message_box(core),
+        )
+        with gr.Row(elem_classes="tools"):
+            small: dict[str, Any] = {"size": "sm", "scale": 0, "min_width": 0}
+            self._webcam = gr.Button("Webcam", visible=core.family.sight is not None, **small)
+            self.as_markdown, self.as_json = gr.Button("Export Markdown", **small), gr.Button("Export JSON", **small)
+            gr.HTML(f'<p class="hint">Uploads are deleted after {KEPT_SECONDS // 3600} hours.</p>', min_width=200)
+        self.download = carrier()
+        self.actions = gr.HTML(js_on_load="vergence.watchConversation(trigger)", visible="hidden")
+        self._webcam.click(None, None, booth, js="() => ({__type__: 'update', visible: !vergence.shows('#webcam')})")
+        photo.input(None, [self.box, photo], [self.box, photo, booth], js=_ADD_PHOTO)
+        self.download.change(None, self.download, js="url => vergence.download(url)")
+
+
+def _empty_chat(core: Core) -> dict[str, Any]:
+    words = "## Ask about a picture\nDrop, paste or attach one below, or try one of these."
+    if not core.family.sight:
+        words = "## Write the start of a text\nThe model continues it."
+    return {"placeholder": words, "examples": cards(core)}
+
+
+def _message_box(core: Core) -> dict[str, Any]:
+    takes = core.family.takes
+    words = "Ask about a picture" + " or a video" * ("video" in takes) + ", or speak" * ("audio" in takes)
+    sources = ["upload"] * bool(takes) + ["microphone"] * ("audio" in takes)
+    return {"placeholder": words if takes else "Write something", "sources": sources}

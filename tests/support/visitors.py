@@ -1,0 +1,73 @@
+"""Someone who uses the page, in a real Chromium."""
+
+import re
+from urllib.parse import urlsplit
+
+from playwright.sync_api import expect
+
+expect.set_options(timeout=60_000)
+
+
+class Visitor:
+    def __init__(self, browser, url, **context):
+        self.context = browser.new_context(**{"viewport": {"width": 1440, "height": 900}} | context)
+        self.page = page = self.context.new_page()
+        self.requests, self.errors = [], []
+        page.set_default_timeout(60_000)
+        page.on("request", lambda request: self.requests.append(request.url))
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.goto(url)
+        self.box = page.locator("#message textarea")
+        self.questions = page.locator("#conversation .question")
+        self.replies = page.locator("#conversation .bot-row")
+        self.footnotes = page.locator("#conversation .footnote")
+        self.stop = page.locator("#message .stop-button")
+        self.preview = page.locator("#preview")
+        self.status = page.locator("#heading .status")
+        expect(self.box).to_be_visible()
+
+    @property
+    def hosts(self):
+        return {urlsplit(url).hostname for url in self.requests if url.startswith(("http", "ws"))}
+
+    def button(self, name, within="body"):
+        return self.page.locator(within).get_by_role("button", name=name, exact=True)
+
+    def tab(self, name):
+        self.page.get_by_role("tab", name=name).click()
+
+    def unfold(self, title):
+        heading = self.page.locator("button.label-wrap:visible", has_text=title)
+        if "open" not in heading.get_attribute("class").split():
+            heading.click()
+
+    def set(self, label, value):
+        if not label.startswith(("Most", "Fewest")):
+            self.unfold("System prompt and sampling")
+        field = self.page.get_by_label(re.compile(f"number input for {label}")).locator("visible=true")
+        field.fill(str(value))
+        field.blur()
+
+    def attach(self, *files):
+        before = self.page.locator("#message .thumbnail-item").count()
+        self.page.locator("#message input[type=file]").set_input_files(files)
+        expect(self.page.locator("#message .thumbnail-item")).to_have_count(before + len(files))
+
+    def send(self, text, *files):
+        if files:
+            self.attach(*files)
+        self.box.fill(text)
+        self.box.press("Enter")
+
+    def ask(self, text, *files):
+        """Returns the note under the finished reply."""
+        before = self.footnotes.count()
+        self.send(text, *files)
+        expect(self.footnotes).to_have_count(before + 1)
+        expect(self.stop).to_have_count(0)
+        return self.footnotes.last.inner_text()
+
+    def download(self, button):
+        with self.page.expect_download() as download:
+            self.button(button).click()
+        return download.value.path().read_text()
