@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test test-gpu lint
 
 # make run FLAGS="--tp 2"
 run: .venv/.installed
@@ -10,6 +10,12 @@ run: .venv/.installed
 # make test FLAGS="tests/kernels -x"
 test: .venv/.installed-dev
 	$(BIN)/python -m pytest $(FLAGS)
+
+# Kernels, accuracy, equal bits, Compare and the memory cap, at published shapes.
+test-gpu: .venv/.installed-dev
+	@test -d "$$VERGENCE_TEST_MODELS" || { echo "Set VERGENCE_TEST_MODELS: see docs/architecture.md."; exit 2; }
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('These tests need a CUDA GPU.')"
+	$(BIN)/python -m pytest tests/kernels tests/gpu $(FLAGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -112,7 +112,7 @@ def choose_tile(rows: int, columns: int, leaves: int, gated: bool, dtype: torch.
     # Measured on an H100. Many outputs: shallow pipelines, so that all programs are resident at once.
     if columns * leaves >= 64 * multiprocessors(device):
         return Tile(rows, 32 if gated and rows == 16 else 64, 128, 4, 3)
-    return Tile(rows, 16, 128, rows // 8, 4 if gated or leaves > 1 else 6)
+    return Tile(rows, 16, 128, rows // 8, 4 if gated or (leaves > 1 and rows > 16) else 6)
 
 
 @functools.cache

@@ -42,7 +42,6 @@ class Tile(NamedTuple):
     groups: int  # taken in one turn of the loop, so that their chains of products overlap
     warps: int
     stages: int
-    prefetch: bool = False
 
 
 @triton.jit
@@ -75,11 +74,6 @@ def _add_group(
     return tl.fma(product, _scale(scales), total)
 
 
-@triton.jit
-def _prefetch(pointers: tl.tensor) -> None:
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
-
-
 @triton.jit(do_not_specialize=["rows"])
 def _product(
     x: tl.tensor,
@@ -99,7 +93,6 @@ def _product(
     COLUMNS: tl.constexpr,
     GROUPS: tl.constexpr,
     STAGES: tl.constexpr,
-    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     WORDS: tl.constexpr = GROUP_SIZE // 4
@@ -111,12 +104,6 @@ def _product(
     height = columns * (2 if GATED else 1)
 
     place = first * height + tl.minimum(column, columns - 1)
-    if PREFETCH:  # no kernel writes weights, so they can travel while the one before still runs
-        for done in range(0, count, 8):
-            ahead = place[None, :] + tl.minimum(done + tl.arange(0, 8), count - 1)[:, None] * height
-            for half in tl.static_range(2 if GATED else 1):
-                _prefetch(levels + (ahead + half * columns) * WORDS)
-                _prefetch(scales + ahead + half * columns)
     x_tile = x + row.to(tl.int64)[None, :] * depth + first * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[:, None]
     words_at, scales_at = levels + place[:, None] * WORDS + tl.arange(0, WORDS)[None, :], scales + place
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
@@ -175,10 +162,10 @@ def choose_tile(rows: int, columns: int, fixed_order: bool, dtype: torch.dtype, 
     if rows > FEW_ROWS:
         return Tile(64, 128, 1, 8, 3)
     if rows > 16 or fixed_order:
-        return Tile(16 if rows <= 16 else 32, 64, 1, 4, 4, True)
+        return Tile(16 if rows <= 16 else 32, 64, 1, 4, 4)
     if columns >= 64 * multiprocessors(device):
-        return Tile(rows, 32, 1, 2, 4, True)
-    return Tile(8, 16, 3, 1, 3, True)
+        return Tile(rows, 32, 1, 2, 4)
+    return Tile(8, 16, 3, 1, 3)
 
 
 def _has_assembly(dtype: torch.dtype, device: torch.device) -> bool:
@@ -201,7 +188,7 @@ def _launch(
     _product[-(-columns // tile.columns), -(-rows // tile.rows), count](
         *(x.contiguous(), weight.levels, weight.scales, bias, out, edges_on(x.device, edges), rows, columns, depth),
         *(activation, gated, weight.group_size, _has_assembly(x.dtype, x.device)),
-        *(tile.rows, tile.columns, tile.groups, tile.stages, tile.prefetch),
+        *(tile.rows, tile.columns, tile.groups, tile.stages),
         num_warps=tile.warps,
         **overlapped(x.device),
     )
