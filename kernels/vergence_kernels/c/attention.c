@@ -1,0 +1,134 @@
+// Flash attention for decode, prefill and the vision towers alike.
+//
+// Each lane is one query, which meets the keys in order, in fixed segments. So its bits depend on its context alone.
+// The heads of a group are further queries of their KV head.
+#include "threads.h"
+
+enum { SEGMENT = 64, WIDE = 3, BUNDLES = 4, TASK_QUERIES = BUNDLES * WIDE * LANES };
+static const float FLOOR = -1e30f;  // the peak before anything is seen; finite, so that two of them subtract to zero
+
+typedef struct {
+    int32_t first_row, queries, length, first_block;
+} Extent;
+
+typedef struct {
+    Array q, keys, values, out;  // each is [tokens or slots, heads, size]
+    i64 q_stride, key_stride, value_stride;
+    i64 heads, kv_heads, size, group, group_offset;
+    const Extent *extents;
+    i64 sequences, most_queries;
+    const int32_t *blocks;  // with block tables attention is causal; without, a sequence's keys are in its own rows
+    i64 block_size, threads;
+} Attention;
+
+// out[i][v] = the sum over k of a[i * across + k * along] * b[k][v], for `count` values of i.
+// With `decay`, that is added to the old out[i][v] * decay[v].
+INLINE void mix(int wide, vec *out, i64 count, const float *a, i64 across, i64 along, const vec *b, i64 depth, const vec *decay) {
+    const int rows = wide == 1 ? 8 : 4;
+    for (i64 first = 0; first < count; first += rows, a += rows * across, out += rows * wide) {
+        vec sums[8][WIDE];
+        UNROLLED for (int i = 0; i < rows; i++)
+            UNROLLED for (int v = 0; v < wide; v++) sums[i][v] = splat(0);
+        for (i64 k = 0; k < depth; k++)
+            UNROLLED for (int i = 0; i < rows; i++)
+                UNROLLED for (int v = 0; v < wide; v++)
+                    sums[i][v] = mad(splat(a[i * across + k * along]), b[k * wide + v], sums[i][v]);
+        UNROLLED for (int i = 0; i < rows; i++)
+            UNROLLED for (int v = 0; v < wide; v++)
+                out[i * wide + v] = decay ? mad(out[i * wide + v], decay[v], sums[i][v]) : sums[i][v];
+    }
+}
+
+typedef struct {
+    const float *keys, *values;  // [SEGMENT][padded]
+    i64 start, count, size, padded;
+} Segment;
+
+typedef struct {  // up to WIDE vectors of queries
+    vec peak[WIDE], mass[WIDE];
+    ints last_visible[WIDE];
+    vec *q, *mixed;  // [size][vectors]
+} Bundle;
+
+INLINE void attend(int wide, Bundle *bundle, const Segment *segment) {
+    vec scores[SEGMENT * WIDE], decay[WIDE];
+    i64 count = segment->count;
+    mix(wide, scores, count, segment->keys, segment->padded, 1, bundle->q, segment->size, NULL);
+    for (int v = 0; v < wide; v++) {
+        vec peak = bundle->peak[v], mass = {0}, *score = scores + v;
+        ints last = bundle->last_visible[v] - (int32_t)segment->start;
+        for (int32_t key = 0; key < count; key++) {
+            score[key * wide] = where(key > last, splat(-INFINITY), score[key * wide]);
+            peak = larger(score[key * wide], peak);
+        }
+        for (i64 key = 0; key < count; key++) mass += score[key * wide] = exponential(score[key * wide] - peak);
+        decay[v] = exponential(bundle->peak[v] - peak);
+        bundle->peak[v] = peak, bundle->mass[v] = mad(bundle->mass[v], decay[v], mass);
+    }
+    mix(wide, bundle->mixed, segment->size, segment->values, 1, segment->padded, scores, count, decay);
+}
+
+INLINE i64 slot_of(const Attention *job, Extent extent, uint32_t token) {
+    uint32_t size = job->block_size;
+    return job->blocks ? job->blocks[extent.first_block + token / size] * (i64)size + token % size : extent.first_row + token;
+}
+
+// One head of a token as float32, with zeros up to `padded`.
+INLINE void widen(vec *to, Array from, i64 index, i64 size, i64 padded) {
+    for (i64 i = 0; i < padded; i += LANES) *to++ = i < size ? load(from, index + i, size - i) : splat(0);
+}
+
+static void attention_task(const void *argument, i64 index) {
+    const Attention *job = argument;
+    i64 parts = pieces(job->most_queries * job->group, TASK_QUERIES), kv_head = index / parts % job->kv_heads;
+    Extent extent = job->extents[index / parts / job->kv_heads];
+    // This rank may have only a part of the group. Query `n` is head `n % heads` of token `n / heads`.
+    i64 first_head = kv_head ? kv_head * job->group - job->group_offset : 0;
+    i64 heads = least((kv_head + 1) * job->group - job->group_offset, job->heads) - first_head;
+    i64 first = index % parts * TASK_QUERIES, count = least(TASK_QUERIES, extent.queries * heads - first);
+    if (count <= 0) return;
+
+    i64 size = job->size, padded = 16 * pieces(size, 16), vectors = padded / LANES, past = extent.length - extent.queries;
+    i64 wide = count <= 2 * LANES ? 1 : WIDE, each = wide * LANES, used = pieces(count, each);
+    vec q[used][padded * wide], mixed[used][padded * wide], keys[SEGMENT][vectors], values[SEGMENT][vectors], row[vectors];
+    float *numbers = (float *)row, scale = 1 / sqrtf(size);
+    Bundle bundles[BUNDLES];
+    memset(q, 0, sizeof q), memset(mixed, 0, sizeof mixed);
+    for (i64 i = 0; i < used; i++) {
+        bundles[i] = (Bundle){.q = q[i], .mixed = mixed[i]};
+        for (int v = 0; v < WIDE; v++) bundles[i].peak[v] = splat(FLOOR);
+    }
+    for (i64 n = 0; n < count; n++) {
+        i64 token = (first + n) / heads, head = first_head + (first + n) % heads, lane = n % each;
+        widen(row, job->q, (extent.first_row + token) * job->q_stride + head * size, size, padded);
+        for (i64 i = 0; i < size; i++) ((float *)q[n / each])[i * each + lane] = numbers[i] * scale;
+        bundles[n / each].last_visible[lane / LANES][lane % LANES] = job->blocks ? past + token : extent.length - 1;
+    }
+
+    i64 length = job->blocks ? past + (first + count - 1) / heads + 1 : extent.length;
+    for (i64 start = 0; start < length; start += SEGMENT) {
+        Segment segment = {(float *)keys, (float *)values, start, least(SEGMENT, length - start), size, padded};
+        for (i64 i = 0; i < segment.count; i++) {
+            i64 slot = slot_of(job, extent, start + i);
+            widen(keys[i], job->keys, slot * job->key_stride + kv_head * size, size, padded);
+            widen(values[i], job->values, slot * job->value_stride + kv_head * size, size, padded);
+        }
+        memset(keys[segment.count], 0, (-segment.count & 7) * sizeof keys[0]);  // `mix` reads whole tiles
+        for (i64 i = 0; i < used; i++)
+            if (wide == 1) attend(1, bundles + i, &segment);
+            else attend(WIDE, bundles + i, &segment);
+    }
+
+    for (i64 n = 0; n < count; n++) {
+        i64 token = (first + n) / heads, head = first_head + (first + n) % heads, lane = n % each;
+        i64 at = ((extent.first_row + token) * job->heads + head) * size;
+        float mass = bundles[n / each].mass[lane / LANES][lane % LANES];
+        for (i64 i = 0; i < size; i++) numbers[i] = ((float *)mixed[n / each])[i * each + lane];
+        for (i64 i = 0; i < size; i += LANES) store(job->out, at + i, size - i, row[i / LANES] / mass);
+    }
+}
+
+void attention(const Attention *job) {
+    i64 parts = pieces(job->most_queries * job->group, TASK_QUERIES);
+    share(attention_task, job, job->sequences * job->kv_heads * parts, job->threads);
+}

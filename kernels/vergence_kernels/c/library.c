@@ -1,0 +1,5 @@
+// The one file that is compiled, so that all kernels share one set of threads.
+// Each kernel takes a struct of 8-byte fields, which `c_kernels.py` packs in the same order.
+#include "attention.c"
+#include "matmul.c"
+#include "rowwise.c"

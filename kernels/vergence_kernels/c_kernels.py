@@ -1,0 +1,178 @@
+"""Calls the kernels in `c/`. They compute in float32 and in a fixed order; their twins document the signatures.
+
+A decode step makes hundreds of these calls, so each packs its arguments into one struct and does little else.
+"""
+
+import functools
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from struct import Struct
+
+import torch
+from torch import Tensor, get_num_threads
+
+from . import norm as norm_twin
+from . import pick
+from .activation import Activation
+from .c_library import library
+from .norm import Norm
+from .packed_attention import Packing
+from .paged_attention import Grouping, PagedBatch
+from .rotary import HeadNorm
+
+_TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4}
+_ARRANGING, _LOOK_UP, _PRODUCT, _ATTENTION, _ADD_NORM, _ROTATION, _PICKING = (
+    Struct(fields).pack for fields in ("8q", "9q", "16q", "22q", "19qd", "17qd", "11q")
+)
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A weight in the order that `c/matmul.c` reads it, in any of the three dtypes."""
+
+    values: Tensor  # [panels, depth, two vectors' lanes]
+    outputs: int
+    gated: bool
+
+    @functools.cached_property
+    def fields(self) -> tuple[int, ...]:
+        return *_array(self.values), len(self.values), self.outputs, self.values.shape[1], self.gated
+
+    def look_up(self, rows: Tensor) -> Tensor:
+        """Those rows of the plain matrix, for an embedding that is also the head."""
+        rows, out = rows.long().contiguous(), self.values.new_empty(len(rows), self.values.shape[1])
+        if not library().look_up(_LOOK_UP(*self.fields, out.data_ptr(), rows.data_ptr(), len(rows))):
+            raise IndexError(f"The matrix has only {self.outputs} rows.")
+        return out
+
+
+def arrange(weight: Tensor, gated: bool = False) -> Panels:
+    weight, height = weight.contiguous(), 2 * library().lanes()
+    values = weight.new_empty(-(-len(weight) // (2 * height)) * 2, weight.shape[1], height)
+    panels = Panels(values, len(weight) // (1 + gated), gated)
+    library().arrange(_ARRANGING(*panels.fields, weight.data_ptr(), get_num_threads()))
+    return panels
+
+
+def linear(
+    x: Tensor, weight: Panels, bias: Tensor | None = None, activation: Activation | None = None, gated: bool = False
+) -> Tensor:
+    assert gated == weight.gated
+    out = torch.empty(x.shape[0], weight.outputs, dtype=x.dtype)
+    _product(x, weight, bias, out, 0, x.shape[1], activation)
+    return out
+
+
+def leaves(x: Tensor, weight: Panels, edges: tuple[int, ...]) -> Tensor:
+    out = torch.empty(len(edges) - 1, x.shape[0], weight.outputs, dtype=torch.float32)
+    for leaf, (start, stop) in zip(out, pairwise(edges), strict=True):
+        _product(x, weight, None, leaf, start, stop)
+    return out
+
+
+def one_leaf(x: Tensor, weight: Panels, edges: tuple[int, ...]) -> Tensor:
+    """`leaves` for callers that need only their sum."""
+    out = torch.empty(1, x.shape[0], weight.outputs, dtype=torch.float32)
+    _product(x, weight, None, out, 0, x.shape[1])
+    return out
+
+
+def _product(
+    x: Tensor, weight: Panels, bias: Tensor | None, out: Tensor, start: int, stop: int, kind: Activation | None = None
+) -> None:
+    x = (x if x.dtype is torch.float32 else x.float()).contiguous()
+    rows, depth = x.shape
+    assert stop <= depth == weight.fields[4]
+    settings = rows, start, stop, _ACTIVATIONS[kind], get_num_threads()
+    library().product(_PRODUCT(*weight.fields, x.data_ptr(), *_array(bias), *_array(out), *settings))
+
+
+def add_norm(
+    residual: Tensor,
+    norm: Norm,
+    branch: Tensor | None = None,
+    branch_bias: Tensor | None = None,
+    branch_scale: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    if not residual.is_contiguous():
+        return norm_twin.add_norm(residual, norm, branch, branch_bias, branch_scale, out)
+    rows, width = residual.shape
+    out = torch.empty(rows, width, dtype=norm.weight.dtype) if out is None else out
+    job = _ADD_NORM(
+        *_array(residual), *_array(norm.weight), *_array(norm.bias),
+        *_array(branch), *_array(branch_bias), *_array(branch_scale), *_array(out),
+        rows, width, 0 if branch is None else branch.shape[0], norm.centered, get_num_threads(), norm.eps,
+    )  # fmt: skip
+    library().add_norm(job)
+    return out
+
+
+def rotate_and_cache(
+    qkv: Tensor,
+    query_heads: int,
+    cos_sin: Tensor | None,
+    cache: Tensor | None = None,
+    slots: Tensor | None = None,
+    norm: HeadNorm | None = None,
+) -> None:
+    rows, heads, size = qkv.shape
+    query_weight, key_weight, eps = norm or (None, None, 0.0)
+    slots_at, room = (0, 0) if cache is None or slots is None else (_integers(slots), cache.shape[1])
+    job = _ROTATION(
+        *_array(qkv), *_array(cos_sin), *_array(cache), *_array(query_weight), *_array(key_weight), slots_at,
+        rows, query_heads, (heads - query_heads) // 2, size, room, get_num_threads(), eps,
+    )  # fmt: skip
+    library().rotate_and_cache(job)
+
+
+def paged_attention(qkv: Tensor, heads: int, cache: Tensor, batch: PagedBatch, grouping: Grouping) -> Tensor:
+    (rows, all_heads, size), (_, room, kv_heads, _) = qkv.shape, cache.shape
+    out = torch.empty(rows, heads, size, dtype=qkv.dtype)
+    keys, kind = _array(cache)
+    stride, sequences = kv_heads * size, len(batch.extents)
+    most_queries = 1 if sequences == rows else max(extent.queries for extent in batch.extents)
+    job = _ATTENTION(
+        *_array(qkv), keys, kind, keys + room * stride * cache.itemsize, kind, *_array(out),
+        all_heads * size, stride, stride, heads, kv_heads, size, *grouping,
+        _integers(batch.table), sequences, most_queries, _integers(batch.blocks), batch.block_size, get_num_threads(),
+    )  # fmt: skip
+    library().attention(job)
+    return out
+
+
+def packed_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
+    (_, heads, size), lengths, out = q.shape, packing.lengths, q.new_empty(q.shape)
+    q, k, v = (x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (q, k, v))
+    extents = torch.tensor([(stop - n, n, n, 0) for n, stop in zip(lengths, accumulate(lengths), strict=True)]).int()
+    job = _ATTENTION(
+        *(field for x in (q, k, v, out) for field in (x.data_ptr(), _TYPES[x.dtype])),
+        q.stride(0), k.stride(0), v.stride(0), heads, heads, size, *Grouping(1),
+        _integers(extents), len(lengths), max(lengths), 0, 0, get_num_threads(),
+    )  # fmt: skip
+    library().attention(job)
+    return out
+
+
+def pick_tokens(logits: Tensor, temperatures: Tensor, floors: Tensor, keys: Tensor) -> Tensor:
+    tokens = torch.empty(len(logits), dtype=torch.int32)
+    numbers = [x.float().contiguous() for x in (logits, temperatures, floors)]
+    job = _PICKING(
+        *(x.data_ptr() for x in numbers), _integers(keys), _integers(tokens),
+        *logits.shape, pick.MIX_FIRST, pick.MIX_SECOND, pick.NOT_FINITE, get_num_threads(),
+    )  # fmt: skip
+    library().pick_tokens(job)
+    return tokens
+
+
+def _array(tensor: Tensor | None) -> tuple[int, int]:
+    if tensor is None:
+        return 0, 0
+    assert tensor.is_contiguous()
+    return tensor.data_ptr(), _TYPES[tensor.dtype]
+
+
+def _integers(tensor: Tensor) -> int:
+    assert tensor.dtype is torch.int32 and tensor.is_contiguous()
+    return tensor.data_ptr()
