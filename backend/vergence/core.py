@@ -143,9 +143,10 @@ class Core:
         weights = ", random weights" if setup.random_weights else ""
         jobs = ", ".join(f"{name} for {job}" for job, name in loaded.attention.items())
         images = f"; images of {pixels.default.least:,} to {pixels.default.most:,} pixels" if pixels else ""
+        kernels = "" if self.device_type != "cpu" else ", C kernels" if setup.c_kernels else ", no C kernels"
         return [
             f"Model: {self.checkpoint.name} ({self.family.title}{weights})",
-            f"Device: {self.hardware[0].name}, {ranks}{', deterministic' if setup.deterministic else ''}",
+            f"Device: {self.hardware[0].name}, {ranks}{kernels}{', deterministic' if setup.deterministic else ''}",
             f"Dtype: {setup.dtype}" + (f", vision {setup.vision_dtype}" if pixels else ""),
             f"Attention: {jobs}{'; decode runs in CUDA graphs' if loaded.graphs else ''}",
             f"Memory{' of each rank' if self.options.tp > 1 else ''}: {self.decisions.memory}",

@@ -1,6 +1,8 @@
 """Settles what the options leave open: the device, the model, the dtypes, the pixel limits and the memory plan."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -10,7 +12,7 @@ from .families import family_of
 from .families.family import Family
 from .families.sight import PixelRange
 from .limits import in_units
-from .models import weights
+from .models import panels, weights
 from .models.decoder_spec import shard
 from .options import Options
 from .prompt import PixelLimits
@@ -65,12 +67,16 @@ def decide(
 ) -> Decisions:
     notes = list(family.notes)
     on_gpu = device_type == "cuda"
+    c_kernels = not on_gpu and _uses_c_kernels(options, devices, notes)
     dtype, vision_dtype = _dtypes(options, checkpoint, devices, on_gpu, notes)
     wanted = _pixel_range(options, family, notes)
     parts = [shard(family.decoder, rank, options.tp, options.deterministic) for rank in range(options.tp)]
     budget = min(_budget(options, device, notes) for device in devices)
     fused = options.attention != "sdpa" and all(device.runs_triton for device in devices)
-    planner = Planner(options, family, parts, (dtype, vision_dtype), on_gpu, fused, speech_bytes)
+    held_bytes: Callable[[weights.Table, torch.dtype], int] = weights.held_bytes
+    if c_kernels:
+        held_bytes = partial(panels.held_bytes, None if options.random_weights else family.stored(checkpoint))
+    planner = Planner(options, family, parts, (dtype, vision_dtype), on_gpu, fused, speech_bytes, held_bytes)
     memory = planner.plan(budget, wanted.most if wanted else 0)
 
     pixels = None
@@ -96,8 +102,17 @@ def decide(
         encoder_rows=capacity.encoder_rows,
         encode_tokens=capacity.encode_tokens // options.tp,
         memory_cap=budget if options.gpu_memory else None,
+        c_kernels=c_kernels,
     )
     return Decisions(setup, memory, pixels, list(dict.fromkeys(notes + memory.notes)), planner)
+
+
+def _uses_c_kernels(options: Options, devices: list[Hardware], notes: list[str]) -> bool:
+    if options.attention != "auto":
+        return False
+    if reason := next((device.why_not_c for device in devices if device.why_not_c), None):
+        notes.append(f"The C kernels are not used: {reason}. PyTorch's serve instead, and decode more slowly.")
+    return reason is None
 
 
 def _dtypes(

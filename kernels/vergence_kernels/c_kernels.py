@@ -39,6 +39,9 @@ class Panels:
     def fields(self) -> tuple[int, ...]:
         return *_array(self.values), len(self.values), self.outputs, self.values.shape[1], self.gated
 
+    def __len__(self) -> int:
+        return self.outputs
+
     def look_up(self, rows: Tensor) -> Tensor:
         """Those rows of the plain matrix, for an embedding that is also the head."""
         rows, out = rows.long().contiguous(), self.values.new_empty(len(rows), self.values.shape[1])
@@ -47,9 +50,14 @@ class Panels:
         return out
 
 
+def padded_rows(rows: int) -> int:
+    """Whole pairs of the widest panels, so that a weight takes the same bytes on every CPU."""
+    return rows + -rows % 64
+
+
 def arrange(weight: Tensor, gated: bool = False) -> Panels:
     weight, height = weight.contiguous(), 2 * library().lanes()
-    values = weight.new_empty(-(-len(weight) // (2 * height)) * 2, weight.shape[1], height)
+    values = weight.new_empty(padded_rows(len(weight)) // height, weight.shape[1], height)
     panels = Panels(values, len(weight) // (1 + gated), gated)
     library().arrange(_ARRANGING(*panels.fields, weight.data_ptr(), get_num_threads()))
     return panels

@@ -49,7 +49,9 @@ def load(instructions: tuple[str, ...]) -> ctypes.CDLL:
     with suppress(OSError):  # the folder may be read-only, or forbid running what is in it
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            return ctypes.CDLL(str(_compile(flags, Path(scratch)).replace(kept)))  # whole or not at all, for other ranks
+            return ctypes.CDLL(
+                str(_compile(flags, Path(scratch)).replace(kept))
+            )  # whole or not at all, for other ranks
     try:
         with tempfile.TemporaryDirectory() as scratch:
             return ctypes.CDLL(str(_compile(flags, Path(scratch))))
@@ -57,15 +59,23 @@ def load(instructions: tuple[str, ...]) -> ctypes.CDLL:
         raise NotBuilt(f"they could not be compiled and loaded ({error})") from error
 
 
-def _compile(flags: tuple[str, ...], folder: Path) -> Path:
+def compiler() -> list[str] | None:
+    """The command that `CC` names, or else the first of the usual ones."""
     named = shlex.split(os.environ.get("CC", ""))
-    compiler = named or next(([name] for name in ("cc", "gcc", "clang") if shutil.which(name)), None)
-    if not compiler or not shutil.which(compiler[0]):
-        raise NotBuilt(f"CC names {named[0]}, which was not found" if named else "no C compiler was found")
+    commands = [named] if named else [["cc"], ["gcc"], ["clang"]]
+    return next((command for command in commands if shutil.which(command[0])), None)
+
+
+def _compile(flags: tuple[str, ...], folder: Path) -> Path:
+    if not (cc := compiler()):
+        named = os.environ.get("CC")
+        raise NotBuilt(f"CC names {named}, which was not found" if named else "no C compiler was found")
     target = folder / "kernels.so"
-    command = [*compiler, *flags, str(_SOURCES / "library.c"), "-o", str(target), "-lm"]
+    command = [*cc, *flags, str(_SOURCES / "library.c"), "-o", str(target), "-lm"]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
     if result.returncode:
-        complaint = next((line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}")
-        raise NotBuilt(f"{compiler[0]} failed ({complaint.strip()})")
+        complaint = next(
+            (line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}"
+        )
+        raise NotBuilt(f"{cc[0]} failed ({complaint.strip()})")
     return target

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import matmul, norm, packed_attention, paged_attention, pick, quantized, rotary
+from . import c_kernels, matmul, norm, packed_attention, paged_attention, pick, quantized, rotary
 from .packed_attention import Packing
 from .paged_attention import Grouping, PagedBatch
 
@@ -27,6 +27,13 @@ def _either(plain: Product, four_bit: Product) -> Product:
 
     def product(x: Tensor, weight: Tensor | quantized.Quantized, *others: Any) -> Tensor:
         return (four_bit if isinstance(weight, quantized.Quantized) else plain)(x, weight, *others)
+
+    return product
+
+
+def _panels_or(other: Product, of_panels: Product) -> Product:
+    def product(x: Tensor, weight: Any, *others: Any) -> Tensor:
+        return (of_panels if isinstance(weight, c_kernels.Panels) else other)(x, weight, *others)
 
     return product
 
@@ -81,6 +88,24 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
             decode_name="fixed-order PyTorch",
         )
     return _triton_ops(attention, deterministic)
+
+
+def c_ops(deterministic: bool) -> Ops:
+    """For a CPU on which the C kernels load. A weight that is not in panels goes to the twins."""
+    twins = select_ops(torch.device("cpu"), torch.float32, "sdpa", deterministic)
+    return Ops(
+        linear=_panels_or(twins.linear, c_kernels.linear),
+        bulk_linear=_panels_or(twins.bulk_linear, c_kernels.linear),
+        leaves=_panels_or(twins.leaves, c_kernels.leaves if deterministic else c_kernels.one_leaf),
+        add_norm=c_kernels.add_norm,
+        rotate_and_cache=c_kernels.rotate_and_cache,
+        packed_attention=c_kernels.packed_attention,
+        paged_attention=c_kernels.paged_attention,
+        pick_tokens=c_kernels.pick_tokens,
+        packed_name="C",
+        prefill_name="C",
+        decode_name="C",
+    )
 
 
 def _triton_ops(attention: str, deterministic: bool) -> Ops:

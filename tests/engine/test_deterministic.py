@@ -31,6 +31,16 @@ def test_equal_bits_whatever_the_batch_the_chunks_the_caches_and_the_ranks(start
     assert preemptions
 
 
+def test_the_twins_give_equal_bits_too(start, tiny):
+    chance = random.Random(1)
+    requests = mixed_requests(5, chance, side=130, longest=20)
+    options = {"device": "cpu", "attention": "sdpa", "deterministic": True}
+    with start(tiny("qwen2_vl"), **options) as engine:
+        expected = results_alone(engine, requests)
+    with start(tiny("qwen2_vl"), tp=2, max_step_tokens=23, **options) as engine:
+        assert differing_requests(engine, requests, expected, chance) == []
+
+
 def test_the_comparison_notices_another_order_of_summation(start, tiny, monkeypatch):
     requests = mixed_requests(2, random.Random(0), longest=9)
     with start(tiny("qwen2_vl"), deterministic=True) as engine:

@@ -2,16 +2,10 @@ import pytest
 import torch
 
 from support.accuracy import DEVICE, ON_GPU, assert_as_accurate, each_dtype, randn, sized
+from support.kernels import Paged, exact_attention
 from vergence_kernels import packed_attention, packed_attention_triton, paged_attention, paged_attention_triton
 from vergence_kernels.packed_attention import Packing
-from vergence_kernels.paged_attention import Extent, Grouping, PagedBatch
-
-
-def exact_attention(q, k, v, causal):
-    scores = torch.einsum("qhd,khd->hqk", q.double(), k.double()) / q.shape[-1] ** 0.5
-    if causal:
-        scores = scores.masked_fill(~torch.ones_like(scores, dtype=bool).tril(len(k) - len(q)), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.double())
+from vergence_kernels.paged_attention import Grouping
 
 
 @each_dtype
@@ -31,34 +25,6 @@ def test_one_images_overflow_stays_out_of_its_neighbour():
     q, k, v = randn(60, 3, 2, 80, dtype=torch.float16).unbind(1)
     k[37:], v[37:] = torch.nan, torch.nan
     assert packed_attention_triton.packed_attention(q, k, v, Packing.of([37, 23], DEVICE))[:37].isfinite().all()
-
-
-class Paged:
-    """Sequences scattered over a cache whose unused slots hold NaN."""
-
-    def __init__(self, lengths, heads, kv_heads, size, dtype, block_size):
-        self.heads, self.block_size = heads, block_size
-        counts = [-(-length // block_size) for length in lengths]
-        self.blocks = torch.randperm(sum(counts) + 2, device=DEVICE)[: sum(counts)].int()
-        self.first_blocks = [sum(counts[:index]) for index in range(len(counts))]
-        self.qkv = [randn(length, heads + 2 * kv_heads, size, dtype=dtype) for length in lengths]
-        self.cache = torch.full((2, (sum(counts) + 2) * block_size, kv_heads, size), torch.nan).to(DEVICE, dtype)
-        for qkv, first in zip(self.qkv, self.first_blocks, strict=True):
-            position = torch.arange(len(qkv), device=DEVICE)
-            slots = self.blocks[first + position // block_size] * block_size + position % block_size
-            self.cache[0, slots], self.cache[1, slots] = qkv[:, heads:].chunk(2, 1)
-
-    def run(self, attention, spans, grouping):
-        """Attends for the tokens `start:stop` of each (sequence, start, stop)."""
-        extents, row = [], 0
-        for index, start, stop in spans:
-            extents.append(Extent(row, stop - start, stop, self.first_blocks[index]))
-            row += stop - start
-        table = torch.tensor(extents, dtype=torch.int32, device=DEVICE)
-        decodes = sum(extent.queries == 1 for extent in extents)
-        batch = PagedBatch(extents, table, self.blocks, self.block_size, decodes, max(e.length for e in extents))
-        qkv = torch.cat([self.qkv[index][start:stop] for index, start, stop in spans])
-        return attention(qkv, self.heads, self.cache, batch, grouping).split([e.queries for e in extents])
 
 
 @each_dtype

@@ -5,22 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from support.accuracy import ON_GPU, assert_as_accurate, each_dtype, randn, sized
+from support.kernels import exact_activation
 from vergence_kernels import activation, activation_triton, matmul, matmul_triton
-
-EXACT = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    None: lambda x: x,
-}
-
-
-def exact_activation(x, kind, gated):
-    if not gated:
-        return EXACT[kind](x)
-    gate, up = x.chunk(2, -1)
-    return EXACT[kind](gate) * up
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from support.accuracy import DEVICE, assert_as_accurate, each_dtype, randn, sized
+from support.kernels import exact_rotation, picks
 from vergence_kernels import norm, norm_triton, pick, pick_triton, rotary, rotary_triton
 
 
@@ -42,15 +43,8 @@ def test_rotate_and_cache(dtype, heads, kv_heads, size, turns, normed):
     slots = torch.randperm(2 * tokens, device=DEVICE)[:tokens].int()
     slots[-1] = -1
 
-    exact = qkv.double()
     head_norm = rotary.HeadNorm(*randn(2, size, dtype=dtype), 1e-6) if normed else None
-    if normed:
-        for some, weight in zip((exact[:, :heads], exact[:, heads:-kv_heads]), head_norm, strict=False):
-            some.copy_(F.rms_norm(some, (size,), weight.double(), 1e-6))
-    turned = torch.complex(*exact[:, :-kv_heads].chunk(2, -1)) * torch.complex(*cos_sin.double().chunk(2, -1))[:, None]
-    exact[:, :-kv_heads] = torch.cat((turned.real, turned.imag), -1)
-    exact_cache = exact.new_zeros(2, 2 * tokens, kv_heads, size)
-    exact_cache[0, slots[:-1]], exact_cache[1, slots[:-1]] = exact[:-1, heads:].chunk(2, 1)
+    exact, exact_cache = exact_rotation(qkv, heads, cos_sin, slots, head_norm)
 
     results = []
     for module in (rotary_triton, rotary):
@@ -59,13 +53,6 @@ def test_rotate_and_cache(dtype, heads, kv_heads, size, turns, normed):
         results.append((rotated, cache))
     for kernel, twin, expected in zip(*results, (exact, exact_cache), strict=True):
         assert_as_accurate(kernel, twin, expected)
-
-
-def picks(module, logits, temperature=0.0, floor=-torch.inf):
-    rows = len(logits)
-    keys = torch.randint(-(2**31), 2**31, (rows, 2), dtype=torch.int32, generator=torch.Generator().manual_seed(1))
-    settings = (torch.full((rows,), value, device=DEVICE) for value in (temperature, floor))
-    return module.pick_tokens(logits, *settings, keys.to(DEVICE)).tolist()
 
 
 @pytest.mark.parametrize("module", [pick, pick_triton])

@@ -1,11 +1,13 @@
 """The one decoder. It keeps no request state: the batch and the cache are arguments."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vergence_kernels.c_kernels import Panels
 from vergence_kernels.ops import Ops
 from vergence_kernels.paged_attention import PagedBatch
 
@@ -27,17 +29,25 @@ class Batch:
 
 class Decoder:
     def __init__(
-        self, spec: DecoderSpec, part: Shard, weights: Weights, ops: Ops, peers: Collectives, max_length: int
+        self,
+        spec: DecoderSpec,
+        part: Shard,
+        weights: Weights,
+        ops: Ops,
+        peers: Collectives,
+        max_length: int,
+        panels: Mapping[str, Panels] = {},
     ) -> None:
         self.spec, self.part, self.ops, self.peers = spec, part, ops, peers
-        self.embedding = weights["embedding"]
-        self.head = weights.get("head", self.embedding)
-        self.first_norm, self.blocks = stack(weights, spec.layers, spec.eps, spec.centered_norm)
+        self.embedding = panels["embedding"] if "embedding" in panels else weights["embedding"]
+        self.head = panels["head"] if "head" in panels else weights.get("head", self.embedding)
+        self.first_norm, self.blocks = stack(weights, spec.layers, spec.eps, spec.centered_norm, panels)
+        device = self.first_norm.weight.device
         if spec.branch_scale != 1:
-            scale = torch.full((spec.width,), spec.branch_scale, device=self.embedding.device)
+            scale = torch.full((spec.width,), spec.branch_scale, device=device)
             self.blocks = [replace(block, attention_scale=scale, mlp_scale=scale) for block in self.blocks]
         self.learned_positions = weights.get("positions.weight")
-        self.rotary = Rotary(spec, max_length, self.embedding.device) if spec.rope_theta else None
+        self.rotary = Rotary(spec, max_length, device) if spec.rope_theta else None
 
     def embed(self, tokens: Tensor) -> Tensor:
         """The residual stream, which stays in float32 whatever the weights' dtype."""
@@ -46,11 +56,15 @@ class Decoder:
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         if self.peers.ranks == 1:
-            return F.embedding(tokens, self.embedding).float()
+            return self._rows(tokens)
         local = tokens - self.part.vocabulary.start
         ours = local.clamp(0, len(self.embedding) - 1)
         # All ranks but one add zeros, so this sum is exact in any order.
-        return self.peers.sum(torch.where((local == ours)[:, None], F.embedding(ours, self.embedding).float(), 0))
+        return self.peers.sum(torch.where((local == ours)[:, None], self._rows(ours), 0))
+
+    def _rows(self, tokens: Tensor) -> Tensor:
+        table = self.embedding
+        return (table.look_up(tokens) if isinstance(table, Panels) else F.embedding(tokens, table)).float()
 
     def forward(self, residual: Tensor, batch: Batch, cache: list[Tensor], record: Recorder | None = None) -> Tensor:
         """The hidden states after the final norm."""

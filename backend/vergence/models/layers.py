@@ -1,11 +1,12 @@
 """The weights of a transformer block, as the decoder and the vision towers both hold them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
+from vergence_kernels.c_kernels import Panels
 from vergence_kernels.norm import Norm
 from vergence_kernels.quantized import Quantized
 from vergence_kernels.rotary import HeadNorm
@@ -25,13 +26,15 @@ def linear(weights: Weights, name: str) -> Linear:
 
 
 class Projection(NamedTuple):
-    """A block's `Linear`, which may be quantized."""
+    """A block's `Linear`, which may be quantized or, on a CPU, in panels."""
 
-    weight: Tensor | Quantized
+    weight: Tensor | Quantized | Panels
     bias: Tensor | None
 
 
-def _projection(weights: Weights, name: str) -> Projection:
+def _projection(weights: Weights, name: str, panels: Mapping[str, Panels]) -> Projection:
+    if f"{name}.weight" in panels:
+        return Projection(panels[f"{name}.weight"], weights.get(f"{name}.bias"))
     if f"{name}.levels" not in weights:
         return Projection(*linear(weights, name))
     return Projection(Quantized(weights[f"{name}.levels"], weights[f"{name}.scales"]), weights.get(f"{name}.bias"))
@@ -50,7 +53,9 @@ class Block:
     mlp_scale: Tensor | None
 
 
-def stack(weights: Weights, layers: int, eps: float, centered: bool) -> tuple[Norm, list[Block]]:
+def stack(
+    weights: Weights, layers: int, eps: float, centered: bool, panels: Mapping[str, Panels] = {}
+) -> tuple[Norm, list[Block]]:
     """The first block's opening norm, and the blocks."""
 
     def norm(name: str) -> Norm:
@@ -64,11 +69,11 @@ def stack(weights: Weights, layers: int, eps: float, centered: bool) -> tuple[No
     last_norm = "final_norm" if "final_norm.weight" in weights else "0.attention_norm"
     blocks = [
         Block(
-            qkv=_projection(weights, f"{index}.qkv"),
-            attention_out=_projection(weights, f"{index}.attention_out"),
+            qkv=_projection(weights, f"{index}.qkv", panels),
+            attention_out=_projection(weights, f"{index}.attention_out", panels),
             mlp_norm=norm(f"{index}.mlp_norm"),
-            mlp_in=_projection(weights, f"{index}.mlp_in"),
-            mlp_out=_projection(weights, f"{index}.mlp_out"),
+            mlp_in=_projection(weights, f"{index}.mlp_in", panels),
+            mlp_out=_projection(weights, f"{index}.mlp_out", panels),
             next_norm=norm(f"{index + 1}.attention_norm" if index + 1 < layers else last_norm),
             head_norm=head_norm(index),
             attention_scale=weights.get(f"{index}.attention_scale"),

@@ -1,12 +1,13 @@
 """The vision tower that the families share: pixels in, one row for each image token out."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vergence_kernels.c_kernels import Panels
 from vergence_kernels.ops import Ops
 from vergence_kernels.packed_attention import Packing
 
@@ -21,12 +22,13 @@ _ALIGNMENT = 8  # cuBLAS has its fast kernels only for such widths
 
 
 class Tower:
-    def __init__(self, spec: VisionSpec, weights: Weights, ops: Ops) -> None:
+    def __init__(self, spec: VisionSpec, weights: Weights, ops: Ops, panels: Mapping[str, Panels] = {}) -> None:
         self.spec, self.ops = spec, ops
-        _align_mlps(spec, weights)
+        if not panels:
+            _align_mlps(spec, weights)
         self.patches = linear(weights, "patches")
         self.positions, self.class_token = weights.get("positions"), weights.get("class_token")
-        self.first_norm, self.blocks = stack(weights, spec.layers, spec.eps, spec.centered_norm)
+        self.first_norm, self.blocks = stack(weights, spec.layers, spec.eps, spec.centered_norm, panels)
         self.ends_with_norm = "final_norm.weight" in weights
         self.connector: Merging | Resampling
         self.taps: dict[int, Merging] = {}

@@ -1,6 +1,7 @@
 """Divides a device's memory between weights, KV cache, encoder cache and working space, before anything loads."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -67,6 +68,7 @@ class Planner:
         on_gpu: bool,
         fused: bool,
         speech_bytes: int = 0,
+        held_bytes: Callable[[weights.Table, torch.dtype], int] = weights.held_bytes,
     ) -> None:
         """`fused`: our kernels do the work, not their twins."""
         self.options, self.spec, self.sight, self.parts = options, family.decoder, family.sight, parts
@@ -75,7 +77,7 @@ class Planner:
         self.dtype, vision_dtype = (getattr(torch, name) for name in dtypes)
         self.vision_size = vision_dtype.itemsize
         self.weights = speech_bytes + max(
-            weights.held_bytes(decoder, self.dtype) + weights.parameters(vision) * self.vision_size
+            held_bytes(decoder, self.dtype) + held_bytes(vision, vision_dtype)
             for decoder, vision in map(family.tables, parts)
         )
         self.kv_heads = max(len(part.kv_heads) for part in parts)

@@ -15,6 +15,7 @@ class Hardware:
     native_dtypes: list[str]
     runs_triton: bool
     sharers: int  # ranks that draw on this memory
+    why_not_c: str | None = "they are for CPUs"  # None where the C kernels load
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Setup:
     encoder_rows: int
     encode_tokens: int  # image tokens that one rank encodes in one pass, unless a single view has more
     memory_cap: int | None
+    c_kernels: bool = False  # only ever on a CPU
 
 
 @dataclass(frozen=True)

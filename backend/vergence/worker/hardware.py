@@ -10,6 +10,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from vergence_kernels.c_library import why_not_c
 from vergence_kernels.ops import why_not_triton
 
 from ..runtime.protocol import Hardware
@@ -31,7 +32,7 @@ def inspect_device(device: torch.device, sharers: int = 1) -> Hardware:
         total, free = min(total, limit), min(free, limit - psutil.Process().memory_info().rss)
     features = torch.cpu.get_capabilities()
     native = [dtype for dtype, names in _CPU_FEATURES.items() if any(features.get(name) for name in names)]
-    return Hardware(f"{platform.machine()} CPU", total, free, ["float32", *native], False, sharers)
+    return Hardware(f"{platform.machine()} CPU", total, free, ["float32", *native], False, sharers, why_not_c())
 
 
 def use_one_thread() -> None:

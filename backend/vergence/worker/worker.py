@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vergence_kernels.ops import Ops, Unavailable, select_ops
+from vergence_kernels.c_kernels import Panels
+from vergence_kernels.ops import Ops, Unavailable, c_ops, select_ops
 
 from ..checkpoint import Checkpoint
 from ..errors import SetupError
 from ..families import family_of
 from ..families.family import HEARING
-from ..models import awq, weights
+from ..models import awq, panels, weights
 from ..models.collectives import Collectives
 from ..models.decoder import Batch, Decoder
 from ..models.decoder_spec import shard
@@ -49,6 +50,8 @@ class Launched:
 
 
 def ops_for(setup: Setup, dtype: str, device: torch.device) -> Ops:
+    if setup.c_kernels:
+        return c_ops(setup.deterministic)
     try:
         return select_ops(device, getattr(torch, dtype), setup.attention, setup.deterministic)
     except Unavailable as error:
@@ -127,16 +130,23 @@ class Worker:
             so_far += numbers
             progress("Loading weights", so_far / total)
 
-        tensors = weights.load(decoder_table, read, getattr(torch, setup.dtype), device, count)
+        def load(table: weights.Table, dtype: torch.dtype, gated: bool) -> tuple[weights.Weights, dict[str, Panels]]:
+            if not setup.c_kernels:
+                return weights.load(table, read, dtype, device, count), {}
+            stored = None if setup.random_weights else family.stored(checkpoint)
+            return panels.load(stored, table, read, dtype, count, gated)
+
+        tensors, arranged = load(decoder_table, getattr(torch, setup.dtype), family.decoder.gated)
         awq.repack(tensors)
         self._decoder_bytes = sum(tensor.nbytes for tensor in tensors.values())
-        self.decoder = Decoder(family.decoder, part, tensors, ops, peers, setup.max_length)
+        self._decoder_bytes += sum(matrix.values.nbytes for matrix in arranged.values())
+        self.decoder = Decoder(family.decoder, part, tensors, ops, peers, setup.max_length, arranged)
         self.encoder: Encoder | None = None
         if family.sight:
-            tensors = weights.load(vision_table, read, getattr(torch, setup.vision_dtype), device, count)
+            tensors, arranged = load(vision_table, getattr(torch, setup.vision_dtype), family.sight.spec.gated)
             heard = {name.removeprefix(HEARING): tensors[name] for name in tensors if name.startswith(HEARING)}
             ear = Ear(family.hearing, heard, vision_ops) if family.hearing else None
-            self.encoder = Encoder(Tower(family.sight.spec, tensors, vision_ops), ear, setup, peers)
+            self.encoder = Encoder(Tower(family.sight.spec, tensors, vision_ops, arranged), ear, setup, peers)
             self._smallest_view = family.sight.smallest_view
 
     def _resize_cache(self, blocks: int) -> None:
@@ -145,7 +155,7 @@ class Worker:
         shape = (2, blocks * self.setup.block_size, len(decoder.part.kv_heads), decoder.spec.head_size)
         self.blocks = 0  # until every layer has its room
         for index in range(decoder.spec.layers):
-            layer = decoder.embedding.new_empty(shape)
+            layer = decoder.first_norm.weight.new_empty(shape)
             if index < len(self.cache):
                 layer[:, : self.cache[index].shape[1]] = self.cache[index]
             self.cache[index : index + 1] = [layer]
@@ -203,7 +213,7 @@ class Worker:
             length, draw = min(rows, setup.max_length), Draw(1.0, 0, 2, 0.5, [1.0, 0, 0], [[0], []], 1)
             self.launch(Step([Run(0, 0, [0] * length, 0, table, [], draw)])).outcome()
             if rows < 2 * setup.seats:
-                self.decoder.logits(self.decoder.embedding.new_zeros(rows, self.decoder.spec.width))
+                self.decoder.logits(self.decoder.first_norm.weight.new_zeros(rows, self.decoder.spec.width))
         if self.encoder:
             width, height = self._smallest_view
             list(self.encoder.tower.encode([torch.zeros(height, width, 3, dtype=torch.uint8, device=self.device)]))

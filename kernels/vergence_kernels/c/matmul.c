@@ -4,7 +4,7 @@
 // depth in order, and no tile shape, batch, shard or thread count can change its bits.
 #include "threads.h"
 
-enum { TILE_ROWS = 6, RUN = 256 };  // sums start afresh every RUN terms, which keeps long ones accurate
+enum { TILE_ROWS = 6, RUN = 64 };  // sums start afresh every RUN terms, which keeps long ones accurate
 enum { PREFETCH_BYTES = 1024, X_BYTES = 192 << 10 };  // the latter, of `x`, stay in the second-level cache
 enum { PLAIN, SILU, GELU, GELU_TANH, QUICK_GELU };
 

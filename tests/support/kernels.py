@@ -1,0 +1,78 @@
+"""Float64 references and inputs that the tests of the Triton and the C kernels share."""
+
+import torch
+import torch.nn.functional as F
+
+from support.accuracy import DEVICE, randn
+from vergence_kernels.paged_attention import Extent, PagedBatch
+
+EXACT = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    None: lambda x: x,
+}
+
+
+def exact_activation(x, kind, gated):
+    if not gated:
+        return EXACT[kind](x)
+    gate, up = x.chunk(2, -1)
+    return EXACT[kind](gate) * up
+
+
+def exact_attention(q, k, v, causal):
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k.double()) / q.shape[-1] ** 0.5
+    if causal:
+        scores = scores.masked_fill(~torch.ones_like(scores, dtype=bool).tril(len(k) - len(q)), -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.double())
+
+
+def exact_rotation(qkv, heads, cos_sin, slots, head_norm):
+    """The rotated heads, and a cache with twice as many slots as tokens. The last token is padding."""
+    (tokens, _, size), kv_heads = qkv.shape, (qkv.shape[1] - heads) // 2
+    exact = qkv.double()
+    if head_norm:
+        for some, weight in zip((exact[:, :heads], exact[:, heads:-kv_heads]), head_norm, strict=False):
+            some.copy_(F.rms_norm(some, (size,), weight.double(), 1e-6))
+    turned = torch.complex(*exact[:, :-kv_heads].chunk(2, -1)) * torch.complex(*cos_sin.double().chunk(2, -1))[:, None]
+    exact[:, :-kv_heads] = torch.cat((turned.real, turned.imag), -1)
+    exact_cache = exact.new_zeros(2, 2 * tokens, kv_heads, size)
+    exact_cache[0, slots[:-1]], exact_cache[1, slots[:-1]] = exact[:-1, heads:].chunk(2, 1)
+    return exact, exact_cache
+
+
+class Paged:
+    """Sequences scattered over a cache whose unused slots hold NaN."""
+
+    def __init__(self, lengths, heads, kv_heads, size, dtype, block_size):
+        self.heads, self.block_size = heads, block_size
+        counts = [-(-length // block_size) for length in lengths]
+        self.blocks = torch.randperm(sum(counts) + 2, device=DEVICE)[: sum(counts)].int()
+        self.first_blocks = [sum(counts[:index]) for index in range(len(counts))]
+        self.qkv = [randn(length, heads + 2 * kv_heads, size, dtype=dtype) for length in lengths]
+        self.cache = torch.full((2, (sum(counts) + 2) * block_size, kv_heads, size), torch.nan).to(DEVICE, dtype)
+        for qkv, first in zip(self.qkv, self.first_blocks, strict=True):
+            position = torch.arange(len(qkv), device=DEVICE)
+            slots = self.blocks[first + position // block_size] * block_size + position % block_size
+            self.cache[0, slots], self.cache[1, slots] = qkv[:, heads:].chunk(2, 1)
+
+    def run(self, attention, spans, grouping):
+        """Attends for the tokens `start:stop` of each (sequence, start, stop)."""
+        extents, row = [], 0
+        for index, start, stop in spans:
+            extents.append(Extent(row, stop - start, stop, self.first_blocks[index]))
+            row += stop - start
+        table = torch.tensor(extents, dtype=torch.int32, device=DEVICE)
+        decodes = sum(extent.queries == 1 for extent in extents)
+        batch = PagedBatch(extents, table, self.blocks, self.block_size, decodes, max(e.length for e in extents))
+        qkv = torch.cat([self.qkv[index][start:stop] for index, start, stop in spans])
+        return attention(qkv, self.heads, self.cache, batch, grouping).split([e.queries for e in extents])
+
+
+def picks(module, logits, temperature=0.0, floor=-torch.inf):
+    rows = len(logits)
+    keys = torch.randint(-(2**31), 2**31, (rows, 2), dtype=torch.int32, generator=torch.Generator().manual_seed(1))
+    settings = (torch.full((rows,), value, device=DEVICE) for value in (temperature, floor))
+    return module.pick_tokens(logits, *settings, keys.to(DEVICE)).tolist()
