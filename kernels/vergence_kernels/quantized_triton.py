@@ -228,7 +228,9 @@ def fastest_linear(x: Tensor, weight: Quantized, *others: Any) -> Tensor:
     """Many rows pay for expanding the one matrix, which cuBLAS then takes."""
     if len(x) <= FEW_ROWS:
         return linear(x, weight, *others, fixed_order=False)
-    return matmul_triton.library_linear(x, dequantize(weight, x.dtype), *others)
+    # In float32, cuBLAS loses over twice as much on a whole matrix as on the twin's slabs.
+    product = matmul_triton.linear if x.dtype == torch.float32 else matmul_triton.library_linear
+    return product(x, dequantize(weight, x.dtype), *others)
 
 
 def fastest_leaves(x: Tensor, weight: Quantized, edges: tuple[int, ...]) -> Tensor:

@@ -41,6 +41,9 @@ class LibraryVocabulary:
 
         if not checkpoint.has("tokenizer.json") and not all(map(checkpoint.has, ("vocab.json", "merges.txt"))):
             raise SetupError(f"{checkpoint.name} has no tokenizer.json. Copy it from the original checkpoint.")
+        declared = checkpoint.fields("tokenizer_config.json", optional=True).values.get("tokenizer_class")
+        if class_name == "AutoTokenizer" and declared in ("Qwen2Tokenizer", "Qwen2TokenizerFast"):
+            class_name = "Qwen2Tokenizer"  # the same class, without the seconds that AutoTokenizer takes to import
         # Only AutoTokenizer needs config.json, and a family that names its class has one that transformers rejects.
         with checkpoint.plain_copy(FILES if class_name == "AutoTokenizer" else FILES[1:]) as folder:
             try:
