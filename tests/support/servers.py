@@ -2,12 +2,16 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import httpx
+import uvicorn
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
 
 from support.requests import ROOT, eventually
 from vergence_demo.site import Site
@@ -28,15 +32,59 @@ def hosting(host, **site):
     from vergence_demo.server import web_server
 
     site = Site(port=0, **site)
-    with site.bind() as listener, web_server(host, site, listener) as server:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            with client_of(f"http://127.0.0.1:{listener.getsockname()[1]}") as client:
-                yield client
-        finally:
-            server.should_exit = True
-            thread.join()
+    with (
+        site.bind() as listener,
+        web_server(host, site, listener) as server,
+        _on_a_thread(server, listener) as url,
+        client_of(url) as client,
+    ):
+        yield client
+
+
+@contextmanager
+def showing(model, flags=None, **site):
+    """The page, over an engine that it may replace. Yields the host and a client."""
+    from vergence.core import Core
+    from vergence.options import Options
+    from vergence_demo.host import Host
+
+    options = Options.parse(**{"model": model, "dtype": "float32", "gpu_memory": "4GiB"} | (flags or {}))
+    with closing(Host(Core(options))) as host, hosting(host, **site) as client:
+        yield host, client
+
+
+@contextmanager
+def proxying(upstream, prefix):
+    """A reverse proxy that serves `upstream` under `prefix` alone, and strips it. Yields its address and its misses."""
+    missed = []
+
+    async def relay(scope, receive, send):
+        request = Request(scope, receive)
+        if not scope["path"].startswith(f"{prefix}/"):
+            missed.append(scope["path"])
+            return await Response(status_code=404)(scope, receive, send)
+        target = upstream.copy_with(raw_path=scope["raw_path"][len(prefix) :] + b"?" + scope["query_string"])
+        headers = {**request.headers, "host": upstream.netloc, "x-forwarded-host": request.headers["host"]}
+        async with (
+            httpx.AsyncClient(timeout=None, trust_env=False, verify=False) as client,  # no certificates to load
+            client.stream(request.method, target, headers=headers, content=await request.body()) as answer,
+        ):
+            await StreamingResponse(answer.aiter_raw(), answer.status_code, answer.headers)(scope, receive, send)
+
+    config = uvicorn.Config(relay, log_level="critical", lifespan="off", ws="none", timeout_graceful_shutdown=1)
+    with socket.create_server(("127.0.0.1", 0)) as listener, _on_a_thread(uvicorn.Server(config), listener) as url:
+        yield f"{url}{prefix}/", missed
+
+
+@contextmanager
+def _on_a_thread(server, listener):
+    thread = threading.Thread(target=server.run, args=([listener],))
+    thread.start()
+    try:
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+    finally:
+        server.should_exit = True
+        thread.join()
 
 
 def client_of(url):

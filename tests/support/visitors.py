@@ -5,23 +5,26 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=20_000)
 
 
 class Visitor:
-    def __init__(self, browser, url, **context):
+    def __init__(self, browser, url, script="", **context):
         self.context = browser.new_context(**{"viewport": {"width": 1440, "height": 900}} | context)
         self.page = page = self.context.new_page()
         self.requests, self.errors = [], []
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(20_000)
         page.on("request", lambda request: self.requests.append(request.url))
         page.on("pageerror", lambda error: self.errors.append(str(error)))
-        page.goto(url)
+        page.add_init_script(script)
+        page.goto(str(url))
         self.box = page.locator("#message textarea")
         self.questions = page.locator("#conversation .question")
         self.replies = page.locator("#conversation .bot-row")
         self.footnotes = page.locator("#conversation .footnote")
         self.stop = page.locator("#message .stop-button")
+        self.thumbnails = page.locator("#message .thumbnail-item")
+        self.toasts = page.locator(".toast-wrap")
         self.preview = page.locator("#preview")
         self.status = page.locator("#heading .status")
         expect(self.box).to_be_visible()
@@ -36,6 +39,13 @@ class Visitor:
     def tab(self, name):
         self.page.get_by_role("tab", name=name).click()
 
+    def tab_to(self, selector, key="Tab"):
+        for _ in range(40):
+            self.page.keyboard.press(key)
+            if self.page.evaluate("selector => document.activeElement.matches(selector)", selector):
+                return
+        raise AssertionError(f"{key} does not reach {selector}")
+
     def unfold(self, title):
         heading = self.page.locator("button.label-wrap:visible", has_text=title)
         if "open" not in heading.get_attribute("class").split():
@@ -49,9 +59,9 @@ class Visitor:
         field.blur()
 
     def attach(self, *files):
-        before = self.page.locator("#message .thumbnail-item").count()
+        before = self.thumbnails.count()
         self.page.locator("#message input[type=file]").set_input_files(files)
-        expect(self.page.locator("#message .thumbnail-item")).to_have_count(before + len(files))
+        expect(self.thumbnails).to_have_count(before + len(files))
 
     def send(self, text, *files):
         if files:
@@ -66,6 +76,11 @@ class Visitor:
         expect(self.footnotes).to_have_count(before + 1)
         expect(self.stop).to_have_count(0)
         return self.footnotes.last.inner_text()
+
+    def wait_for(self, words):
+        """Until the last reply has ended, with these words in it."""
+        expect(self.replies.last.filter(has=self.page.locator(".footnote"))).to_contain_text(words)
+        expect(self.stop).to_have_count(0)
 
     def download(self, button):
         with self.page.expect_download() as download:

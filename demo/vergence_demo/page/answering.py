@@ -8,11 +8,12 @@ from vergence.core import Core
 
 from ..host import Host
 from .conversation import Exchange, summary
+from .voice import Recital
 
 
 class Answering:
-    def __init__(self, host: Host, exchange: Exchange, submit: Callable[[Core], Stream]) -> None:
-        self._host, self._exchange, self._submit = host, exchange, submit
+    def __init__(self, host: Host, exchange: Exchange, recital: Recital, submit: Callable[[Core], Stream]) -> None:
+        self._host, self._exchange, self._recital, self._submit = host, exchange, recital, submit
         self._stream: Stream | None = None
         self._stopped = False
         self.accepted: asyncio.Future[None] = asyncio.Future()  # raises if the request is refused
@@ -41,7 +42,11 @@ class Answering:
         try:
             async for piece in stream:
                 exchange.answer += piece.text
+                if piece.audio:
+                    self._recital.add(piece.audio)
                 if reply := piece.reply:
+                    if reply.audio and reply.audio.pcm:
+                        exchange.speech_url = self._recital.url_of(reply.audio)
                     exchange.facts, exchange.notices = summary(reply, dtypes_of(core)), reply.notices
         except VergenceError as error:
             exchange.facts = f"The reply failed. {error}"

@@ -23,6 +23,10 @@ from .shared import QUIET, Shared, Update, Values
 from .status import status_line
 
 _STATUS_SECONDS = 2
+_ICON = (
+    "<link rel=icon href=\"data:image/svg+xml,<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 16 16'>"
+    "<path d='M2 2 8 13 14 2' fill='none' stroke='%236366f1' stroke-width='3'/></svg>\">"
+)
 _SPARE_EVENTS = 64  # so that Stop gets through however many replies are open
 
 
@@ -32,6 +36,8 @@ def page_app(host: Host, site: Site) -> Iterator[ASGIApp]:
     with TemporaryDirectory(prefix="vergence-") as name:
         folder = Path(name).resolve()
         os.environ["GRADIO_TEMP_DIR"] = str(folder)
+        # Even with analytics off, Gradio tabulates its last 10,000 events after each one, while holding the GIL.
+        os.environ.update(GRADIO_ANALYTICS_CACHE_FREQUENCY=str(2**62), GRADIO_ANALYTICS_MAX_EVENTS="1")
         files = Files(folder, site.prefix)
         with gr.Blocks(title="Vergence", analytics_enabled=False, fill_width=True) as page:
             _Page(Shared(host, site, files, page))
@@ -44,7 +50,7 @@ def page_app(host: Host, site: Site) -> Iterator[ASGIApp]:
             root_path=site.prefix or None,
             theme=_theme(),
             css=_own_file("style.css"),
-            head=f"<script>{_own_file('script.js')}</script>",
+            head=f"{_ICON}<script>{_own_file('script.js')}</script>",
             max_file_size=max(limits.MEDIA_BYTES.values()),
             footer_links=[],
             run_history=False,
@@ -52,7 +58,8 @@ def page_app(host: Host, site: Site) -> Iterator[ASGIApp]:
             ssr_mode=False,
             mcp_server=False,
         )
-        yield FileGuard(app, files)
+        with files.expiring():
+            yield FileGuard(app, files)
 
 
 class _Page:
@@ -89,7 +96,12 @@ class _Page:
 def _theme() -> gr.Theme:
     """With the system's fonts, so that the page asks no other host."""
     fonts = {"font": ["system-ui", "sans-serif"], "font_mono": ["ui-monospace", "monospace"]}
-    return gr.themes.Default(primary_hue="indigo", neutral_hue="zinc", radius_size="lg", **fonts)
+    theme = gr.themes.Default(primary_hue="indigo", neutral_hue="zinc", radius_size="lg", **fonts)
+    return theme.set(
+        body_text_color_subdued="*neutral_500",
+        block_title_text_color="*body_text_color",
+        input_placeholder_color="*neutral_500",
+    )
 
 
 def _own_file(name: str) -> str:

@@ -54,7 +54,9 @@ def _footer(exchange: Exchange, turn: int, is_last: bool) -> str:
     actions = [_button("copy", escaped(exchange.answer), "Copy")]
     actions += [_button("retry", turn, "Retry"), _button("undo", turn, "Undo")] * is_last
     actions.append(_button("compare", turn, "Compare with transformers"))
-    return f'<div class="footnote">{notes}</div><div class="actions">{"".join(actions)}</div>'
+    speech = f'<audio src="{escaped(exchange.speech_url)}" title="The spoken reply" controls></audio>'
+    player = f"<div>{speech}</div>" if exchange.speech_url else ""
+    return f'{player}<div class="footnote">{notes}</div><div class="actions">{"".join(actions)}</div>'
 
 
 def _button(action: str, value: object, label: str) -> str:

@@ -20,6 +20,7 @@ from .conversation import Conversation, Exchange, fitted_prompt
 from .examples import examples_for
 from .markup import refusal
 from .shared import QUIET, Shared, Update, Values, visitor_of
+from .voice import Recital
 
 # Tokens that arrive within this time are drawn together. A browser redraws every turn, so a long chat gets longer.
 _UPDATE_SECONDS, _UPDATE_SECONDS_PER_TURN = 0.05, 0.01
@@ -32,7 +33,7 @@ class ChatTab:
         self._running: dict[str | None, Answering] = {}  # by browser tab
         self.ui = ui = ChatLayout(shared, self._pictures)
         inputs = {ui.conversation, *ui.controls}
-        outputs = [ui.chatbot, ui.box, ui.preview.cue]
+        outputs = [ui.chatbot, ui.box, ui.preview.cue, ui.voice.playlist]
         replying: dict[str, Any] = {"outputs": outputs, "show_progress": "minimal", "show_progress_on": ui.chatbot}
         ui.box.submit(self._ask, {*inputs, ui.box}, **replying)
         ui.chatbot.example_select(self._try_example, inputs, **replying)
@@ -96,25 +97,29 @@ class ChatTab:
         def submit(core: Core) -> Stream:
             sampling = core.sampling(ui.settings.sampling(values))
             pixels = ui.preview.resolution.pixels(core, values)
-            return core.submit(fitted_prompt(core, exchanges, values[ui.settings.system] or "", pixels), sampling)
+            prompt = fitted_prompt(core, exchanges, values[ui.settings.system] or "", pixels)
+            return core.submit(prompt, sampling, speak=ui.voice.is_wanted(core, values))
 
-        answering = self._running[tab] = Answering(self._host, exchange, submit)
+        def progress() -> Update:
+            return {ui.chatbot: bubbles(conversation), ui.voice.playlist: recital.playlist()}
+
+        conversation, recital = values[ui.conversation], Recital(self._files, visitor_of(request))
+        answering = self._running[tab] = Answering(self._host, exchange, recital, submit)
         try:
             try:  # nothing on the page changes until the request is accepted, so a refused message is not lost
                 await asyncio.shield(answering.accepted)
             except VergenceError as error:
                 raise refusal(str(error)) from error
-            conversation = values[ui.conversation]
             conversation.exchanges, conversation.editing = exchanges, None
             yield self._showing(conversation, submit_btn=False, stop_btn=True, **box)
-            shown, pause = "", _UPDATE_SECONDS + _UPDATE_SECONDS_PER_TURN * len(earlier)
+            shown, pause = ("", ""), _UPDATE_SECONDS + _UPDATE_SECONDS_PER_TURN * len(earlier)
             while not (await asyncio.wait([answering.task], timeout=pause))[0]:
-                if exchange.answer != shown:
-                    shown = exchange.answer
-                    yield {ui.chatbot: bubbles(conversation)}
+                if (now := (exchange.answer, recital.playlist())) != shown:
+                    shown = now
+                    yield progress()
         finally:
             self._running.pop(tab).stop()
-        yield {ui.chatbot: bubbles(conversation), ui.box: gr.update(submit_btn=True, stop_btn=False)}
+        yield progress() | {ui.box: gr.update(submit_btn=True, stop_btn=False)}
 
     async def _stop(self, request: gr.Request) -> None:
         if answering := self._running.get(request.session_hash):

@@ -15,10 +15,11 @@ from .markup import FORMULAS
 from .preview import Preview
 from .settings import Settings
 from .shared import Shared, Update, Values, carrier
+from .voice import Voice
 
 _ADD_PHOTO = """(message, photo) =>
     [{text: message?.text ?? "", files: [...(message?.files ?? []), ...(photo ? [photo] : [])]}, null,
-     {__type__: "update", visible: false}]"""
+     {__type__: "update", visible: false}, photo?.path ?? ""]"""
 
 
 class ChatLayout:
@@ -31,15 +32,18 @@ class ChatLayout:
             with gr.Column(scale=2, min_width=320, elem_id="side"):
                 with gr.Accordion("What the model sees", elem_classes="flush"):
                     self.preview = Preview(shared, pictures, self.box, self.conversation)
-                with gr.Accordion("Model and dtype", open=False, elem_id="engine"):
+                with gr.Accordion("Model and dtype", elem_id="engine"):
                     self.engine = EnginePanel(shared)
                 with gr.Accordion("System prompt and sampling", open=False, elem_classes="flush"):
                     self.settings = Settings(core)
-        self.controls = [*self.preview.resolution.sliders, *self.settings.controls]
+        taken = [self.box, self._photo, self._booth, self.preview.cue]
+        self._photo.input(None, taken[:2], taken, js=_ADD_PHOTO)
+        self.controls = [*self.preview.resolution.sliders, *self.settings.controls, self.voice.switch]
         self.adapted = [*self.controls, self.chatbot, self.box, self._webcam, self.preview.cue]
 
     def adapt(self, core: Core, kept: Values | None) -> Update:
         update = self.preview.resolution.adapt(core, kept) | self.settings.adapt(core, kept)
+        update |= self.voice.adapt(core, kept)
         return update | {
             self.chatbot: gr.update(**_empty_chat(core)),
             self.box: gr.update(**_message_box(core)),
@@ -58,8 +62,8 @@ class ChatLayout:
             elem_id="conversation",
             **_empty_chat(core),
         )
-        with gr.Column(visible=False) as booth:
-            photo = gr.Image(label="Webcam", sources=["webcam"], height=320, buttons=[], elem_id="webcam")
+        with gr.Column(visible=False) as self._booth:
+            self._photo = gr.Image(label="Webcam", sources=["webcam"], height=320, buttons=[], elem_id="webcam")
         self.box = gr.MultimodalTextbox(
             label="Message",
             show_label=False,
@@ -73,11 +77,13 @@ class ChatLayout:
             small: dict[str, Any] = {"size": "sm", "scale": 0, "min_width": 0}
             self._webcam = gr.Button("Webcam", visible=core.family.sight is not None, **small)
             self.as_markdown, self.as_json = gr.Button("Export Markdown", **small), gr.Button("Export JSON", **small)
-            gr.HTML(f'<p class="hint">Uploads are deleted after {KEPT_SECONDS // 3600} hours.</p>', min_width=200)
+            self.voice = Voice(core)
+            gr.HTML(f'<p class="hint">Uploads are deleted after {KEPT_SECONDS // 3600} hours.</p>', elem_id="keeping")
         self.download = carrier()
         self.actions = gr.HTML(js_on_load="vergence.watchConversation(trigger)", visible="hidden")
-        self._webcam.click(None, None, booth, js="() => ({__type__: 'update', visible: !vergence.shows('#webcam')})")
-        photo.input(None, [self.box, photo], [self.box, photo, booth], js=_ADD_PHOTO)
+        self._webcam.click(
+            None, None, self._booth, js="() => ({__type__: 'update', visible: !vergence.shows('#webcam')})"
+        )
         self.download.change(None, self.download, js="url => vergence.download(url)")
 
 

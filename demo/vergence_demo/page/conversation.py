@@ -20,9 +20,10 @@ class Exchange:
     answer: str = ""
     facts: str = ""  # set once the reply has ended
     notices: list[str] = field(default_factory=list)
+    speech_url: str = ""
 
     def messages(self) -> list[dict[str, Any]]:
-        words = [{"type": "text", "text": self.question}]
+        words = [{"type": "text", "text": self.question}] if self.question else []
         asked = {"role": "user", "content": [file.part() for file in self.files] + words}
         return [asked, {"role": "assistant", "content": self.answer}]
 

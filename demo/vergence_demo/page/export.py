@@ -27,7 +27,10 @@ def to_request(exchanges: list[Exchange], system: str, settings: dict[str, Any])
     """A body for /v1/chat/completions, with the files inside."""
     messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system.strip() else []
     for exchange in exchanges:
-        content = [*map(_part, exchange.files), {"type": "text", "text": exchange.question}]
+        content = [
+            *map(_part, exchange.files),
+            *[{"type": "text", "text": exchange.question}] * bool(exchange.question),
+        ]
         messages += [{"role": "user", "content": content}, {"role": "assistant", "content": exchange.answer}]
     label = {"format": "vergence-conversation", "version": str(VERSION)}
     return json.dumps({"metadata": label, **settings, "messages": messages}, indent=1).encode()

@@ -4,9 +4,10 @@ import json
 import re
 import secrets
 import shutil
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -21,6 +22,7 @@ from vergence.limits import MIB
 
 COOKIE = "vergence_visitor"
 KEPT_SECONDS = 24 * 3600
+_SWEEP_SECONDS = 300
 _EVENT_BYTES = 8 * MIB
 _DOWNLOAD = "/gradio_api/file="
 # Gradio has dozens of routes, some of which fetch or serve files. The page needs these.
@@ -32,7 +34,6 @@ class Files:
     def __init__(self, folder: Path, prefix: str) -> None:
         self._folder, self._prefix = folder, prefix
         self._granted: dict[tuple[str, str], float] = {}  # (visitor, an upload's path or a result's name): when
-        self._swept_at = time.time()
 
     def grant(self, visitor: str, key: str) -> None:
         self._granted[visitor, key] = time.time()
@@ -58,11 +59,26 @@ class Files:
             return False
         return any((visitor, key) in self._granted for key in (path, Path(path).name))
 
-    def sweep(self) -> None:
-        if (now := time.time()) - self._swept_at < KEPT_SECONDS / 24:
-            return
-        self._swept_at = now
-        self._granted = {key: at for key, at in list(self._granted.items()) if now - at < KEPT_SECONDS}
+    @contextmanager
+    def expiring(self) -> Iterator[None]:
+        """On a thread of its own, so that files also go from a server that nobody visits."""
+        done = threading.Event()
+
+        def keep_sweeping() -> None:
+            while not done.wait(_SWEEP_SECONDS):
+                self._sweep()
+
+        threading.Thread(target=keep_sweeping, name="vergence-uploads", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _sweep(self) -> None:
+        now = time.time()
+        for key, at in self._granted.copy().items():
+            if now - at > KEPT_SECONDS:
+                del self._granted[key]
         for path in self._folder.rglob("*"):
             with suppress(OSError):
                 if path.is_file() and now - path.stat().st_mtime > KEPT_SECONDS:
@@ -78,7 +94,6 @@ class FileGuard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._gradio(scope, receive, send)
-        self._files.sweep()
         request, path = Request(scope, receive), scope["path"]
         known = request.cookies.get(COOKIE)
         visitor, uploaded = known or secrets.token_urlsafe(), bytearray()

@@ -68,7 +68,7 @@ def _overview(picture: Image.Image, plan: ImagePlan, magnified: Box) -> str:
     lines = [f"M{width * column // columns} 0V{height}" for column in range(1, columns)]
     lines += [f"M0 {height * row // rows}H{width}" for row in range(1, rows)]
     return (
-        f'<div class="overview" title="Click to move the magnifier" '
+        f'<div class="overview" tabindex="0" title="A click or an arrow key moves the magnifier" '
         f'style="width:min(100%,{_OVERVIEW_HEIGHT * width / height:.0f}px);aspect-ratio:{width}/{height}">'
         + _image(picture.resize(fitted((width, height))), "The picture, resized for the model", "JPEG")
         + f'<svg viewBox="0 0 {width} {height}" preserveAspectRatio="none"><path class="tiles" d="{"".join(lines)}"/>'
