@@ -9,6 +9,7 @@ from itertools import accumulate, pairwise
 from struct import Struct
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, get_num_threads
 
 from . import norm as norm_twin
@@ -22,8 +23,8 @@ from .rotary import HeadNorm
 
 _TYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4}
-_ARRANGING, _LOOK_UP, _PRODUCT, _ATTENTION, _ADD_NORM, _ROTATION, _PICKING = (
-    Struct(fields).pack for fields in ("8q", "9q", "16q", "22q", "19qd", "17qd", "11q")
+_SPAN, _ARRANGING, _LOOK_UP, _PRODUCT, _ATTENTION, _ACTIVATING, _ADD_NORM, _ROTATION, _PICKING = (
+    Struct(fields).pack for fields in ("2q", "8q", "9q", "16q", "22q", "9q", "19qd", "17qd", "11q")
 )
 
 
@@ -55,9 +56,17 @@ def padded_rows(rows: int) -> int:
     return rows + -rows % 64
 
 
-def arrange(weight: Tensor, gated: bool = False) -> Panels:
+def room_for_panels(sizes: list[int]) -> tuple[Tensor, ...]:
+    """Spans of so many bytes, cut from one allocation. On huge pages, which that allows, they are read faster."""
+    room = torch.empty(sum(sizes), dtype=torch.uint8)
+    library().prefer_huge_pages(_SPAN(room.data_ptr(), room.data_ptr() + len(room)))
+    return room.split(sizes)
+
+
+def arrange(weight: Tensor, gated: bool = False, room: Tensor | None = None) -> Panels:
     weight, height = weight.contiguous(), 2 * library().lanes()
-    values = weight.new_empty(padded_rows(len(weight)) // height, weight.shape[1], height)
+    shape = padded_rows(len(weight)) // height, weight.shape[1], height
+    values = weight.new_empty(shape) if room is None else room.view(weight.dtype).view(shape)
     panels = Panels(values, len(weight) // (1 + gated), gated)
     library().arrange(_ARRANGING(*panels.fields, weight.data_ptr(), get_num_threads()))
     return panels
@@ -94,6 +103,21 @@ def _product(
     assert stop <= depth == weight.fields[4]
     settings = rows, start, stop, _ACTIVATIONS[kind], get_num_threads()
     library().product(_PRODUCT(*weight.fields, x.data_ptr(), *_array(bias), *_array(out), *settings))
+
+
+def library_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None, gated: bool = False
+) -> Tensor:
+    """For a plain weight: PyTorch's product, and an activation that makes no float32 copies."""
+    y = F.linear(x, weight, bias)
+    return activate(y, activation, gated) if activation else y
+
+
+def activate(x: Tensor, kind: Activation, gated: bool = False) -> Tensor:
+    x, out = x.contiguous(), x.new_empty(len(x), x.shape[1] // (1 + gated))
+    job = _ACTIVATING(*_array(x), *_array(out), *out.shape, gated, _ACTIVATIONS[kind], get_num_threads())
+    library().activate_rows(job)
+    return out
 
 
 def add_norm(

@@ -91,11 +91,11 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
 
 
 def c_ops(deterministic: bool) -> Ops:
-    """For a CPU on which the C kernels load. A weight that is not in panels goes to the twins."""
+    """For a CPU on which the C kernels load. A decoder's 4-bit matrices go to the twins."""
     twins = select_ops(torch.device("cpu"), torch.float32, "sdpa", deterministic)
     return Ops(
         linear=_panels_or(twins.linear, c_kernels.linear),
-        bulk_linear=_panels_or(twins.bulk_linear, c_kernels.linear),
+        bulk_linear=_panels_or(c_kernels.library_linear, c_kernels.linear),
         leaves=_panels_or(twins.leaves, c_kernels.leaves if deterministic else c_kernels.one_leaf),
         add_norm=c_kernels.add_norm,
         rotate_and_cache=c_kernels.rotate_and_cache,

@@ -9,7 +9,17 @@ import torch.nn.functional as F
 
 from support.accuracy import ON_GPU, assert_as_accurate, randn
 from support.kernels import Paged, exact_activation, exact_attention, exact_rotation, picks
-from vergence_kernels import c_kernels, c_library, matmul, norm, packed_attention, paged_attention, pick, rotary
+from vergence_kernels import (
+    activation,
+    c_kernels,
+    c_library,
+    matmul,
+    norm,
+    packed_attention,
+    paged_attention,
+    pick,
+    rotary,
+)
 from vergence_kernels.packed_attention import Packing
 from vergence_kernels.paged_attention import Grouping
 
@@ -47,6 +57,16 @@ def test_linear(dtype, held, kind):
             exact = exact_activation(F.linear(x.double(), weight.double(), bias.double()), kind, gated)
             twin = matmul.linear(x, weight.to(dtype), bias, kind, gated)
             assert_as_accurate(c_kernels.linear(x, panels, bias, kind, gated), twin, exact)
+
+
+@each_dtype
+@pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_activation(dtype, kind, gated):
+    for scale in (0.5, 3, 50):
+        x = randn(33, 2 * 1101, dtype=dtype, scale=scale)
+        kernel, twin = (module.activate(x, kind, gated) for module in (c_kernels, activation))
+        assert_as_accurate(kernel, twin, exact_activation(x.double(), kind, gated))
 
 
 @each_dtype

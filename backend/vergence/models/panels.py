@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from vergence_kernels.c_kernels import Panels, arrange, padded_rows
+from vergence_kernels.c_kernels import Panels, arrange, padded_rows, room_for_panels
 
 from ..checkpoint import STORED_DTYPES, StoredTensor
 from . import weights
@@ -32,8 +32,7 @@ def _held_types(stored: Stored, table: Table, dtype: torch.dtype) -> dict[str, t
 def held_bytes(stored: Stored, table: Table, dtype: torch.dtype) -> int:
     """`weights.held_bytes`, for what `load` returns."""
     types = _held_types(stored, table, dtype)
-    in_panels = sum(_numbers(table[name]) * held.itemsize for name, held in types.items())
-    return in_panels + weights.held_bytes(_without(table, types), dtype)
+    return sum(_sizes(table, types)) + weights.held_bytes(_without(table, types), dtype)
 
 
 def load(
@@ -41,16 +40,20 @@ def load(
 ) -> tuple[Weights, dict[str, Panels]]:
     """`weights.load`, with the panels apart from the plain tensors."""
     panels, types, device = {}, _held_types(stored, table, dtype), torch.device("cpu")
-    # A matrix is held twice while it is arranged, so the large ones go first, into room meant for the others.
-    for name in sorted(types, key=lambda name: -_numbers(table[name])):
+    rooms = dict(zip(types, room_for_panels(_sizes(table, types)), strict=True))
+    # A matrix is held twice while it is arranged, so the large ones go first, while most of the room is untouched.
+    for name in sorted(types, key=lambda name: -len(rooms[name])):
         matrix = weights.load({name: table[name]}, read, types[name], device, done).pop(name)
-        panels[name] = arrange(matrix, gated and ".mlp_in." in name)
+        panels[name] = arrange(matrix, gated and ".mlp_in." in name, rooms[name])
         del matrix
     return weights.load(_without(table, types), read, dtype, device, done), panels
 
 
-def _numbers(sources: list[Source]) -> int:
-    return padded_rows(sum(source.our_shape[0] for source in sources)) * sources[0].our_shape[1]
+def _sizes(table: Table, types: Mapping[str, torch.dtype]) -> list[int]:
+    return [
+        padded_rows(sum(source.our_shape[0] for source in table[name])) * table[name][0].our_shape[1] * held.itemsize
+        for name, held in types.items()
+    ]
 
 
 def _without(table: Table, names: Mapping[str, torch.dtype]) -> Table:

@@ -24,7 +24,7 @@ typedef struct {
 // out[i][v] = the sum over k of a[i * across + k * along] * b[k][v], for `count` values of i.
 // With `decay`, that is added to the old out[i][v] * decay[v].
 INLINE void mix(int wide, vec *out, i64 count, const float *a, i64 across, i64 along, const vec *b, i64 depth, const vec *decay) {
-    const int rows = wide == 1 ? 8 : 4;
+    const int rows = 8 * wide + wide < REGISTERS ? 8 : 4;
     for (i64 first = 0; first < count; first += rows, a += rows * across, out += rows * wide) {
         vec sums[8][WIDE];
         UNROLLED for (int i = 0; i < rows; i++)
@@ -51,19 +51,25 @@ typedef struct {  // up to WIDE vectors of queries
 } Bundle;
 
 INLINE void attend(int wide, Bundle *bundle, const Segment *segment) {
-    vec scores[SEGMENT * WIDE], decay[WIDE];
+    vec scores[SEGMENT * WIDE], peak[WIDE], mass[WIDE], decay[WIDE];
     i64 count = segment->count;
     mix(wide, scores, count, segment->keys, segment->padded, 1, bundle->q, segment->size, NULL);
-    for (int v = 0; v < wide; v++) {
-        vec peak = bundle->peak[v], mass = {0}, *score = scores + v;
-        ints last = bundle->last_visible[v] - (int32_t)segment->start;
-        for (int32_t key = 0; key < count; key++) {
-            score[key * wide] = where(key > last, splat(-INFINITY), score[key * wide]);
-            peak = larger(score[key * wide], peak);
+    // The first query sees least. Later keys may be hidden.
+    i64 hidden = bundle->last_visible[0][0] + 1 - segment->start;
+    for (i64 key = hidden < 0 ? 0 : hidden; key < count; key++)
+        UNROLLED for (int v = 0; v < wide; v++) {
+            ints unseen = (int32_t)(segment->start + key) > bundle->last_visible[v];
+            scores[key * wide + v] = where(unseen, splat(-INFINITY), scores[key * wide + v]);
         }
-        for (i64 key = 0; key < count; key++) mass += score[key * wide] = exponential(score[key * wide] - peak);
-        decay[v] = exponential(bundle->peak[v] - peak);
-        bundle->peak[v] = peak, bundle->mass[v] = mad(bundle->mass[v], decay[v], mass);
+    UNROLLED for (int v = 0; v < wide; v++) peak[v] = bundle->peak[v], mass[v] = splat(0);
+    for (i64 key = 0; key < count; key++)
+        UNROLLED for (int v = 0; v < wide; v++) peak[v] = larger(scores[key * wide + v], peak[v]);
+    for (i64 key = 0; key < count; key++)
+        UNROLLED for (int v = 0; v < wide; v++)
+            mass[v] += scores[key * wide + v] = exponential(scores[key * wide + v] - peak[v]);
+    UNROLLED for (int v = 0; v < wide; v++) {
+        decay[v] = exponential(bundle->peak[v] - peak[v]);
+        bundle->peak[v] = peak[v], bundle->mass[v] = mad(bundle->mass[v], decay[v], mass[v]);
     }
     mix(wide, bundle->mixed, segment->size, segment->values, 1, segment->padded, scores, count, decay);
 }
@@ -75,7 +81,10 @@ INLINE i64 slot_of(const Attention *job, Extent extent, uint32_t token) {
 
 // One head of a token as float32, with zeros up to `padded`.
 INLINE void widen(vec *to, Array from, i64 index, i64 size, i64 padded) {
-    for (i64 i = 0; i < padded; i += LANES) *to++ = i < size ? load(from, index + i, size - i) : splat(0);
+    i64 i = 0;
+    if (from.type == FLOAT32) for (; i + LANES <= size; i += LANES) *to++ = load(from, index + i, LANES);
+    else if (from.type == BFLOAT16) for (; i + LANES <= size; i += LANES) *to++ = load(from, index + i, LANES);
+    for (; i < padded; i += LANES) *to++ = i < size ? load(from, index + i, size - i) : splat(0);
 }
 
 static void attention_task(const void *argument, i64 index) {

@@ -2,11 +2,13 @@
 //
 // A panel holds two vectors' worth of the weight's rows, column after column. So each lane sums one output, along the
 // depth in order, and no tile shape, batch, shard or thread count can change its bits.
+#include <sys/mman.h>
+
+#include "activation.h"
 #include "threads.h"
 
 enum { TILE_ROWS = 6, RUN = 64 };  // sums start afresh every RUN terms, which keeps long ones accurate
-enum { PREFETCH_BYTES = 1024, X_BYTES = 192 << 10 };  // the latter, of `x`, stay in the second-level cache
-enum { PLAIN, SILU, GELU, GELU_TANH, QUICK_GELU };
+enum { X_BYTES = 192 << 10 };  // of `x`, which stay in the second-level cache
 
 typedef struct {
     Array values;
@@ -15,6 +17,14 @@ typedef struct {
 } Panels;
 
 i64 lanes(void) { return LANES; }
+
+// Only whole huge pages can be had, so the rest of the span is left out.
+void prefer_huge_pages(const i64 span[2]) {
+#ifdef MADV_HUGEPAGE
+    const i64 page = 2 << 20, start = pieces(span[0], page) * page, stop = span[1] / page * page;
+    if (start < stop) madvise((void *)start, stop - start, MADV_HUGEPAGE);
+#endif
+}
 
 INLINE i64 first_output(const Panels *weight, i64 panel, i64 half) {
     return (weight->gated ? panel : 2 * panel + half) * LANES;
@@ -67,20 +77,6 @@ i64 look_up(const LookUp *job) {
     return 1;
 }
 
-INLINE vec times_sigmoid(vec x, vec of) { return x / (1 + exponential(-of)); }
-
-static vec activate(vec x, i64 kind) {
-    if (kind == SILU) return times_sigmoid(x, x);
-    if (kind == QUICK_GELU) return times_sigmoid(x, 1.702f * x);
-    if (kind == GELU_TANH) return times_sigmoid(x, x * mad(x * x, splat(0.0713548163f), splat(1.59576912f)));
-    // The normal distribution's tail, by formula 7.1.26 of Abramowitz and Stegun.
-    const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f, 0};
-    vec t = 1 / mad(larger(x, -x), splat(0.3275911f * 0.707106781f), splat(1)), series = splat(1.061405429f);
-    UNROLLED for (int term = 0; term < 5; term++) series = mad(series, t, splat(terms[term]));
-    vec tail = 0.5f * series * exponential(-0.5f * x * x);
-    return x * where(x < 0, tail, 1 - tail);
-}
-
 typedef struct {
     Panels weight;
     const float *x;  // [rows, depth]
@@ -99,7 +95,6 @@ INLINE void tile(int rows, int panels, int type, const Product *job, const float
         _Pragma("GCC unroll 2") for (i64 k = start, stop = least(start + RUN, job->stop); k < stop; k++)
             UNROLLED for (int panel = 0; panel < panels; panel++) {
                 char *column = (char *)w + panel * apart + k * step;
-                UNROLLED for (int line = 0; line < step; line += 64) __builtin_prefetch(column + line + PREFETCH_BYTES);
                 vec first, second;
                 if (type == BFLOAT16) {
                     words both = (words)load((Array){column, FLOAT32}, 0, LANES);

@@ -1,4 +1,6 @@
-// The kernels that take each row on its own: norms, rotary positions and sampling. Their twins say what they do.
+// The kernels that take each row on its own: activations, norms, rotary positions and sampling.
+// Their twins say what they do.
+#include "activation.h"
 #include "threads.h"
 
 enum { WORTH_SHARING = 1 << 15 };  // numbers
@@ -6,6 +8,22 @@ enum { WORTH_SHARING = 1 << 15 };  // numbers
 INLINE void share_rows(Task *task, const void *job, i64 rows, i64 width, i64 threads) {
     share(task, job, rows, rows * width < WORTH_SHARING ? 1 : threads);
 }
+
+typedef struct {
+    Array x, out;
+    i64 rows, width, gated, kind, threads;  // the width is that of `out`
+} Activating;
+
+static void activate_row(const void *argument, i64 row) {
+    const Activating job = *(const Activating *)argument;
+    for (i64 i = 0, at = row * job.width * (1 + job.gated); i < job.width; i += LANES) {
+        vec y = activate(load(job.x, at + i, job.width - i), job.kind);
+        if (job.gated) y *= load(job.x, at + job.width + i, job.width - i);
+        store(job.out, row * job.width + i, job.width - i, y);
+    }
+}
+
+void activate_rows(const Activating *job) { share_rows(activate_row, job, job->rows, job->width, job->threads); }
 
 typedef struct {
     Array residual, weight, bias, branch, branch_bias, branch_scale, out;

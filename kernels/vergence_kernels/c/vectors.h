@@ -41,7 +41,17 @@ INLINE i64 pieces(i64 whole, i64 piece) { return (whole + piece - 1) / piece; }
 INLINE i64 size_of(i64 type) { return type == FLOAT32 ? 4 : 2; }
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec where(ints mask, vec yes, vec no) { return (vec)((mask & (ints)yes) | (~mask & (ints)no)); }
-INLINE vec larger(vec a, vec b) { return where(a > b, a, b); }
+
+// `b`, unless `a` is larger.
+INLINE vec larger(vec a, vec b) {
+#if defined(__AVX512F__)
+    return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+    return _mm256_max_ps(a, b);
+#else
+    return where(a > b, a, b);
+#endif
+}
 
 INLINE float sum_of_lanes(vec x) {
     float sum = 0;
@@ -122,10 +132,10 @@ INLINE void store(Array array, i64 index, i64 count, vec x) {
     else memcpy(array.start + 2 * index, &narrow, 2 * count);
 }
 
-// e^x, to about one unit of rounding. It is exactly 1 at 0, is 0 below -87, and stops growing at 88.
+// e^x up to x = 88, to about one unit of rounding. It is exactly 1 at 0, and 0 below -87.
 INLINE vec exponential(vec x) {
     const float ROUNDER = 0x1.8p23f;  // adding this leaves the nearest whole number in the lowest bits
-    vec bounded = where(x > 88.f, splat(88), where(x < -87.f, splat(-87), x));
+    vec bounded = larger(splat(-87), x);
     vec shifted = mad(bounded, splat(1.44269504f), splat(ROUNDER)), twos = shifted - ROUNDER;
     vec rest = mad(twos, splat(2.12194440e-4f), mad(twos, splat(-0.693359375f), bounded));
     const float taylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
