@@ -14,7 +14,7 @@ from vergence import RequestError, VergenceError
 from vergence.options import Options
 
 from .bench.command import bench
-from .chatting import Images, System, chat, question
+from .chatting import Film, Images, Recording, System, chat, question
 from .checkpoints import check, prepare
 from .flags import with_engine_flags
 
@@ -87,6 +87,8 @@ def compare(
     options: Options,
     prompt: Annotated[str | None, Option(help="The question.")] = None,
     image: Images = None,
+    audio: Recording = None,
+    video: Film = None,
     system: System = None,
     reference: ReferenceModel = None,
     reference_dtype: Annotated[str, Option(help="transformers' dtype. Default: the engine's.")] = "auto",
@@ -109,14 +111,16 @@ def compare(
         raise RequestError("--endpoint-model needs --endpoint.")
     reference_flags = (reference, reference_dtype, reference_attention, reference_python)
     if saved:
-        asks_for_a_run = prompt or image or system or endpoint or reference_flags != (None, "auto", "auto", None)
+        asks = prompt or image or audio or video or system or endpoint
+        asks_for_a_run = asks or reference_flags != (None, "auto", "auto", None)
         if asks_for_a_run or options != Options() or len(saved) > 2:
             raise RequestError("--saved takes one or two files, and no flags but --json and --save.")
         comparison = reopen(saved)
-    elif prompt is None:
+    elif prompt is None and audio is None:
         raise RequestError("Give --prompt, or --saved with a file.")
     else:
-        comparison = run_comparison(options, question(system, image, prompt), reference_flags, endpoint, endpoint_model)
+        messages = question(system, image, prompt, audio, video)
+        comparison = run_comparison(options, messages, reference_flags, endpoint, endpoint_model)
     print(json.dumps(comparison.to_json(), indent=2) if as_json else comparison.to_markdown())
     if save:
         comparison.save(save)

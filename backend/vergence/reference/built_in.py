@@ -77,15 +77,18 @@ class BuiltIn(Speaker):
         if not getattr(self._processor, "chat_template", None):
             return "\n".join(map(words_of, turns))
 
-        def part(given: dict[str, str]) -> dict[str, str]:  # not every template knows video
-            knows = given["type"] != "video" or "video" in str(self._processor.chat_template)
-            return given if knows else {"type": "text", "text": self._processor.video_token}
+        def rendered(video: dict[str, str]) -> str:
+            def content(turn: dict[str, Any]) -> object:
+                parts = [video if part["type"] == "video" else part for part in turn["content"]]
+                return parts if takes_parts else words_of(turn)
 
-        given = [
-            {"role": turn["role"], "content": list(map(part, turn["content"])) if takes_parts else words_of(turn)}
-            for turn in turns
-        ]
-        return self._processor.apply_chat_template(given, add_generation_prompt=True, tokenize=False)
+            given = [{"role": turn["role"], "content": content(turn)} for turn in turns]
+            return self._processor.apply_chat_template(given, add_generation_prompt=True, tokenize=False)
+
+        text = rendered({"type": "video"})
+        if self.job["video"] and self._processor.video_token not in text:  # not every template knows video
+            return rendered({"type": "text", "text": self._processor.video_token})
+        return text
 
     def _settle_resizing(self) -> None:
         self.mean_and_std = [list(getattr(self._imager, name, None) or ()) for name in ("image_mean", "image_std")]

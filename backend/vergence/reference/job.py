@@ -47,7 +47,7 @@ def run_job(job: Job, emit: Emit) -> dict[str, Any]:
         torch.cuda.set_per_process_memory_fraction(min(1.0, job["memory"] / total))
     emit(status="Loading the reference")
     speaker = own_code(job) if job["own_code"] else BuiltIn(job)
-    network, own_settings = Network(speaker), speaker.model.generation_config
+    network, own_settings = Network(speaker), getattr(speaker.model, "generation_config", None)
     own_settings = own_settings.to_diff_dict() if own_settings else {}
 
     emit(status="The reference is answering")
