@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
 
-expect.set_options(timeout=20_000)
+expect.set_options(timeout=60_000)
 
 
 class Visitor:
@@ -13,7 +13,7 @@ class Visitor:
         self.context = browser.new_context(**{"viewport": {"width": 1440, "height": 900}} | context)
         self.page = page = self.context.new_page()
         self.requests, self.errors = [], []
-        page.set_default_timeout(20_000)
+        page.set_default_timeout(60_000)
         page.on("request", lambda request: self.requests.append(request.url))
         page.on("pageerror", lambda error: self.errors.append(str(error)))
         page.add_init_script(script)

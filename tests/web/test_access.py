@@ -1,18 +1,21 @@
 """Neither the API nor the page, with any of Gradio's routes, is an open way past the other's secret."""
 
 import base64
+import os
 import re
 from contextlib import contextmanager
+from pathlib import Path
 
 import gradio as gr
 import openai
 import pytest
+from starlette.responses import JSONResponse
 from starlette.testclient import TestClient
 
-from support.requests import noise, saved
+from support.requests import eventually, noise, saved
 from support.servers import serving
 from vergence_demo.api.routes import build_api
-from vergence_demo.gate import Gate
+from vergence_demo.gate import OPERATOR, Gate
 from vergence_demo.host import Host
 from vergence_demo.page.app import page_app
 from vergence_demo.site import Site
@@ -124,3 +127,39 @@ def test_an_unguarded_public_address_calls_for_a_warning(host, key, warns):
     site = Site(host, 0, api_key=key)
     with site.bind() as never_listening:
         assert site.is_open_to_strangers(never_listening) == warns
+
+
+def test_an_upload_is_deleted_when_its_time_is_up_or_the_server_stops(qwen, monkeypatch):
+    monkeypatch.setattr("vergence_demo.page.files._SWEEP_SECONDS", 0.01)
+    with whole_site(qwen) as client:
+        files = [("files", (name, name.encode())) for name in ("old.png", "new.png")]
+        old, new = map(Path, client.post("/gradio_api/upload", files=files).json())
+        os.utime(old, (0, old.stat().st_mtime - 24 * 3600 - 1))
+        os.utime(new, (0, new.stat().st_mtime - 23 * 3600))
+        eventually(lambda: not old.exists())
+        assert client.get(f"/gradio_api/file={new}").content == b"new.png"
+    assert not new.exists()
+
+
+@pytest.mark.parametrize(
+    ("site", "peer", "headers", "operates"),
+    [
+        ({}, "127.0.0.1", {}, True),
+        ({}, "::1", {"host": "[::1]:7860"}, True),
+        ({}, "192.0.2.7", {}, False),
+        ({}, "127.0.0.1", {"host": "rebound.test"}, False),
+        ({}, "127.0.0.1", {"x-forwarded-for": "127.0.0.1"}, False),
+        ({}, "127.0.0.1", {"via": "1.1 proxy"}, False),
+        ({"root_path": "/vg"}, "127.0.0.1", {}, False),
+        ({"host": "0.0.0.0"}, "127.0.0.1", {}, False),
+        ({"operator": LOGIN}, "127.0.0.1", {}, False),
+        ({"operator": LOGIN}, "127.0.0.1", basic("ada:wrong"), False),
+        ({"operator": LOGIN, "host": "0.0.0.0"}, "192.0.2.7", basic(LOGIN) | {"via": "1.1 proxy"}, True),
+    ],
+)
+def test_who_is_the_operator(site, peer, headers, operates):
+    async def page(scope, receive, send):
+        await JSONResponse(scope[OPERATOR])(scope, receive, send)
+
+    in_process = TestClient(Gate(Site(**site), None, page), "http://localhost:7860", client=(peer, 1))
+    assert in_process.get("/", headers=headers).json() is operates

@@ -2,10 +2,12 @@
 
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from playwright.sync_api import expect
 
+from support.requests import eventually
 from support.servers import showing
 from vergence import SetupError
 from vergence.runtime.crew import LocalCrew
@@ -163,3 +165,36 @@ def test_a_checkpoint_is_checked_repaired_and_loaded(visit, host, url, tiny_copy
     expect(operator.preview).to_contain_text("80 tokens · 560 × 560 → 128 × 128, in 2 × 2 tiles and an overview")
     expect(operator.preview.locator(".tiles")).to_have_attribute("d", "M64 0V128M0 64H128")
     assert " 80 image tokens" in operator.ask("What is it?")
+
+
+def test_a_text_only_model_takes_the_picture_controls_away(visit, host, url, tiny):
+    visitor = visit(url, http_credentials=ADA)
+    assert host.reload(model=str(tiny("gpt2"))).ended.wait(60)
+    expect(visitor.preview).to_contain_text("This model takes text only")
+    expect(visitor.button("Webcam")).to_be_hidden()
+    expect(visitor.page.locator("#side").get_by_text("Most tokens")).to_be_hidden()
+    visitor.page.locator("#conversation .example", has_text="A telescope").click()
+    expect(visitor.footnotes).to_contain_text("first token after")
+
+
+def test_the_api_waits_for_a_reload_which_can_be_cancelled(host, server):
+    client, first, login = server[1], host.core, tuple(ADA.values())
+    question = {"prompt": "Hello", "max_tokens": 1}
+    may_go_on, launch = threading.Event(), first.loop.crew.launch
+    with ThreadPoolExecutor() as pool, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(first.loop.crew, "launch", lambda step: may_go_on.wait(60) and launch(step))
+        running = pool.submit(client.post, "/v1/completions", json=question, auth=login)
+        eventually(lambda: first.loop.open_requests)
+        cancelled = host.reload(dtype="bfloat16")
+        eventually(lambda: client.get("/health").status_code == 503)
+        host.cancel_reload()
+        assert cancelled.ended.wait(60) and cancelled.failure == "The change was cancelled."
+        assert client.get("/health").status_code == 200
+
+        host.reload(dtype="bfloat16")
+        eventually(lambda: host.paused)
+        waiting = pool.submit(client.post, "/v1/completions", json=question, auth=login)
+        may_go_on.set()
+        assert [one.result().status_code for one in (running, waiting)] == [200, 200]
+    assert host.core.decisions.setup.dtype == "bfloat16"
+    assert 'vergence_replies_total{reason="length"} 1.0' in client.get("/metrics", auth=login).text

@@ -43,6 +43,8 @@ def page_app(host: Host, site: Site) -> Iterator[ASGIApp]:
             _Page(Shared(host, site, files, page))
         page.max_threads = host.flags.max_batch_size + host.flags.max_queue + _SPARE_EVENTS
         page.queue(default_concurrency_limit=None, api_open=False)  # the engine batches, and keeps the only queue
+        # By itself it looks for events a thousand times a second, each time taking the GIL from the engine.
+        page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.01, 1
         app = gr.mount_gradio_app(
             FastAPI(openapi_url=None),
             page,

@@ -1,5 +1,7 @@
 """Draws a check's findings and a copy's plan."""
 
+import re
+
 from vergence.limits import in_units
 from vergence_ckpt import Finding, Plan, Report
 
@@ -33,7 +35,11 @@ def findings_list(findings: list[Finding]) -> str:
         remedy = " ".join([finding.remedy, *["A repaired copy mends this."] * finding.fixable])
         return (
             f'<div class="banner finding {_COLOURS[finding.level]}"><strong>{finding.level.title()}.</strong> '
-            f'{escaped(finding.message)}<p class="hint">{escaped(remedy)}</p></div>'
+            f'{_with_commands(finding.message)}<p class="hint">{_with_commands(remedy)}</p></div>'
         )
 
     return "".join(map(one, findings))
+
+
+def _with_commands(words: str) -> str:
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escaped(words))

@@ -20,6 +20,7 @@ from .attachments import Attachment, kind_of
 from .chat_layout import ChatLayout
 from .comparison_view import ComparisonView
 from .conversation import Exchange, messages_of
+from .examples import examples_for
 from .markup import refusal
 from .resolution import Resolution
 from .shared import QUIET, Shared, Update, Values, visitor_of
@@ -47,6 +48,7 @@ class Progress:
 class CompareTab:
     def __init__(self, shared: Shared, chat: ChatLayout, tabs: gr.Tabs) -> None:
         self._host, self._site, self._chat, self._tabs = shared.host, shared.site, chat, tabs
+        self._uploads = shared.files
         self._running: dict[str | None, Progress] = {}  # by browser tab
         with gr.Row():
             with gr.Column(scale=2, min_width=300):
@@ -58,7 +60,12 @@ class CompareTab:
         question = [self._prompt, self._files, self._earlier, self._with_earlier, *self.controls]
         inputs = {*question, self._length, self._dtype, self._attention}
         taken = chat.actions.select(self._take_turn, {chat.conversation, *chat.controls}, [tabs, *question], **QUIET)
-        for start in (self._start.click, taken.success):  # one at a time, since each loads a second model
+        tried = self._example.click(self._take_example, None, [self._prompt, self._files, self._with_earlier], **QUIET)
+        for start in (
+            self._start.click,
+            taken.success,
+            tried.success,
+        ):  # one at a time, since each loads a second model
             waiting = {"show_progress": "minimal", "show_progress_on": view.verdict}
             start(self._compare, inputs, view.outputs, concurrency_limit=1, concurrency_id="compare", **waiting)
         self._saved.upload(self._open, self._saved, [*view.outputs, self._saved], **QUIET)
@@ -70,7 +77,7 @@ class CompareTab:
 
     def _lay_out(self, core: Core) -> None:
         sees = core.family.sight is not None
-        self._prompt = gr.Textbox("Describe this image." if sees else "", label="Question", lines=2)
+        self._prompt = gr.Textbox(label="Question", lines=2)
         self._earlier = gr.State([])  # the messages before the question, when it came from the chat
         self._with_earlier = gr.Checkbox(False, label="After what came before it in the chat", visible=False)
         self._files = gr.File(
@@ -78,6 +85,7 @@ class CompareTab:
         )
         with gr.Row():
             self._start = gr.Button("Compare", variant="primary", min_width=100)
+            self._example = gr.Button("Example", min_width=80)
             self._halt = gr.Button("Stop", min_width=80)
         with gr.Accordion("Settings", open=False, elem_classes="flush"):
             self._resolution = Resolution(self._host)
@@ -86,6 +94,10 @@ class CompareTab:
             self._attention = gr.Dropdown(list(ATTENTIONS), value="auto", label="transformers' attention")
         with gr.Accordion("Open a saved comparison, or two", open=False, elem_classes="flush"):
             self._saved = gr.File(show_label=False, file_count="multiple", elem_id="saved", elem_classes="drop")
+
+    def _take_example(self, request: gr.Request) -> tuple[str, list[str] | None, bool]:
+        text, picture = examples_for(self._host.core)[0]
+        return text, [str(self._uploads.copy(visitor_of(request), picture))] if picture else None, False
 
     def _take_turn(self, values: Values, click: gr.EventData) -> Update:
         chat = self._chat

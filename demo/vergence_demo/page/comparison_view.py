@@ -19,7 +19,8 @@ _MARK = "first difference"
 _COLOURS = {"identical": "good", "rounding": "warning", "mismatch": "bad"}
 _FIRST_ROWS = ("first token", "speed", "memory")
 _INVITATION = (
-    "Ask a question. Vergence and transformers both answer it greedily, and if they part, you see at which stage."
+    "Ask a question, or try the example. Vergence and transformers both answer greedily, "
+    "and if they part, you see at which stage."
 )
 
 

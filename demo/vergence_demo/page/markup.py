@@ -58,7 +58,8 @@ def escaped(text: str) -> str:
 def banner(kind: str, words: str, title: str = "", share: float | None = None) -> str:
     """`kind` sets the colour: "good", "warning", "bad", or "busy", which also draws a bar of `share`."""
     heading = f"<strong>{escaped(title)}.</strong> " if title else ""
-    bar = f"<progress{'' if share is None else f' value={share:.3f}'}></progress>" if kind == "busy" else ""
+    filled = "" if share is None else f' aria-valuenow="{share * 100:.0f}" style="width:{share:.0%}"'
+    bar = f'<div class="bar" role="progressbar"{filled}></div>' if kind == "busy" else ""
     return f'<div class="banner {kind}" role="status">{heading}{escaped(words)}{bar}</div>'
 
 

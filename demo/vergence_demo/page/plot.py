@@ -6,7 +6,7 @@ import math
 from vergence.comparison.measures import BAND
 from vergence.comparison.report import Stage
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 900, 290, 52, 36, 26, 70
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 900, 270, 52, 36, 10, 66
 _FINE, _BEYOND = "#6366f1", "#dc2626"
 
 
@@ -45,7 +45,6 @@ def stage_plot(stages: list[Stage], first_stage: str | None) -> str:
         f"Dots: the error at each stage. Green: what rounding explains, up to {BAND} times the reference's own error."
     )
     return (
-        f'<div style="overflow-x:auto"><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Error by stage" '
-        f'style="min-width:720px" font-size="11" fill="currentColor"><text x="{_LEFT}" y="13">{caption}</text>'
-        f"{''.join(shapes)}</svg></div>"
+        f'<p class="hint">{caption}</p><div class="wide" tabindex="0"><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
+        f'aria-label="Error by stage" font-size="11" fill="currentColor">{"".join(shapes)}</svg></div>'
     )
