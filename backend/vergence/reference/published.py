@@ -130,7 +130,7 @@ class Vita(OwnCode):
             if getattr(module, "use_flash_attn", False):  # which has no kernel for the wider run
                 module.use_flash_attn = False
             if getattr(module, "transformer_dynamic_chunks", False):
-                module.transformer_dynamic_chunks = False
+                module.transformer_dynamic_chunks, module.chunk_size = False, -1  # nor the fixed chunks of streaming
                 if self.job["sound"]:
                     self.habits.append("Audio mask: its own code draws one at random. Here both attended fully.")
         return model
