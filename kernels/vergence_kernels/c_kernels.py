@@ -1,6 +1,7 @@
 """Calls the kernels in `c/`. They compute in float32 and in a fixed order; their twins document the signatures.
 
-A decode step makes hundreds of these calls, so each packs its arguments into one struct and does little else.
+Each call packs its arguments into one struct. A tape can record those of a decoder's layers, which must therefore
+leave no arithmetic or copying to PyTorch.
 """
 
 import functools
@@ -16,6 +17,7 @@ from . import norm as norm_twin
 from . import pick
 from .activation import Activation
 from .c_library import library
+from .c_tape import call
 from .norm import Norm
 from .packed_attention import Packing
 from .paged_attention import Grouping, PagedBatch
@@ -98,11 +100,11 @@ def one_leaf(x: Tensor, weight: Panels, edges: tuple[int, ...]) -> Tensor:
 def _product(
     x: Tensor, weight: Panels, bias: Tensor | None, out: Tensor, start: int, stop: int, kind: Activation | None = None
 ) -> None:
-    x = (x if x.dtype is torch.float32 else x.float()).contiguous()
+    x = x.contiguous() if x.dtype is torch.float32 else _activated(x, None, False, torch.float32)
     rows, depth = x.shape
     assert stop <= depth == weight.fields[4]
     settings = rows, start, stop, _ACTIVATIONS[kind], get_num_threads()
-    library().product(_PRODUCT(*weight.fields, x.data_ptr(), *_array(bias), *_array(out), *settings))
+    call(library().product, _PRODUCT(*weight.fields, x.data_ptr(), *_array(bias), *_array(out), *settings), out)
 
 
 def library_linear(
@@ -114,9 +116,13 @@ def library_linear(
 
 
 def activate(x: Tensor, kind: Activation, gated: bool = False) -> Tensor:
-    x, out = x.contiguous(), x.new_empty(len(x), x.shape[1] // (1 + gated))
+    return _activated(x, kind, gated, x.dtype)
+
+
+def _activated(x: Tensor, kind: Activation | None, gated: bool, dtype: torch.dtype) -> Tensor:
+    x, out = x.contiguous(), torch.empty(x.shape[0], x.shape[1] // (1 + gated), dtype=dtype)
     job = _ACTIVATING(*_array(x), *_array(out), *out.shape, gated, _ACTIVATIONS[kind], get_num_threads())
-    library().activate_rows(job)
+    call(library().activate_rows, job, out)
     return out
 
 
@@ -137,7 +143,7 @@ def add_norm(
         *_array(branch), *_array(branch_bias), *_array(branch_scale), *_array(out),
         rows, width, 0 if branch is None else branch.shape[0], norm.centered, get_num_threads(), norm.eps,
     )  # fmt: skip
-    library().add_norm(job)
+    call(library().add_norm, job, out)
     return out
 
 
@@ -156,7 +162,7 @@ def rotate_and_cache(
         *_array(qkv), *_array(cos_sin), *_array(cache), *_array(query_weight), *_array(key_weight), slots_at,
         rows, query_heads, (heads - query_heads) // 2, size, room, get_num_threads(), eps,
     )  # fmt: skip
-    library().rotate_and_cache(job)
+    call(library().rotate_and_cache, job)
 
 
 def paged_attention(qkv: Tensor, heads: int, cache: Tensor, batch: PagedBatch, grouping: Grouping) -> Tensor:
@@ -170,7 +176,7 @@ def paged_attention(qkv: Tensor, heads: int, cache: Tensor, batch: PagedBatch, g
         all_heads * size, stride, stride, heads, kv_heads, size, *grouping,
         _integers(batch.table), sequences, most_queries, _integers(batch.blocks), batch.block_size, get_num_threads(),
     )  # fmt: skip
-    library().attention(job)
+    call(library().attention, job, out)
     return out
 
 

@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.reference import Reference, assert_same
-from support.requests import ask, noise, run
+from support.requests import Started, ask, noise, run
 from vergence_kernels import c_library
+from vergence_kernels.c_tape import Tape
 
 needs_compiler = pytest.mark.skipif(c_library.compiler() is None, reason="needs a C compiler")
 PICTURE = ask(noise(140, 90), "What is it?")
@@ -64,6 +65,22 @@ def test_a_matrix_joined_from_several_types_is_not_rounded(on_cpu, tiny_copy):
 def test_the_plan_counts_the_bytes_that_are_held(on_cpu, tiny_copy, dtype):
     with on_cpu(store_as(tiny_copy("gpt2"), lambda _: torch.float16), dtype=dtype) as engine:
         assert engine._core.decisions.memory.weights == engine._core.loaded[0].decoder_bytes
+
+
+@needs_compiler
+@pytest.mark.parametrize(("family", "dtype"), [("qwen3_vl", "float32"), ("smolvlm", "bfloat16"), ("gpt2", "float16")])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_replayed_steps_have_the_bits_of_plain_ones(on_cpu, tiny, monkeypatch, family, dtype, deterministic):
+    replays, replay, results = [], Tape.replay, []
+    monkeypatch.setattr(Tape, "replay", lambda tape: replays.append(replay(tape)))
+    monkeypatch.setattr("vergence.runtime.memory._FIRST_CPU_TOKENS", 32)  # so that the cache moves meanwhile
+    for most_rows in (0, 4):
+        monkeypatch.setattr("vergence.models.taped_decoder._MOST_ROWS", most_rows)
+        with on_cpu(tiny(family), dtype=dtype, deterministic=deterministic) as engine:
+            running = [Started(engine, f"Count to {count}", max_tokens=count) for count in (20, 50, 90)]
+            results.append([started.result()[1].tobytes() for started in running])
+        assert len(replays) > 50 if most_rows else not replays
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize(

@@ -68,15 +68,19 @@ class Decoder:
 
     def forward(self, residual: Tensor, batch: Batch, cache: list[Tensor], record: Recorder | None = None) -> Tensor:
         """The hidden states after the final norm."""
-        spec, part, ops, peers = self.spec, self.part, self.ops, self.peers
-        heads = len(part.heads)
         if self.learned_positions is not None:
             residual += F.embedding(batch.positions[0], self.learned_positions)
         cos_sin = self.rotary.at(batch.positions) if self.rotary else None
         if record:
             record("positions", batch.positions.T)
             record("embeddings", residual)
+        return self._layers(residual, cos_sin, batch, cache, record)
 
+    def _layers(
+        self, residual: Tensor, cos_sin: Tensor | None, batch: Batch, cache: list[Tensor], record: Recorder | None
+    ) -> Tensor:
+        spec, part, ops, peers = self.spec, self.part, self.ops, self.peers
+        heads = len(part.heads)
         x = ops.add_norm(residual, self.first_norm)
         for index, (block, layer_cache) in enumerate(zip(self.blocks, cache, strict=True)):
             qkv = ops.linear(x, *block.qkv).unflatten(1, (-1, spec.head_size))

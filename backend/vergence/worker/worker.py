@@ -21,6 +21,7 @@ from ..models.collectives import Collectives
 from ..models.decoder import Batch, Decoder
 from ..models.decoder_spec import shard
 from ..models.hearing import Ear
+from ..models.taped_decoder import TapedDecoder
 from ..models.vision import Tower
 from ..runtime.protocol import Draw, Drawn, Loaded, Outcome, Reset, Run, Setup, Step
 from .batching import Layout, token_by_token
@@ -140,7 +141,8 @@ class Worker:
         awq.repack(tensors)
         self._decoder_bytes = sum(tensor.nbytes for tensor in tensors.values())
         self._decoder_bytes += sum(matrix.values.nbytes for matrix in arranged.values())
-        self.decoder = Decoder(family.decoder, part, tensors, ops, peers, setup.max_length, arranged)
+        kind = TapedDecoder if setup.c_kernels and peers.ranks == 1 and not family.decoder.awq else Decoder
+        self.decoder = kind(family.decoder, part, tensors, ops, peers, setup.max_length, arranged)
         self.encoder: Encoder | None = None
         if family.sight:
             tensors, arranged = load(vision_table, getattr(torch, setup.vision_dtype), family.sight.spec.gated)

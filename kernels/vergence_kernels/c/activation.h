@@ -7,6 +7,7 @@ enum { PLAIN, SILU, GELU, GELU_TANH, QUICK_GELU };
 INLINE vec times_sigmoid(vec x, vec of) { return x / (1 + exponential(-larger(splat(-88), of))); }
 
 INLINE vec activate(vec x, i64 kind) {
+    if (kind == PLAIN) return x;
     if (kind == SILU) return times_sigmoid(x, x);
     if (kind == QUICK_GELU) return times_sigmoid(x, 1.702f * x);
     if (kind == GELU_TANH) return times_sigmoid(x, x * mad(x * x, splat(0.0713548163f), splat(1.59576912f)));

@@ -4,7 +4,7 @@
 // The heads of a group are further queries of their KV head.
 #include "threads.h"
 
-enum { SEGMENT = 64, WIDE = 3, BUNDLES = 4, TASK_QUERIES = BUNDLES * WIDE * LANES };
+enum { SEGMENT = 64, AHEAD = 16, WIDE = 3, BUNDLES = 4, TASK_QUERIES = BUNDLES * WIDE * LANES };
 static const float FLOOR = -1e30f;  // the peak before anything is seen; finite, so that two of them subtract to zero
 
 typedef struct {
@@ -87,6 +87,15 @@ INLINE void widen(vec *to, Array from, i64 index, i64 size, i64 padded) {
     for (; i < padded; i += LANES) *to++ = i < size ? load(from, index + i, size - i) : splat(0);
 }
 
+// Blocks are scattered and a head's rows lie apart, so the hardware does not see them coming.
+INLINE void prefetch(const Attention *job, i64 slot, i64 kv_head) {
+    i64 item = size_of(job->keys.type), head = kv_head * job->size;
+    for (i64 byte = 0; byte < job->size * item; byte += 64) {
+        __builtin_prefetch(job->keys.start + (slot * job->key_stride + head) * item + byte);
+        __builtin_prefetch(job->values.start + (slot * job->value_stride + head) * item + byte);
+    }
+}
+
 static void attention_task(const void *argument, i64 index) {
     const Attention *job = argument;
     i64 parts = pieces(job->most_queries * job->group, TASK_QUERIES), kv_head = index / parts % job->kv_heads;
@@ -118,6 +127,7 @@ static void attention_task(const void *argument, i64 index) {
     for (i64 start = 0; start < length; start += SEGMENT) {
         Segment segment = {(float *)keys, (float *)values, start, least(SEGMENT, length - start), size, padded};
         for (i64 i = 0; i < segment.count; i++) {
+            if (start + i + AHEAD < length) prefetch(job, slot_of(job, extent, start + i + AHEAD), kv_head);
             i64 slot = slot_of(job, extent, start + i);
             widen(keys[i], job->keys, slot * job->key_stride + kv_head * size, size, padded);
             widen(values[i], job->values, slot * job->value_stride + kv_head * size, size, padded);

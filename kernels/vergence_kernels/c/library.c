@@ -3,3 +3,9 @@
 #include "attention.c"
 #include "matmul.c"
 #include "rowwise.c"
+
+typedef void Kernel(const void *job);
+
+void replay(Kernel *const *kernels, const void *const *jobs, int count) {
+    for (int index = 0; index < count; index++) kernels[index](jobs[index]);
+}

@@ -146,7 +146,7 @@ static void finish(const Product *job, i64 row, i64 panel, const vec *sums) {
         i64 output = first_output(weight, panel, half), count = weight->outputs - output;
         if (count <= 0) return;
         vec y = job->bias.start ? sums[half] + load(job->bias, output, count) : sums[half];
-        if (job->activation != PLAIN) y = activate(y, job->activation);
+        y = activate(y, job->activation);
         if (weight->gated) y *= job->bias.start ? sums[1] + load(job->bias, weight->outputs + output, count) : sums[1];
         store(job->out, row * weight->outputs + output, count, y);
     }
