@@ -1,15 +1,23 @@
 """The Compare tab, in a real Chromium."""
 
 import json
+import time
 
 from playwright.sync_api import expect
 
 from support.requests import noise
 from support.servers import showing
 from support.tiny import edit_json
+from vergence.comparison.reference_process import REFERENCE
 
 
-def test_a_turn_is_compared_saved_and_reopened(visit, tiny, tiny_copy, tmp_path):
+def slow_reference(python, job, listen):
+    for _ in range(600):
+        listen({"status": "Loading the reference"})
+        time.sleep(0.1)
+
+
+def test_a_turn_is_compared_saved_and_reopened(visit, tiny, tiny_copy, tmp_path, monkeypatch):
     other = tiny_copy("qwen2_vl")
     processor = json.loads((other / "processor_config.json").read_text())["image_processor"]
     edit_json(other / "processor_config.json", image_processor=processor | {"image_mean": [0.5] * 3})
@@ -41,6 +49,7 @@ def test_a_turn_is_compared_saved_and_reopened(visit, tiny, tiny_copy, tmp_path)
         expect(reader.page.locator("#stage-plot circle")).to_have_count(9)
         expect(reader.page.locator("#reply-0 .token")).to_have_count(6)
 
+        monkeypatch.setattr(REFERENCE, "run", slow_reference)
         reader.button("Example").click()
         expect(reader.page.locator("#pictures")).to_contain_text("cat")
         expect(reader.page.locator("#verdict")).to_contain_text("Loading the reference")
