@@ -35,13 +35,14 @@ def test_chat_prints_the_answer_alone_on_standard_output(vergence, tiny, qwen):
         (["--image", "nowhere.png"], "nowhere.png"),
         (["--image", "README.md"], "README.md is not an image"),
         (["--dtype", "int4"], "Unknown --dtype 'int4'"),
-        (["--tp", "two"], "'two'"),
+        (["--tp", "two"], "Invalid value for '--tp'"),
         (["--tp", "0"], "--tp must be"),
         (["--gpu-memory", "8"], "neither a fraction"),
         (["--device", "cpu", "--attention", "flash-attn"], "flash-attn needs a CUDA GPU"),
         (["--max-model-len", "99999"], "4096 positions"),
         (["--min-pixels", "9000", "--max-pixels", "8000"], "--min-pixels 9000 is above"),
-        (["--audio", "a.wav"], "not audio"),
+        (["--audio", "a.wav"], "a.wav cannot be read"),
+        (["--audio", "tests/oracles/vita-1.5/inputs/question.wav"], "not audio"),
         (["--audio-dither", "0"], "takes no audio"),
         (["--frobnicate"], "--frobnicate"),
     ],
@@ -95,12 +96,13 @@ def test_each_of_two_ranks_holds_at_most_60_percent_of_the_decoder(model, determ
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_answers(source, tiny, tmp_path):
+def test_an_installed_copy_answers(source, tiny, tmp_path, monkeypatch):
     """The new environment borrows this one's libraries, but not its editable link to the checkout."""
 
     def call(*command, cwd=tmp_path):
         return subprocess.run(list(map(str, command)), cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
 
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     copy, environment = tmp_path / "copy", tmp_path / "environment"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist"))
     if source == "wheel":

@@ -46,11 +46,11 @@ class Draft(Checkpoint):
         self._parsed: dict[str, Fields] = {}
 
     @property
-    def config(self) -> Fields:  # type: ignore[override]
+    def config(self) -> Fields:
         return self.fields("config.json")
 
     @property
-    def tensors(self) -> dict[str, StoredTensor]:  # type: ignore[override]
+    def tensors(self) -> dict[str, StoredTensor]:
         return {name: replace(weight.stored, dtype=weight.dtype) for name, weight in self.weights.items()}
 
     @property
@@ -80,7 +80,8 @@ class Draft(Checkpoint):
     def top_files(self) -> list[str]:
         """Also the links that lead nowhere."""
         names = {entry.name for entry in self.folder.iterdir() if not entry.is_dir()}
-        return sorted(name for name in names | self.files.keys() if "/" not in name and self.files.get(name, 1))
+        left_out = {name for name, content in self.files.items() if content is None}
+        return sorted(name for name in (names | self.files.keys()) - left_out if "/" not in name)
 
     def put(self, file: str, content: Path | bytes | dict[str, Any] | None) -> None:
         self.files[file] = json_bytes(content) if isinstance(content, dict) else content

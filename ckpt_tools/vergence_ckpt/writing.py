@@ -173,7 +173,7 @@ def _cast(name: str, values: Tensor, dtype: str) -> Tensor:
 
 
 def _write_manifest(folder: Path, plan: Plan, meter: Meter) -> list[Finding]:
-    files, findings = {}, []
+    files, findings = {}, list[Finding]()
     for file in sorted(plan.contents):
         path, activity, crcs = folder / file, f"Summing {file}", None
         if file.endswith(".safetensors") and file.startswith("model") and "/" not in file:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.awq import awq_and_plain
 from support.checkpoints import INDEX, fingerprint, of_level, tensors_of, write_sparse
 from support.requests import GPT2, SMOLVLM
 from vergence.startup import DEFAULT_MODELS
@@ -74,9 +75,10 @@ def test_written_processor_files_equal_the_published_ones(skeleton, tmp_path, na
         assert draft.fields(file.name).values == {key: value for key, value in theirs.items() if key != "auto_map"}
 
 
-def test_a_dtype_change_leaves_packed_tensors_and_scales_byte_for_byte(tiny, tmp_path):
-    prepare(plan(str(tiny("qwen2_vl_awq")), out := tmp_path / "out", dtype="bfloat16"))
-    before, after = tensors_of(tiny("qwen2_vl_awq")), tensors_of(out)
+def test_a_dtype_change_leaves_packed_tensors_and_scales_byte_for_byte(tmp_path):
+    source, _ = awq_and_plain(tmp_path)
+    prepare(plan(str(source), out := tmp_path / "out", dtype="bfloat16"))
+    before, after = tensors_of(source), tensors_of(out)
     packed = [name for name in before if name.endswith((".qweight", ".qzeros", ".scales"))]
     assert (len(packed), after.keys()) == (2 * 7 * 3, before.keys())
     assert all(after[name].view(torch.uint8).equal(before[name].view(torch.uint8)) for name in packed)

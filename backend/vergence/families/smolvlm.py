@@ -95,11 +95,13 @@ class WatchingSight(SmolSight):
     def __init__(self, checkpoint: Checkpoint, decoder_width: int) -> None:
         super().__init__(checkpoint, decoder_width)
         video = configs.video_processor(checkpoint)
-        sampling = (video if video.values else configs.image_processor(checkpoint)).section("video_sampling")
+        video = video if video.values else configs.image_processor(checkpoint)
+        sampling = video.section("video_sampling")
         self.frames_a_second = sampling.get("fps", float, video.get("fps", float, 1.0))
         self.most_frames = sampling.count("max_frames", video.count("num_frames", 64))
-        self.frame_edge = sampling.section("video_size").count(
-            "longest_edge", video.section("size").count("longest_edge", self.tile)
+        # As in transformers, `size` wins: a frame is enlarged like an image before it is shrunk to one view.
+        self.frame_edge = (
+            sampling.section("video_size").overlaid(video.section("size")).count("longest_edge", self.tile)
         )
 
     def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:

@@ -46,7 +46,9 @@ class BuiltIn(Speaker):
     def views(self) -> list[np.ndarray]:
         if not self.pictures:
             return []
-        values = self._tensors.get("pixel_values_videos", self._tensors.get("pixel_values")).float()
+        values = self._tensors[
+            "pixel_values_videos" if "pixel_values_videos" in self._tensors else "pixel_values"
+        ].float()
         if not (grids := self._grids()):
             return [view.permute(1, 2, 0).numpy() for view in values.reshape(-1, *values.shape[-3:])]
         patch, merge, views = self._imager.patch_size, self._imager.merge_size, []
@@ -150,5 +152,5 @@ class BuiltIn(Speaker):
 def _resize_with_pillow(frames: Tensor, size: tuple[int, int], interpolation: Any, **_: Any) -> Tensor:
     method = Image.Resampling[interpolation.name.removesuffix("_EXACT")]
     pictures = frames.reshape(-1, *frames.shape[-3:]).permute(0, 2, 3, 1).numpy()
-    resized = np.stack([Image.fromarray(picture).resize((size[1], size[0]), method) for picture in pictures])
+    resized = np.stack([np.asarray(Image.fromarray(one).resize((size[1], size[0]), method)) for one in pictures])
     return torch.from_numpy(resized).permute(0, 3, 1, 2).reshape(*frames.shape[:-2], *size)

@@ -35,7 +35,7 @@ class OwnCode(Speaker):
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(job["folder"], trust_remote_code=True)
         stored = getattr(torch, job["stored_dtype"])
 
-        def narrowed(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter | None:
+        def narrowed(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
             return nn.Parameter(weight.to(stored)) if weight.dtype == torch.float32 != stored else None
 
         # Built in float32 with the weights alone narrowed, or tables such as the rotary ones would be rounded for good.

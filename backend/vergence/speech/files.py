@@ -73,7 +73,7 @@ def pickle_reader(checkpoint: Checkpoint, folder: str) -> Reader:
 
 def _flat(state: Any) -> dict[str, Tensor]:
     """The tensors of a state dict, or of several under their keys."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for key, value in state.items() if isinstance(state, Mapping) else ():
         named = (
             {f"{key}.{name}": inner for name, inner in value.items()} if isinstance(value, Mapping) else {key: value}

@@ -56,7 +56,7 @@ class Tokenizer:
         return self.dialect.write(disguised, functools.partial(self._apply_template, add_generation_prompt))
 
     def encode_rendered(self, text: str) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for index, piece in enumerate(self._special_pattern.split(text)):
             ids += [self.special[piece]] if index % 2 else self.encode(piece.translate(self._restore))
         return ids
@@ -66,7 +66,7 @@ class Tokenizer:
         return self._vocabulary.encode(_valid(text), opening=True)
 
     def encode(self, text: str) -> list[int]:
-        ids = []
+        ids: list[int] = []
         for index, piece in enumerate(self._visible_pattern.split(text)):
             ids += [self.special[piece]] if index % 2 else self._vocabulary.encode(piece, False) if piece else []
         return ids

@@ -47,8 +47,8 @@ class PixelLimits(Strict):
 
 
 class AudioOptions(Strict):
-    voice: Any = Field("default", description=f"The model's one voice answers to {', '.join(_VOICES)}.")
-    format: str = Field("wav", description="`wav` or `pcm16`: 16 bits, mono, 24 kHz.")
+    voice: Any = Field(default="default", description=f"The model's one voice answers to {', '.join(_VOICES)}.")
+    format: str = Field(default="wav", description="`wav` or `pcm16`: 16 bits, mono, 24 kHz.")
 
 
 class Generation(Strict):
