@@ -56,6 +56,16 @@ class CompareTab:
             with gr.Column(scale=5, min_width=320):
                 self._view = view = ComparisonView(shared.files)
         self.controls = self._resolution.sliders
+        moves = [slider.change for slider in self.controls]
+        gr.on(
+            moves,
+            self._resolution.labels,
+            set(self.controls),
+            self.controls,
+            trigger_mode="always_last",
+            preprocess=False,
+            **QUIET,
+        )
         self.adapted = [*self.controls, self._files]
         question = [self._prompt, self._files, self._earlier, self._with_earlier, *self.controls]
         inputs = {*question, self._length, self._dtype, self._attention}

@@ -12,7 +12,7 @@ from .magnifier import Spot
 from .preview_view import cost, details, selector
 from .resolution import Resolution
 from .seeing import Seen, see
-from .shared import QUIET, Shared, Values, carrier
+from .shared import QUIET, Shared, Update, Values, carrier
 
 _EMPTY = '<p class="hint empty">Add a picture, and it shows here at the size that the model gets it.</p>'
 _TEXT_ONLY = '<p class="hint empty">This model takes text only.</p>'
@@ -33,7 +33,7 @@ class Preview:
         self._focus = gr.State(Focus())
         self.cue, attached = carrier(), carrier()  # a new value in either redraws the panel
         with gr.Group():
-            view = gr.HTML(
+            self._view = view = gr.HTML(
                 _EMPTY if shared.host.core.family.sight else _TEXT_ONLY,
                 js_on_load="vergence.watchPreview(element, trigger)",
                 apply_default_css=False,
@@ -44,14 +44,15 @@ class Preview:
         box.change(None, box, attached, js="message => (message?.files ?? []).map(file => file.path).join()")
         inputs = {self._focus, conversation, box, *self.resolution.sliders}
         changes = [source.change for source in (self.cue, attached, *self.resolution.sliders)]
-        gr.on(changes, self._show, inputs, view, trigger_mode="always_last", preprocess=False, **QUIET)
-        view.select(self._look, inputs, view, trigger_mode="always_last", preprocess=False, **QUIET)
+        outputs = [view, *self.resolution.sliders]  # in one event, since each costs a round trip
+        gr.on(changes, self._show, inputs, outputs, trigger_mode="always_last", preprocess=False, **QUIET)
+        view.select(self._look, inputs, outputs, trigger_mode="always_last", preprocess=False, **QUIET)
 
     @staticmethod
     def new_cue() -> str:
         return secrets.token_hex(4)
 
-    async def _look(self, values: Values, click: gr.EventData) -> str:
+    async def _look(self, values: Values, click: gr.EventData) -> Update:
         focus = values[self._focus]
         if hasattr(click, "file"):
             focus.chosen = dict(enumerate(focus.seen)).get(click.file)
@@ -59,8 +60,8 @@ class Preview:
             focus.spots[focus.chosen] = (min(max(click.x, 0), 1), min(max(click.y, 0), 1))
         return await self._show(values)
 
-    async def _show(self, values: Values) -> str:
-        return await asyncio.to_thread(self._render, values)
+    async def _show(self, values: Values) -> Update:
+        return {self._view: await asyncio.to_thread(self._render, values)} | await self.resolution.labels(values)
 
     def _render(self, values: Values) -> str:
         core, focus = self._host.core, values[self._focus]

@@ -9,7 +9,7 @@ import gradio as gr
 from vergence.core import Core
 
 from ..host import Host
-from .shared import QUIET, Update, Values
+from .shared import Update, Values
 
 _FIRST_ON_A_CPU = 512 * 512  # which takes seconds
 
@@ -46,8 +46,11 @@ class Resolution:
         self.most = gr.Slider(label="Most tokens for an image", buttons=[], **most)
         self.least = gr.Slider(label="Fewest tokens for an image", buttons=[], **least)
         self.sliders = [self.most, self.least]
-        for slider in self.sliders:  # with no preprocessing, since Gradio would refuse a number while it is typed
-            slider.change(self._relabel, slider, slider, preprocess=False, **QUIET)
+
+    async def labels(self, values: Values) -> Update:
+        """For an event with no preprocessing, since Gradio would refuse a number while it is typed."""
+        steps = Steps.of(self._host.core)
+        return {slider: gr.update(info=steps.label(steps.count(values[slider]))) for slider in self.sliders}
 
     def pixels(self, core: Core, values: Values) -> tuple[int | None, int | None]:
         """Where the sliders cross, the maximum wins."""
@@ -71,7 +74,3 @@ class Resolution:
         scale = {"minimum": steps.tokens, "maximum": max(steps.most, 2) * steps.tokens, "step": steps.tokens}
         state = {"visible": core.family.sight is not None, "interactive": steps.most > 1}
         return [{**scale, **state, "value": count * steps.tokens, "info": steps.label(count)} for count in counts]
-
-    async def _relabel(self, tokens: Any) -> dict[str, Any]:
-        steps = Steps.of(self._host.core)
-        return gr.update(info=steps.label(steps.count(tokens)))
