@@ -10,7 +10,10 @@ expect.set_options(timeout=60_000)
 
 class Visitor:
     def __init__(self, browser, url, script="", **context):
-        self.context = browser.new_context(**{"viewport": {"width": 1440, "height": 900}} | context)
+        # Animations, drawn without a GPU, would take most of the time.
+        self.context = browser.new_context(
+            **{"viewport": {"width": 1440, "height": 900}, "reduced_motion": "reduce"} | context
+        )
         self.page = page = self.context.new_page()
         self.requests, self.errors = [], []
         page.set_default_timeout(60_000)

@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-import threading
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -239,11 +239,11 @@ def test_upload_streaming_and_download_work_behind_a_proxy(visit, client, tap, p
 
 
 def test_four_visitors_stream_in_one_batch_until_they_stop_or_leave(arrive, core, client, monkeypatch):
-    batches, launch, pace = [], core.loop.crew.launch, threading.Event()
+    batches, launch = [], core.loop.crew.launch
 
-    def slow_launch(step):  # so that no reply runs out of context first
+    def slow_launch(step):  # or four pages that redraw at full speed starve a small machine
         batches.append(len(step.runs))
-        pace.wait(0.05)
+        time.sleep(0.4)
         launch(step)
 
     monkeypatch.setattr(core.loop.crew, "launch", slow_launch)
