@@ -49,7 +49,7 @@ def chat(
         checkpoint, family = open_model(options, choose_device(options))
         parse_messages(messages, family.takes)
         if audio_out:
-            Speech(options, checkpoint, family).check()
+            Speech(options, checkpoint, family).check("--audio-out")
     core = Core(options)
     try:
         sampling = core.sampling({"temperature": temperature, "seed": seed})

@@ -10,6 +10,7 @@ import pytest
 
 from support.requests import ask, assert_no_block_lost, data_url, eventually, noise, saved
 from support.servers import metric, serving
+from vergence.worker.encoder import Encoder
 
 CHAT = "/v1/chat/completions"
 PICTURE = noise(280, 280)
@@ -144,7 +145,8 @@ def test_typed_errors(official, client):
 
 
 def test_a_failure_after_acceptance_is_a_typed_error_too(official, monkeypatch):
-    monkeypatch.setattr("vergence.worker.encoder.Encoder.rows", lambda *_: float("nan"))
+    rows = Encoder.rows
+    monkeypatch.setattr(Encoder, "rows", lambda *arguments: rows(*arguments) * float("nan"))
     request = {"model": "tiny", "messages": ask("Poisoned", data_url(noise(40, 40, 99)))}
     with pytest.raises(openai.InternalServerError, match="NaN"):
         official.chat.completions.create(**request)

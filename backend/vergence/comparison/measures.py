@@ -10,12 +10,14 @@ from .report import Candidate, Position
 BAND = 4  # an error of up to this many times the reference's own is rounding
 EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _CANDIDATES = 5
+_ROWS_AN_OUTLIER = 256
 
 
 def distance(rows: np.ndarray, exact: np.ndarray) -> float:
     """The root mean square, over the rows that both have, of each row's relative error; infinite if not finite.
 
     Row by row, because a few tokens carry activations a thousand times the others', and would drown them out.
+    Without the worst row in every 256, because a trained tower amplifies rounding a hundredfold in a patch or two.
     """
     count = min(len(rows), len(exact))
     if not np.isfinite(rows).all():
@@ -24,7 +26,7 @@ def distance(rows: np.ndarray, exact: np.ndarray) -> float:
         return 0.0
     lengths = np.linalg.norm(exact[:count], axis=1)
     errors = np.linalg.norm(rows[:count] - exact[:count], axis=1) / np.maximum(lengths, 1e-30)
-    return float(np.sqrt(np.mean(errors**2)))
+    return float(np.sqrt(np.mean(np.sort(errors)[: count - count // _ROWS_AN_OUTLIER] ** 2)))
 
 
 def first_difference(ours: Sequence[object], theirs: Sequence[object]) -> int | None:

@@ -45,9 +45,9 @@ class Speech:
         if family.speaks and self.why_mute:
             log.warning("%s", self.why_mute)
 
-    def check(self, param: str = "speak") -> None:
+    def check(self, param: str) -> None:
         if self.why_mute:
-            raise RequestError(self.why_mute, param)
+            raise RequestError(f"{self.why_mute} Leave out {param}.", param)
 
     def attach(self, request: Request, stop_text: Callable[[], None]) -> SpokenReply:
         """Leads the request's pieces through the speaker, and on to the mailbox that it had."""
