@@ -51,7 +51,7 @@ class Speech:
 
     def attach(self, request: Request, stop_text: Callable[[], None]) -> SpokenReply:
         """Leads the request's pieces through the speaker, and on to the mailbox that it had."""
-        self.check()
+        self.check("speak")
         assert self._speaker
         seed = 0 if request.sampling.greedy else request.sampling.seed
         request.mailbox = spoken = self._speaker.reply(request.mailbox, seed, stop_text)
