@@ -21,6 +21,8 @@ def bar(x: float, y: float, width: float, colour: str) -> str:
 
 
 def main(arguments: list[str]) -> None:
+    if not arguments or not all("=" in argument for argument in arguments):
+        sys.exit(__doc__)
     reports = {label: json.loads(Path(file).read_bytes()) for label, file in (a.split("=", 1) for a in arguments)}
     bandwidth = max(report["ceilings"]["bytes_a_second"] for report in reports.values())
     shapes, y = [], 50

@@ -91,9 +91,9 @@ class Checkpoint:
         path = Path(name).expanduser()
         self.from_hub = not path.is_dir()
         if path.is_file():
-            raise SetupError(f"{name} is a file. Give --model the folder that holds config.json.")
+            raise SetupError(f"{name} is a file. Give the folder that holds config.json.")
         if self.from_hub and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
-            raise SetupError(f"There is no folder {name}. Give --model a checkpoint's folder or a hub id.")
+            raise SetupError(f"There is no folder {name}. Give a checkpoint's folder or a hub id.")
         self.folder = self._download(_SMALL_FILES, ignore="*/*") if self.from_hub else path.resolve()
 
     @functools.cached_property

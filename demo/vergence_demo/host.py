@@ -154,10 +154,15 @@ class Host:
             failure = _cause(error)  # as text, since the traceback would keep the half-loaded weights
         if self._stopping:
             raise SetupError(failure)
-        reload.cancelled = False
-        reload.report("Loading the earlier model again")
+
+        def report(activity: str, share: float | None = None) -> None:
+            if self._stopping:  # a cancel does not count here, as it would leave no model at all
+                raise SetupError("The server is stopping.")
+            reload.activity, reload.share = activity, share
+
+        report("Loading the earlier model again")
         try:
-            self._install(Core(earlier, onlooker=reload.report))
+            self._install(Core(earlier, onlooker=report))
         except Exception as error:
             self.core.loop.trouble = f"No model is loaded. {_cause(error)} Choose one on the page, or restart."
             failure += f" The earlier model did not load either. {_cause(error)}"

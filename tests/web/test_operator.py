@@ -100,6 +100,26 @@ def test_after_a_failed_reload_the_earlier_model_serves(visit, host, url, monkey
     assert operator.page.request.get(f"{url}/health").status == 200
 
 
+def test_a_change_can_be_cancelled_after_a_refresh_and_twice(visit, host, url, monkeypatch):
+    load, may_load = LocalCrew.load, threading.Event()
+
+    def load_when_told(crew, setup, progress):
+        assert may_load.wait(60)
+        host.cancel_reload()  # the second time, while the earlier model loads again
+        return load(crew, setup, progress)
+
+    monkeypatch.setattr(LocalCrew, "load", load_when_told)
+    reload = host.reload(dtype="bfloat16")
+    cancel = visit(url, http_credentials=ROOT).button("Cancel the change", within="#engine")
+    cancel.click()
+    expect(cancel).to_be_hidden()
+    assert reload.cancelled
+    may_load.set()
+    assert reload.ended.wait(60)
+    assert (reload.failure, bool(host.core.loop.trouble)) == ("The change was cancelled.", False)
+    assert host.core.decisions.setup.dtype == "float32"
+
+
 def test_a_choice_that_cannot_run_is_disabled_with_its_reason(visit, url):
     operator = visit(url, http_credentials=ROOT)
     expect(toggle(operator, "attention", "sdpa")).to_be_enabled()

@@ -33,13 +33,14 @@ class EnginePanel:
             label="Model", info="A hub id, or a folder on the server", allow_custom_value=True, interactive=False
         )
         self._load = gr.Button("Load this model", size="md", interactive=False)
-        self.adapted = [self._note, *self._buttons.values(), *self._remarks.values(), self._model, self._load]
-        outputs = [self._news, self._cancel, *self.adapted]
+        toggles = [*self._buttons.values(), *self._remarks.values()]
+        self.adapted = [self._note, self._cancel, *toggles, self._model, self._load]
+        outputs = [self._news, *self.adapted]
         for (option, value), button in self._buttons.items():
             route = f"set_{option}_{value}".replace("-", "_").lower()
             button.click(self._chooser(option, value), None, outputs, api_name=route, **QUIET)
         self._load.click(self._load_model, self._model, outputs, api_name="load_model", **QUIET)
-        self._cancel.click(self._cancel_reload, api_name="cancel_reload", **QUIET)
+        self._cancel.click(self._cancel_reload, None, self._cancel, api_name="cancel_reload", **QUIET)
         shared.page.load(self.adapt, None, self.adapted, **QUIET)
 
     def _lay_out(self, toggle: Toggle) -> None:
@@ -57,6 +58,7 @@ class EnginePanel:
         if not operates:
             note = f"These change the engine for everyone, so they are the operator's. {self._shared.how_to_operate()}"
         update: Update = {self._note: f'<p class="hint">{note}</p>'}
+        update[self._cancel] = gr.update(visible=operates and host.reloading is not None)  # also after a refresh
         for toggle in TOGGLES:
             remarks: dict[str, list[str]] = {}
             for label, value in toggle.values.items():
@@ -99,9 +101,10 @@ class EnginePanel:
             ending = {} if is_running else await asyncio.to_thread(self.adapt, request)
             yield {self._news: news, self._cancel: gr.update(visible=is_running)} | ending
 
-    async def _cancel_reload(self, request: gr.Request) -> None:
+    async def _cancel_reload(self, request: gr.Request) -> Update:
         require_operator(request)
         self._host.cancel_reload()
+        return {self._cancel: gr.update(visible=False)}
 
 
 async def reloading(host: Host, changes: dict[str, Any]) -> AsyncIterator[tuple[str, bool]]:
