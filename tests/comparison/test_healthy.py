@@ -70,10 +70,12 @@ def test_real_gpt2(start, dtype, tp):
 
 @pytest.mark.real_weights
 def test_real_smolvlm_in_bfloat16_parts_from_float32_by_rounding(start):
+    questions = ("Describe this image.", "Tell a long story about this.", "Describe every detail, at length.")
     with start(SMOLVLM, dtype="bfloat16", max_pixels=512 * 512) as engine:
-        comparison = assert_healthy(
-            engine.compare(ask(CAT, "Describe this image."), max_tokens=96, reference_dtype="float32")
-        )
+        for question in questions:  # which close call tips over depends on the CPU
+            comparison = assert_healthy(engine.compare(ask(CAT, question), max_tokens=96, reference_dtype="float32"))
+            if comparison.parting is not None:
+                break
     print(comparison.summary)
     assert comparison.verdict == "rounding"
     assert re.match(
