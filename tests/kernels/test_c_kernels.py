@@ -8,13 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from support.accuracy import ON_GPU, assert_as_accurate, randn
-from support.kernels import Paged, exact_activation, exact_attention, exact_rotation, picks
+from support.kernels import Paged, assert_add_norm, exact_activation, exact_attention, exact_rotation, picks
 from vergence_kernels import (
     activation,
     c_kernels,
     c_library,
     matmul,
-    norm,
     packed_attention,
     paged_attention,
     pick,
@@ -179,21 +178,7 @@ def test_prefill_and_decode_give_the_same_bits(dtype, size):
 @pytest.mark.parametrize(("leaves", "scaled"), [(0, False), (1, False), (4, False), (1, True), (4, True)])
 @pytest.mark.parametrize(("rows", "width"), [(3, 75), (40, 1536)])
 def test_add_norm(dtype, centered, leaves, scaled, rows, width):
-    weight, bias = 1 + randn(width, dtype=dtype, scale=0.1), randn(width, dtype=dtype) if centered else None
-    stream = F32 if leaves == 4 else dtype
-    residual = randn(rows, width, dtype=stream) + 0.5
-    branch = randn(leaves, rows, width, dtype=stream) if leaves else None
-    scale = randn(width, dtype=stream) if scaled else None
-    added = branch.double().sum(0) + (bias.double() if centered else 0) if leaves else 0
-    total = residual.double() + added * (scale.double() if scaled else 1)
-    if centered:
-        exact = F.layer_norm(total, (width,), weight.double(), bias.double(), 1e-6)
-    else:
-        exact = F.rms_norm(total, (width,), weight.double(), 1e-6)
-    ours, twins = residual.clone(), residual.clone()
-    arguments = (norm.Norm(weight, bias, 1e-6, centered), branch, bias, scale)
-    assert_as_accurate(c_kernels.add_norm(ours, *arguments), norm.add_norm(twins, *arguments), exact)
-    assert_as_accurate(ours, twins, total)
+    assert_add_norm(c_kernels, dtype, centered, leaves, scaled, rows, width)
 
 
 @each_dtype

@@ -1,10 +1,9 @@
 import pytest
 import torch
-import torch.nn.functional as F
 
 from support.accuracy import DEVICE, assert_as_accurate, each_dtype, randn, sized
-from support.kernels import exact_rotation, picks
-from vergence_kernels import norm, norm_triton, pick, pick_triton, rotary, rotary_triton
+from support.kernels import assert_add_norm, exact_rotation, picks
+from vergence_kernels import norm_triton, pick, pick_triton, rotary, rotary_triton
 
 
 @each_dtype
@@ -12,22 +11,7 @@ from vergence_kernels import norm, norm_triton, pick, pick_triton, rotary, rotar
 @pytest.mark.parametrize(("leaves", "scaled"), [(0, False), (1, False), (4, False), (1, True), (4, True)])
 def test_add_norm(dtype, centered, leaves, scaled):
     rows, width = sized((3, 72), (517, 1536))
-    weight, bias = 1 + randn(width, dtype=dtype, scale=0.1), randn(width, dtype=dtype) if centered else None
-    # The decoder keeps a float32 residual and gets float32 leaves; a vision tower stays in its own dtype.
-    stream = torch.float32 if leaves == 4 else dtype
-    residual = randn(rows, width, dtype=stream) + 0.5
-    branch = randn(leaves, rows, width, dtype=stream) if leaves else None
-    scale = randn(width, dtype=stream) if scaled else None
-    added = branch.double().sum(0) + (bias.double() if centered else 0) if leaves else 0
-    total = residual.double() + added * (scale.double() if scaled else 1)
-    if centered:
-        exact = F.layer_norm(total, (width,), weight.double(), bias.double(), 1e-6)
-    else:
-        exact = F.rms_norm(total, (width,), weight.double(), 1e-6)
-    ours, twins = residual.clone(), residual.clone()
-    arguments = (norm.Norm(weight, bias, 1e-6, centered), branch, bias, scale)
-    assert_as_accurate(norm_triton.add_norm(ours, *arguments), norm.add_norm(twins, *arguments), exact)
-    assert_as_accurate(ours, twins, total)
+    assert_add_norm(norm_triton, dtype, centered, leaves, scaled, rows, width)
 
 
 @each_dtype

@@ -3,7 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from support.accuracy import DEVICE, randn
+from support.accuracy import DEVICE, assert_as_accurate, randn
+from vergence_kernels import norm
 from vergence_kernels.paged_attention import Extent, PagedBatch
 
 EXACT = {
@@ -41,6 +42,25 @@ def exact_rotation(qkv, heads, cos_sin, slots, head_norm):
     exact_cache = exact.new_zeros(2, 2 * tokens, kv_heads, size)
     exact_cache[0, slots[:-1]], exact_cache[1, slots[:-1]] = exact[:-1, heads:].chunk(2, 1)
     return exact, exact_cache
+
+
+def assert_add_norm(module, dtype, centered, leaves, scaled, rows, width):
+    weight, bias = 1 + randn(width, dtype=dtype, scale=0.1), randn(width, dtype=dtype) if centered else None
+    # The decoder keeps a float32 residual and gets float32 leaves; a vision tower stays in its own dtype.
+    stream = torch.float32 if leaves == 4 else dtype
+    residual = randn(rows, width, dtype=stream) + 0.5
+    branch = randn(leaves, rows, width, dtype=stream) if leaves else None
+    scale = randn(width, dtype=stream) if scaled else None
+    added = branch.double().sum(0) + (bias.double() if centered else 0) if leaves else 0
+    total = residual.double() + added * (scale.double() if scaled else 1)
+    if centered:
+        exact = F.layer_norm(total, (width,), weight.double(), bias.double(), 1e-6)
+    else:
+        exact = F.rms_norm(total, (width,), weight.double(), 1e-6)
+    ours, twins = residual.clone(), residual.clone()
+    arguments = (norm.Norm(weight, bias, 1e-6, centered), branch, bias, scale)
+    assert_as_accurate(module.add_norm(ours, *arguments), norm.add_norm(twins, *arguments), exact)
+    assert_as_accurate(ours, twins, total)
 
 
 class Paged:
