@@ -49,9 +49,8 @@ def load(instructions: tuple[str, ...]) -> ctypes.CDLL:
     with suppress(OSError):  # the folder may be read-only, or forbid running what is in it
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            return ctypes.CDLL(
-                str(_compile(flags, Path(scratch)).replace(kept))
-            )  # whole or not at all, for other ranks
+            _compile(flags, Path(scratch)).replace(kept)  # whole or not at all, for other ranks
+            return ctypes.CDLL(str(kept))
     try:
         with tempfile.TemporaryDirectory() as scratch:
             return ctypes.CDLL(str(_compile(flags, Path(scratch))))

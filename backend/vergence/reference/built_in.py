@@ -46,9 +46,8 @@ class BuiltIn(Speaker):
     def views(self) -> list[np.ndarray]:
         if not self.pictures:
             return []
-        values = self._tensors[
-            "pixel_values_videos" if "pixel_values_videos" in self._tensors else "pixel_values"
-        ].float()
+        name = "pixel_values_videos" if "pixel_values_videos" in self._tensors else "pixel_values"
+        values = self._tensors[name].float()
         if not (grids := self._grids()):
             return [view.permute(1, 2, 0).numpy() for view in values.reshape(-1, *values.shape[-3:])]
         patch, merge, views = self._imager.patch_size, self._imager.merge_size, []

@@ -122,7 +122,8 @@ class Worker:
         ops = ops_for(setup, setup.dtype, device)
         vision_ops = ops_for(setup, setup.vision_dtype, device)
         part = shard(family.decoder, peers.rank, peers.ranks, setup.deterministic)
-        read = weights.random_reader(device) if setup.random_weights else weights.file_reader(family.stored(checkpoint))
+        stored = None if setup.random_weights else family.stored(checkpoint)
+        read = weights.random_reader(device) if stored is None else weights.file_reader(stored)
         decoder_table, vision_table = family.tables(part)
         total, so_far = weights.parameters(decoder_table) + weights.parameters(vision_table), 0
 
@@ -134,7 +135,6 @@ class Worker:
         def load(table: weights.Table, dtype: torch.dtype, gated: bool) -> tuple[weights.Weights, dict[str, Panels]]:
             if not setup.c_kernels:
                 return weights.load(table, read, dtype, device, count), {}
-            stored = None if setup.random_weights else family.stored(checkpoint)
             return panels.load(stored, table, read, dtype, count, gated)
 
         tensors, arranged = load(decoder_table, getattr(torch, setup.dtype), family.decoder.gated)
