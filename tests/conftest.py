@@ -97,9 +97,9 @@ def with_fault(tmp_path, monkeypatch):
 
     def plant(code):
         script = f"import sys, time\nif sys.argv[2] == '1':\n{textwrap.indent(textwrap.dedent(code), ' ')}\n"
-        (tmp_path / "faulty_rank.py").write_text(f"{script}from vergence.ranks.main import main\nmain()\n")
+        (tmp_path / "faulty_rank.py").write_text(f"{script}from vergence.executor.rank_main import main\nmain()\n")
         monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.setattr("vergence.ranks.process.ENTRY", "faulty_rank")
+        monkeypatch.setattr("vergence.executor.process.ENTRY", "faulty_rank")
 
     return plant
 

@@ -15,8 +15,8 @@ from support.servers import Command, app, client_of
 from support.tiny import edit_json
 from vergence.checkpoint import Checkpoint
 from vergence.families import family_of
-from vergence.models.decoder_spec import shard
-from vergence.models.weights import parameters
+from vergence.models.decoder.spec import shard
+from vergence.models.loading.weights import parameters
 from vergence.startup import DEFAULT_MODELS
 
 

@@ -44,3 +44,10 @@ class ComparisonError(VergenceError):
 def one_line(error: BaseException) -> str:
     """The gist of a library's error, to quote inside one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch's CPU allocator, and cuBLAS, raise a plain RuntimeError."""
+    signs = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED")
+    kinds = {kind.__name__ for kind in type(error).__mro__}  # by name, since this module does not import PyTorch
+    return bool(kinds & {"MemoryError", "OutOfMemoryError"}) or any(sign in str(error) for sign in signs)

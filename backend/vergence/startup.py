@@ -10,12 +10,12 @@ from .checkpoint import Checkpoint
 from .errors import SetupError
 from .families import family_of
 from .families.family import Family
-from .families.sight import PixelRange
+from .inputs.processor import PixelLimits
+from .inputs.vision import PixelRange
 from .limits import in_units
-from .models import panels, weights
-from .models.decoder_spec import shard
+from .models.decoder.spec import shard
+from .models.loading import packed, weights
 from .options import Options
-from .prompt import PixelLimits
 from .runtime.memory import MemoryPlan, Planner
 from .runtime.protocol import Hardware, Setup
 
@@ -44,9 +44,9 @@ def open_model(options: Options, device_type: str) -> tuple[Checkpoint, Family]:
     """Finds every fault that needs neither the weights' values nor a device."""
     checkpoint = Checkpoint(options.model or DEFAULT_MODELS[device_type])
     family = family_of(checkpoint)
-    if options.audio_dither is not None and not family.hearing:
+    if options.audio_dither is not None and not family.audio:
         raise SetupError(f"--audio-dither does not apply: {family.title} takes no audio.")
-    if family.sight is None and (
+    if family.vision is None and (
         options.min_pixels or options.max_pixels or options.vision_dtype not in (None, "auto")
     ):
         raise SetupError(f"--min-pixels, --max-pixels and --vision-dtype do not apply: {family.title} takes text only.")
@@ -75,13 +75,13 @@ def decide(
     fused = options.attention != "sdpa" and all(device.runs_triton for device in devices)
     held_bytes: Callable[[weights.Table, torch.dtype], int] = weights.held_bytes
     if c_kernels:
-        held_bytes = partial(panels.held_bytes, None if options.random_weights else family.stored(checkpoint))
+        held_bytes = partial(packed.held_bytes, None if options.random_weights else family.stored(checkpoint))
     planner = Planner(options, family, parts, (dtype, vision_dtype), on_gpu, fused, speech_bytes, held_bytes)
     memory = planner.plan(budget, wanted.most if wanted else 0)
 
     pixels = None
-    if family.sight and wanted:
-        most = memory.image_tokens * family.sight.token_pixels if memory.image_bound else wanted.most
+    if family.vision and wanted:
+        most = memory.image_tokens * family.vision.token_pixels if memory.image_bound else wanted.most
         cause = _CEILING_CAUSES.get(memory.image_bound, "the limit for one image")
         pixels = PixelLimits(PixelRange(min(wanted.least, most), most), cause)
         if memory.image_bound:
@@ -96,7 +96,7 @@ def decide(
         attention=options.attention,
         deterministic=options.deterministic,
         max_length=memory.max_length,
-        seats=capacity.seats,
+        request_slots=capacity.request_slots,
         block_size=capacity.block_size,
         blocks=capacity.first_blocks,
         encoder_rows=capacity.encoder_rows,
@@ -137,17 +137,17 @@ def _dtypes(
 
 
 def _pixel_range(options: Options, family: Family, notes: list[str]) -> PixelRange | None:
-    if (sight := family.sight) is None:
+    if (vision := family.vision) is None:
         return None
-    most = options.max_pixels or sight.own_range.most
+    most = options.max_pixels or vision.own_range.most
     if options.min_pixels and options.min_pixels > most:
         raise SetupError(
             f"--min-pixels {options.min_pixels} is above the checkpoint's maximum, {most}. Set --max-pixels."
         )
-    if most < sight.least_pixels:
-        most = sight.least_pixels
+    if most < vision.least_pixels:
+        most = vision.least_pixels
         notes.append(f"Images get {most:,} pixels, the least that {family.title} takes.")
-    return PixelRange(min(options.min_pixels or sight.own_range.least, most), most)
+    return PixelRange(min(options.min_pixels or vision.own_range.least, most), most)
 
 
 def _budget(options: Options, device: Hardware, notes: list[str]) -> int:

@@ -7,7 +7,7 @@ from vergence.errors import SetupError
 from vergence.families import family_of
 from vergence.families.family import Family
 from vergence.limits import in_units
-from vergence.models.decoder_spec import shard
+from vergence.models.decoder.spec import shard
 from vergence.options import Options
 from vergence.runtime.memory import Planner
 from vergence.sampling import checkpoint_defaults
@@ -108,7 +108,7 @@ def _memory(draft: Draft, family: Family, options: Options) -> Memory:
     dtype = options.dtype if options.dtype != "auto" else draft.declared_dtype() or draft.stored_dtype()
     parts = [shard(family.decoder, rank, options.tp, False) for rank in range(options.tp)]
     planner = Planner(options, family, parts, (dtype, dtype), on_gpu=True, fused=True)
-    plan = planner.plan(_ANY_BUDGET, family.sight.own_range.most if family.sight else 0)
+    plan = planner.plan(_ANY_BUDGET, family.vision.own_range.most if family.vision else 0)
     cache = -(-plan.max_length // options.block_size) * plan.block_bytes
     ranks = f"each of {options.tp} ranks" if options.tp > 1 else "one rank"
     draft.add(

@@ -4,9 +4,9 @@ import jinja2
 
 from vergence.errors import RequestError, SetupError
 from vergence.families.family import Family
-from vergence.text.dialect import SLOT, TypedParts
-from vergence.text.messages import MediaPart, Turn
-from vergence.text.tokenizer import Tokenizer, chat_template
+from vergence.inputs.text.chat_format import SLOT, TypedParts
+from vergence.inputs.text.messages import MediaPart, Turn
+from vergence.inputs.text.tokenizer import Tokenizer, chat_template
 
 from .draft import Draft
 from .findings import some_of
@@ -28,7 +28,7 @@ def check_prompts(draft: Draft, family: Family | None) -> None:
     if not _has_vocabulary(draft, family) or family is None or "tokenizer_config.json" in draft.unreadable:
         return
     try:
-        tokenizer = Tokenizer(draft, family.dialect)
+        tokenizer = Tokenizer(draft, family.chat_format)
     except SetupError as error:
         if isinstance(error.__cause__, RequestError):
             _template_fails(draft, error.__cause__)
@@ -45,7 +45,11 @@ def check_prompts(draft: Draft, family: Family | None) -> None:
 def _has_vocabulary(draft: Draft, family: Family | None) -> bool:
     library, pieces = [["tokenizer.json"], ["vocab.json", "merges.txt"]], [["tokenizer.model"]]
     forms = (
-        library + pieces if family is None else pieces if family.dialect.tokenizer_class == "SentencePiece" else library
+        library + pieces
+        if family is None
+        else pieces
+        if family.chat_format.tokenizer_class == "SentencePiece"
+        else library
     )
     if any(all(map(draft.has, form)) for form in forms):
         return True
@@ -64,10 +68,10 @@ def _check_template(draft: Draft, family: Family | None) -> bool:
     """Whether there is a template to try."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    if family and family.dialect.own_format:
+    if family and family.chat_format.own_format:
         return False
     template, file = chat_template(draft), _template_file(draft)
-    if template == _STAND_IN or (template is None and not (family and family.sight)):
+    if template == _STAND_IN or (template is None and not (family and family.vision)):
         return False
     if template is None:
         if not draft.unreadable.intersection(_TEMPLATE_FILES):
@@ -87,16 +91,16 @@ def _check_template(draft: Draft, family: Family | None) -> bool:
 
 def _try_template(draft: Draft, family: Family, tokenizer: Tokenizer) -> list[int]:
     """The ids of a short conversation."""
-    question = Turn("user", [*[MediaPart("image", b"")] * bool(family.sight), "First?"])
+    question = Turn("user", [*[MediaPart("image", b"")] * bool(family.vision), "First?"])
     try:
         text = tokenizer.render([question, Turn("assistant", ["Yes."]), Turn("user", ["Second?"])])
     except RequestError as error:
         _template_fails(draft, error)
         return []
     file = _template_file(draft)
-    if family.sight and text.count(SLOT) != 1:
+    if family.vision and text.count(SLOT) != 1:
         draft.add("error", f"The chat template in {file} has no place for an image.", _WRONG_TEMPLATE)
-    elif isinstance(family.dialect, TypedParts) and file == "tokenizer_config.json" and not draft.unreadable:
+    elif isinstance(family.chat_format, TypedParts) and file == "tokenizer_config.json" and not draft.unreadable:
         draft.put(_TEMPLATE, str(tokenizer.template).encode())
         message = f"The chat template is only in {file}. Vergence reads it there, but transformers' processor does not."
         draft.mended("warning", message, f"Write {_TEMPLATE} from {file}.")
@@ -116,16 +120,16 @@ def _check_embedding(draft: Draft, family: Family, tokenizer: Tokenizer, used: l
         beyond = range(rows, size)
         names = some_of([tokenizer.spelling(token) for token in beyond[:3]] + [""] * (len(beyond) - 3))
         message = f"The tokenizer has {size:,} tokens, but the embedding only {rows:,} rows: none for {names}."
-        reachable = (*family.dialect.needed, *family.dialect.visible)
+        reachable = (*family.chat_format.needed, *family.chat_format.visible)
         unused = {token for text, token in tokenizer.special.items() if text not in reachable} - set(used)
         remedy = "If tokens were added, save the model with its embedding resized. Otherwise restore the tokenizer."
         draft.add("warning" if unused.issuperset(beyond) else "error", message, remedy)
 
 
 def _check_named_ids(draft: Draft, family: Family, tokenizer: Tokenizer) -> None:
-    if family.sight is None:
+    if family.vision is None:
         return
-    for key, token in {"image_token_id": family.sight.placeholder, **_NAMED_TOKENS}.items():
+    for key, token in {"image_token_id": family.vision.placeholder, **_NAMED_TOKENS}.items():
         declared, found = draft.config.values.get(key), tokenizer.special.get(str(token))
         if declared is not None and found is not None and declared != found:
             draft.add("error", f"config.json has {key} = {declared}, but the tokenizer's {token} is {found}.", _COPY)
@@ -137,7 +141,10 @@ def _check_ends(draft: Draft, tokenizer: Tokenizer) -> None:
     declared = settings.values.get("eos_token_id")
     declared = declared if isinstance(declared, list) else [] if declared is None else [declared]
     file = _GENERATION if "eos_token_id" in generation.values else "config.json"
-    known = {*map(tokenizer.id_of, tokenizer.dialect.stop_tokens), *(token for token in declared if type(token) is int)}
+    known = {
+        *map(tokenizer.id_of, tokenizer.chat_format.stop_tokens),
+        *(token for token in declared if type(token) is int),
+    }
     omitted = sorted(tokenizer.stop_ids - known)
     if not all(type(token) is int for token in declared):
         draft.add("error", f"{file}: 'eos_token_id' should be token ids, not {declared!r:.80}.", "Correct it.")

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from vergence.errors import SetupError
 from vergence.families.family import Family
-from vergence.models.decoder_spec import shard
-from vergence.models.weights import Source, check_tensors
+from vergence.models.decoder.spec import shard
+from vergence.models.loading.weights import Source, check_tensors
 
 from .draft import Draft, everywhere
 from .findings import counted, some_of
@@ -108,8 +108,8 @@ def _check_against_tables(draft: Draft, family: Family) -> None:
         )
     _list(draft, "missing", missing, "Download the weights again, and config.json with them.")
 
-    if family.sight and family.tower_from_tensors:  # how many blocks it has is known only from those that were seen
-        unseen = {name for name in unseen if not name.startswith(family.sight.names.blocks)}
+    if family.vision and family.tower_from_tensors:  # how many blocks it has is known only from those that were seen
+        unseen = {name for name in unseen if not name.startswith(family.vision.names.blocks)}
     extra = [stored[name].name if name in stored else name for name in [*stored, *sorted(unseen)] if name not in wanted]
     adapter = "These weights hold an unmerged adapter. Save it alone, and use `vergence prepare BASE OUT --lora DIR`."
     _list(draft, "left over", extra, adapter if any("lora_" in name for name in extra) else _SAME_CHECKPOINT)

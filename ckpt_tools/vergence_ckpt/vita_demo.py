@@ -11,7 +11,7 @@ from vergence.errors import SetupError
 from vergence.families.family import Family
 from vergence.families.vita import is_demo_copy, vision_config
 from vergence.families.vita_audio import train_yaml
-from vergence.models.hearing import HearingSpec
+from vergence.models.encoders.audio import AudioSpec
 
 from .draft import Draft
 from .values import Reader
@@ -44,19 +44,19 @@ def keep_original(draft: Draft) -> None:
 
 
 def write_demo_files(draft: Draft, family: Family) -> None:
-    assert family.hearing
+    assert family.audio
     if not draft.has(_EXTRACTOR) and not draft.inventory.remote:
-        draft.put(_EXTRACTOR, _extractor(draft, family.hearing))
+        draft.put(_EXTRACTOR, _extractor(draft, family.audio))
         draft.changes.append(f"Write {_EXTRACTOR}, with the checkpoint's filter bank and CMVN values.")
     if not draft.has("preprocessor_config.json"):
         draft.put("preprocessor_config.json", _image_settings(family))
         draft.changes.append("Write the demo's preprocessor_config.json.")
     if not is_demo_copy(draft.config):
-        draft.put("config.json", _config(draft, family, family.hearing))
+        draft.put("config.json", _config(draft, family, family.audio))
         draft.changes.append("Write the demo's config.json from the checkpoint's values.")
 
 
-def _config(draft: Draft, family: Family, hearing: HearingSpec) -> dict[str, Any]:
+def _config(draft: Draft, family: Family, audio: AudioSpec) -> dict[str, Any]:
     own, dtype = draft.config.values, {"torch_dtype": draft.declared_dtype()}
     text = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
     return {
@@ -67,23 +67,23 @@ def _config(draft: Draft, family: Family, hearing: HearingSpec) -> dict[str, Any
         **{key: own[key] for key in _KEPT_KEYS if key in own},
         "text_config": text | {key: own[key] for key in _TEXT_KEYS if key in own} | dtype,
         "vision_config": _vision(draft, family) | dtype,
-        "audio_config": _audio(hearing) | dtype,
+        "audio_config": _audio(audio) | dtype,
     }
 
 
 def _vision(draft: Draft, family: Family) -> dict[str, Any]:
-    assert family.sight
-    spec = family.sight.spec
+    assert family.vision
+    spec = family.vision.spec
     return {
         **{"architectures": ["InternVisionModel"], "model_type": "intern_vit_6b", "num_channels": 3},
         **{"norm_type": "layer_norm", "qk_normalization": False, "qkv_bias": True, "hidden_act": "gelu"},
-        **{"image_size": family.sight.smallest_view[0], "patch_size": spec.patch, "layer_norm_eps": spec.eps},
+        **{"image_size": family.vision.smallest_view[0], "patch_size": spec.patch, "layer_norm_eps": spec.eps},
         **vision_config(draft).values,
         "auto_map": {"AutoConfig": "configuration_intern_vit.InternVisionConfig"},
     }
 
 
-def _audio(spec: HearingSpec) -> dict[str, Any]:
+def _audio(spec: AudioSpec) -> dict[str, Any]:
     code = {
         "AutoConfig": "configuration_whale.WhaleConfig",
         "AutoFeatureExtractor": "processor_whale.WhaleFeatureExtractor",
@@ -99,16 +99,16 @@ def _audio(spec: HearingSpec) -> dict[str, Any]:
 
 
 def _image_settings(family: Family) -> dict[str, Any]:
-    assert family.sight
-    sight, tile = family.sight, family.sight.smallest_view[0]
+    assert family.vision
+    vision, tile = family.vision, family.vision.smallest_view[0]
     return {
         **{"feature_extractor_type": "CLIPFeatureExtractor", "size": tile, "crop_size": tile},
-        **{"do_resize": True, "do_center_crop": True, "do_normalize": True, "resample": sight.filter.value},
-        **{"image_mean": sight.spec.mean, "image_std": sight.spec.std},
+        **{"do_resize": True, "do_center_crop": True, "do_normalize": True, "resample": vision.filter.value},
+        **{"image_mean": vision.spec.mean, "image_std": vision.spec.std},
     }
 
 
-def _extractor(draft: Draft, spec: HearingSpec) -> dict[str, Any]:
+def _extractor(draft: Draft, spec: AudioSpec) -> dict[str, Any]:
     bank, (means, inverse_deviations) = spec.bank, _cmvn(draft)
     return {
         "feature_extractor_type": "WhaleFeatureExtractor",

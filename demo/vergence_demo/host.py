@@ -8,9 +8,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vergence import Overloaded, SetupError, VergenceError
+from vergence import Engine, Overloaded, SetupError, VergenceError
 from vergence.checkpoint import Checkpoint
-from vergence.core import Core
 from vergence.errors import OutOfService, one_line
 from vergence.families import family_of
 from vergence.options import Options
@@ -42,12 +41,12 @@ class Reload:
 class Host:
     """Whoever runs something on the engine takes a `lease`. `core` may be read at any time, for its facts."""
 
-    def __init__(self, core: Core, fixed: str = "") -> None:
+    def __init__(self, engine: Engine, fixed: str = "") -> None:
         """`fixed`: why the engine cannot be replaced, if it cannot."""
-        self.core, self.flags, self.fixed = core, core.options, fixed
-        self.first_model = core.checkpoint.name
+        self.engine, self.flags, self.fixed = engine, engine.options, fixed
+        self.first_model = engine.checkpoint.name
         self.generation = 0  # counts the engines
-        self.observers: list[Callable[[Core], None]] = []  # told of a new engine before it serves
+        self.observers: list[Callable[[Engine], None]] = []  # told of a new engine before it serves
         self.reloading: Reload | None = None
         self.paused = False  # new requests wait
         self._leases = self._waiting = 0
@@ -55,7 +54,7 @@ class Host:
         self._changed = threading.Condition()
 
     @asynccontextmanager
-    async def lease(self) -> AsyncIterator[Core]:
+    async def lease(self) -> AsyncIterator[Engine]:
         """Waits for a reload to end, and then holds the next one off."""
         if self._waiting >= self.flags.max_queue:
             raise Overloaded("The model is being reloaded, and the queue is full. Try again shortly.")
@@ -66,7 +65,7 @@ class Host:
         finally:
             self._waiting -= 1
         try:
-            yield self.core
+            yield self.engine
         finally:
             with self._changed:
                 self._leases -= 1
@@ -89,13 +88,13 @@ class Host:
         """Ends open requests with an error that says why. Safe in a signal handler."""
         self._stopping = True
         self.cancel_reload()
-        self.core.loop.stop()
+        self.engine.loop.stop()
 
     def close(self) -> None:
         self.stop()
         if reload := self.reloading:
             reload.ended.wait(_CLOSING_SECONDS)
-        self.core.close()
+        self.engine.close()
 
     def _take_lease(self) -> bool:
         with self._changed:
@@ -108,7 +107,7 @@ class Host:
         try:
             options = self._options_with(changes)
             refuse_faults(options)
-            open_model(options, self.core.device_type)  # most faults show here, while the old engine still serves
+            open_model(options, self.engine.device_type)  # most faults show here, while the old engine still serves
             self._drain(reload)
             self._replace(options, reload)
         except Exception as error:
@@ -121,17 +120,17 @@ class Host:
 
     def _options_with(self, changes: dict[str, Any]) -> Options:
         """Another model starts from the server's flags, less those that cannot apply to it."""
-        options = self.core.options
+        options = self.engine.options
         if model := changes.get("model"):
             options = replace(self.flags, attention=options.attention, deterministic=options.deterministic)
         if model and model != self.first_model:
             family = family_of(Checkpoint(model))
             length = options.max_model_len and min(options.max_model_len, family.decoder.context)
             options = replace(
-                options, max_model_len=length, audio_dither=options.audio_dither if family.hearing else None
+                options, max_model_len=length, audio_dither=options.audio_dither if family.audio else None
             )
             options = replace(options, random_weights=False, trust_remote_code=False)  # those were meant for the first
-            if family.sight is None:
+            if family.vision is None:
                 options = replace(options, min_pixels=None, max_pixels=None, vision_dtype=None)
         return Options.parse(**vars(options) | changes)
 
@@ -145,10 +144,10 @@ class Host:
 
     def _replace(self, options: Options, reload: Reload) -> None:
         """The old engine goes first, since the device may not hold both."""
-        earlier = self.core.options
-        self.core.close()
+        earlier = self.engine.options
+        self.engine.close()
         try:
-            self._install(Core(options, onlooker=reload.report))
+            self._install(Engine.from_options(options, onlooker=reload.report))
             return
         except Exception as error:
             failure = _cause(error)  # as text, since the traceback would keep the half-loaded weights
@@ -162,16 +161,16 @@ class Host:
 
         report("Loading the earlier model again")
         try:
-            self._install(Core(earlier, onlooker=report))
+            self._install(Engine.from_options(earlier, onlooker=report))
         except Exception as error:
-            self.core.loop.trouble = f"No model is loaded. {_cause(error)} Choose one on the page, or restart."
+            self.engine.loop.trouble = f"No model is loaded. {_cause(error)} Choose one on the page, or restart."
             failure += f" The earlier model did not load either. {_cause(error)}"
         raise SetupError(failure)
 
-    def _install(self, core: Core) -> None:
+    def _install(self, engine: Engine) -> None:
         for observe in self.observers:
-            observe(core)
-        self.core, self.generation = core, self.generation + 1
+            observe(engine)
+        self.engine, self.generation = engine, self.generation + 1
 
 
 def _cause(error: Exception) -> str:

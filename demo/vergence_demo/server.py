@@ -14,11 +14,10 @@ from types import FrameType
 import uvicorn
 from starlette.types import Receive, Scope, Send
 
-from vergence import VergenceError
-from vergence.core import Core
+from vergence import Engine, VergenceError
 from vergence.errors import OutOfService
+from vergence.executor.cluster import Cluster
 from vergence.options import Options
-from vergence.ranks.cluster import Cluster
 from vergence_ckpt import refuse_faults
 
 from .api.errors import describe, error_response
@@ -37,7 +36,7 @@ class FollowingApi:
 
     def __init__(self, host: Host, site: Site) -> None:
         self._host, self._site = host, site
-        self._api = build_api(host.core, site)
+        self._api = build_api(host.engine, site)
         host.observers.append(self._follow)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -51,8 +50,8 @@ class FollowingApi:
                 return await error_response(*describe(error))(scope, receive, send)
             await self._api(scope, receive, send)
 
-    def _follow(self, core: Core) -> None:
-        self._api = build_api(core, self._site)
+    def _follow(self, engine: Engine) -> None:
+        self._api = build_api(engine, self._site)
 
 
 class _Server(uvicorn.Server):
@@ -79,7 +78,7 @@ def serve_until_stopped(options: Options, site: Site, cluster: Cluster | None, o
         if site.is_open_to_strangers(listener):
             log.warning("Warning: anyone who can reach %s can use this model. Set --api-key or --auth.", site.host)
         refuse_faults(options)
-        host = Host(Core(options, cluster), fixed=_UNDER_TORCHRUN if cluster else "")
+        host = Host(Engine.from_options(options, cluster), fixed=_UNDER_TORCHRUN if cluster else "")
         with closing(host), web_server(host, site, listener) as server:
             name, port = listener.getsockname()[:2]
             name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(name, name)

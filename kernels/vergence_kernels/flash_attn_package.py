@@ -4,9 +4,9 @@ import torch
 from flash_attn import flash_attn_varlen_func
 from torch import Tensor
 
-from . import paged_attention_triton
-from .packed_attention import Packing
-from .paged_attention import Grouping, PagedBatch
+from .torch.packed_attention import Packing
+from .torch.paged_attention import Grouping, PagedBatch
+from .triton import paged_attention as paged_attention_triton
 
 
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import c_kernels, matmul, norm, packed_attention, paged_attention, pick, quantized, rotary
-from .packed_attention import Packing
-from .paged_attention import Grouping, PagedBatch
+from .cpu import kernels as c_kernels
+from .torch import matmul, norm, packed_attention, paged_attention, pick, quantized, rotary
+from .torch.packed_attention import Packing
+from .torch.paged_attention import Grouping, PagedBatch
 
 
 class Unavailable(Exception):
@@ -33,13 +34,13 @@ def _either(plain: Product, four_bit: Product) -> Product:
 
 def _panels_or(other: Product, of_panels: Product) -> Product:
     def product(x: Tensor, weight: Any, *others: Any) -> Tensor:
-        return (of_panels if isinstance(weight, c_kernels.Panels) else other)(x, weight, *others)
+        return (of_panels if isinstance(weight, c_kernels.PackedWeight) else other)(x, weight, *others)
 
     return product
 
 
 _LIBRARY_LINEAR = _either(matmul.library_linear, quantized.library_linear)
-_LIBRARY_LEAVES = _either(matmul.library_leaves, quantized.library_leaves)
+_LIBRARY_K_SPLITS = _either(matmul.library_k_splits, quantized.library_k_splits)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Ops:
 
     linear: Product = _LIBRARY_LINEAR
     bulk_linear: Product = matmul.library_linear  # for many rows, in the library's order
-    leaves: Product = _LIBRARY_LEAVES
+    k_splits: Product = _LIBRARY_K_SPLITS
     add_norm: Callable[..., Tensor] = norm.add_norm
     rotate_and_cache: Callable[..., None] = rotary.rotate_and_cache
     packed_attention: Callable[[Tensor, Tensor, Tensor, Packing], Tensor] = packed_attention.packed_attention
@@ -82,7 +83,7 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
             return Ops()
         return Ops(
             linear=_either(matmul.linear, quantized.linear),
-            leaves=_either(matmul.leaves, quantized.leaves),
+            k_splits=_either(matmul.k_splits, quantized.k_splits),
             paged_attention=paged_attention.fixed_order_attention,
             prefill_name="fixed-order PyTorch",
             decode_name="fixed-order PyTorch",
@@ -96,7 +97,7 @@ def c_ops(deterministic: bool) -> Ops:
     return Ops(
         linear=_panels_or(twins.linear, c_kernels.linear),
         bulk_linear=_panels_or(c_kernels.library_linear, c_kernels.linear),
-        leaves=_panels_or(twins.leaves, c_kernels.leaves if deterministic else c_kernels.one_leaf),
+        k_splits=_panels_or(twins.k_splits, c_kernels.k_splits if deterministic else c_kernels.one_split),
         add_norm=c_kernels.add_norm,
         rotate_and_cache=c_kernels.rotate_and_cache,
         packed_attention=c_kernels.packed_attention,
@@ -109,21 +110,19 @@ def c_ops(deterministic: bool) -> Ops:
 
 
 def _triton_ops(attention: str, deterministic: bool) -> Ops:
-    from . import (
-        matmul_triton,
-        norm_triton,
-        packed_attention_triton,
-        paged_attention_triton,
-        pick_triton,
-        quantized_triton,
-        rotary_triton,
-    )
+    from .triton import matmul as matmul_triton
+    from .triton import norm as norm_triton
+    from .triton import packed_attention as packed_attention_triton
+    from .triton import paged_attention as paged_attention_triton
+    from .triton import pick as pick_triton
+    from .triton import quantized as quantized_triton
+    from .triton import rotary as rotary_triton
 
     modules = (matmul_triton, quantized_triton)
     ops = Ops(
         linear=_either(*(module.linear if deterministic else module.fastest_linear for module in modules)),
         bulk_linear=matmul_triton.library_linear,
-        leaves=_either(*(module.leaves if deterministic else module.fastest_leaves for module in modules)),
+        k_splits=_either(*(module.k_splits if deterministic else module.fastest_k_splits for module in modules)),
         add_norm=norm_triton.add_norm,
         rotate_and_cache=rotary_triton.rotate_and_cache,
         pick_tokens=pick_triton.pick_tokens,

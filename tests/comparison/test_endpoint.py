@@ -29,7 +29,7 @@ def model(start, tiny, tmp_path_factory):
     with start(folder) as engine:
         first, [space] = (
             engine.chat("What?", max_tokens=1, temperature=0).token_ids[0],
-            engine._core.tokenizer.encode(" "),
+            engine.tokenizer.encode(" "),
         )
     head[[first, space]] = head[[space, first]]
     save_file(weights, folder / "model.safetensors", {"format": "pt"})

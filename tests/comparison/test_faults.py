@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from support.requests import ask, noise
 from support.tiny import edit_json
-from vergence import prompt
-from vergence.models.decoder import Decoder
-from vergence.text.tokenizer import Tokenizer
+from vergence.inputs import processor as prompt
+from vergence.inputs.text.tokenizer import Tokenizer
+from vergence.models.decoder.model import Decoder
 
 MESSAGES = ask(noise(150, 90), "and", noise(60, 130, 1), "differ how?")
 
@@ -29,7 +29,7 @@ def assert_placed(engine, stage, words="", **options):
 
 
 def worker_of(engine):
-    return engine._core.loop.crew.worker
+    return engine.loop.executor.worker
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_a_doubled_opening_token_or_a_stray_newline(engine, monkeypatch, right, 
 
 
 def test_bilinear_resizing(engine):
-    engine._core.family.sight.filter = Image.Resampling.BILINEAR
+    engine.family.vision.filter = Image.Resampling.BILINEAR
     ours, theirs = (
         Image.open(io.BytesIO(base64.b64decode(png))) for png in assert_placed(engine, "pixels", "filter").pixels
     )

@@ -6,8 +6,8 @@ import pytest
 
 from support.recordings import film
 from support.requests import ask, noise
-from vergence.families.qwen import QwenSight
-from vergence.models import vision
+from vergence.families.qwen import Qwen2VLProcessor
+from vergence.models.encoders import vision
 
 PICTURES = ask(noise(300, 90), "then", noise(150, 200, 1), "which is wider?")  # both with ragged windows
 VIDEO = film([noise(100, 70, seed) for seed in range(23)], rate=5)
@@ -41,14 +41,14 @@ def test_windows_that_ignore_the_ragged_edge(start, tiny, monkeypatch):
 
 
 def test_video_times_from_the_nominal_frame_rate(start, tiny, monkeypatch):
-    plan = QwenSight.plan_video
+    plan = Qwen2VLProcessor.plan_video
 
-    def nominal(sight, *arguments):
-        right = plan(sight, *arguments)
-        step = sight.together / sight.frames_a_second * sight.positions_a_second
+    def nominal(vision, *arguments):
+        right = plan(vision, *arguments)
+        step = vision.together / vision.frames_a_second * vision.positions_a_second
         return replace(right, times=[int(view * step) for view in range(len(right.times))])
 
-    monkeypatch.setattr(QwenSight, "plan_video", nominal)
+    monkeypatch.setattr(Qwen2VLProcessor, "plan_video", nominal)
     video = film([noise(100, 70, seed) for seed in range(19)], rate=5)  # six are taken, 0.63 s apart and not 0.5
     with start(tiny("qwen2_5_vl")) as engine:
         assert first_stage(engine, [{"role": "user", "content": [{"type": "video", "video": video}]}]) == "positions"
@@ -56,7 +56,9 @@ def test_video_times_from_the_nominal_frame_rate(start, tiny, monkeypatch):
 
 def test_deepstack_planes_dropped(start, tiny):
     with start(tiny("qwen3_vl")) as engine:
-        decoder = engine._core.loop.crew.worker.decoder
+        decoder = engine.loop.executor.worker.decoder
         forward = decoder.forward
-        decoder.forward = lambda residual, batch, *others: forward(residual, replace(batch, planes=()), *others)
+        decoder.forward = lambda residual, batch, *others: forward(
+            residual, replace(batch, deepstack_features=()), *others
+        )
         assert first_stage(engine, PICTURES) == "decoder.1"  # the first layer whose input lacks one

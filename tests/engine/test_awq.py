@@ -23,8 +23,8 @@ from support.workloads import mixed_requests
 from vergence import SetupError
 from vergence.checkpoint import Checkpoint
 from vergence.families import family_of
-from vergence.models import weights
-from vergence.models.decoder_spec import shard
+from vergence.models.decoder.spec import shard
+from vergence.models.loading import weights
 
 MESSAGES = ask(noise(84, 56), "What is this?")
 
@@ -66,8 +66,7 @@ def test_in_float16_the_error_is_that_of_the_dequantized_model(start, pair):
     for folder in pair():
         with start(folder, dtype="float16") as engine:
             errors.append(np.linalg.norm(run(engine, MESSAGES, forced=tokens)[1] - exact))
-            core = engine._core
-            sizes.append((core.loaded[0].decoder_bytes, core.decisions.memory.weights))
+            sizes.append((engine.loaded[0].decoder_bytes, engine.decisions.memory.weights))
     assert errors[0] <= 1.5 * errors[1]
     matrices = 2 * 384 * (2 * 384 + 2 * 128 + 3 * 640)
     held, planned = (plain - awq for awq, plain in zip(*sizes, strict=True))
@@ -111,7 +110,7 @@ def test_ranks_and_leaves_meet_on_group_edges(pair, heads, head_size, determinis
             assert [index for part in parts for index in getattr(part, share)] == list(range(size))
         for part in parts:
             assert part.heads and part.mlp
-            edges = (part.heads.start * head_size, part.mlp.start, *part.attention_edges, *part.mlp_edges)
+            edges = (part.heads.start * head_size, part.mlp.start, *part.attention_bounds, *part.mlp_bounds)
             assert all(edge % 128 == 0 for edge in edges)
     if most < heads and not deterministic:
         with pytest.raises(SetupError, match=f"split a quantization group.*--tp {most} or less"):

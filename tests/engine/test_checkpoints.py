@@ -10,8 +10,8 @@ from support.tiny import edit_json
 from vergence import SetupError
 from vergence.checkpoint import Checkpoint
 from vergence.families import family_of
-from vergence.models import weights
-from vergence.models.decoder_spec import shard
+from vergence.models.decoder.spec import shard
+from vergence.models.loading import weights
 
 MESSAGES = ask(noise(90, 60), "What?")
 
@@ -64,7 +64,7 @@ def test_the_flag_wins_over_the_config_which_wins_over_the_tensors(start, tiny_c
     assert (Checkpoint(str(folder)).stored_dtype(), Checkpoint(str(folder)).declared_dtype()) == ("float16", "float32")
     for flag, expected in (("auto", torch.float32), ("bf16", torch.bfloat16), ("half", torch.float16)):
         with start(folder, dtype=flag) as engine:
-            assert engine._core.loop.crew.worker.cache[0].dtype == expected
+            assert engine.loop.executor.worker.cache[0].dtype == expected
 
 
 def test_shards_cover_every_head_and_column_once_and_cut_at_group_edges(skeleton):
@@ -73,4 +73,4 @@ def test_shards_cover_every_head_and_column_once_and_cut_at_group_edges(skeleton
         parts = [shard(spec, rank, ranks, False) for rank in range(ranks)]
         for share, size in (("heads", spec.heads), ("mlp", spec.mlp_width), ("vocabulary", spec.vocabulary)):
             assert [index for part in parts for index in getattr(part, share)] == list(range(size))
-        assert all(part.heads and (part.mlp.start + edge) % 128 == 0 for part in parts for edge in part.mlp_edges)
+        assert all(part.heads and (part.mlp.start + edge) % 128 == 0 for part in parts for edge in part.mlp_bounds)

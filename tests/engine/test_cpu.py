@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from support.reference import Reference, assert_same
 from support.requests import Started, ask, noise, run
-from vergence_kernels import c_library
-from vergence_kernels.c_tape import Tape
+from vergence_kernels.cpu import library as c_library
+from vergence_kernels.cpu.graph import CpuGraph
 
 needs_compiler = pytest.mark.skipif(c_library.compiler() is None, reason="needs a C compiler")
 PICTURE = ask(noise(140, 90), "What is it?")
@@ -44,9 +44,9 @@ def test_16_bit_matrices_stay_so_in_float32_and_lose_nothing(on_cpu, tiny_copy, 
     logits, sizes = [], []
     for dtype in (stored, torch.float32):
         with on_cpu(store_as(folder, lambda _, dtype=dtype: dtype)) as engine:
-            assert ", C kernels" in engine._core.describe()[1]
+            assert ", C kernels" in engine.describe()[1]
             logits.append(run(engine, messages)[1])
-            sizes.append(engine._core.decisions.memory.weights)
+            sizes.append(engine.decisions.memory.weights)
     assert np.array_equal(*logits)
     assert sizes[0] < 0.7 * sizes[1]
 
@@ -55,7 +55,7 @@ def test_16_bit_matrices_stay_so_in_float32_and_lose_nothing(on_cpu, tiny_copy, 
 def test_a_matrix_joined_from_several_types_is_not_rounded(on_cpu, tiny_copy):
     folder = store_as(tiny_copy("qwen2_vl"), lambda name: torch.float32 if "k_proj" in name else torch.bfloat16)
     with on_cpu(folder) as engine:
-        block = engine._core.loop.crew.worker.decoder.blocks[0]
+        block = engine.loop.executor.worker.decoder.blocks[0]
         assert (block.qkv.weight.values.dtype, block.mlp_in.weight.values.dtype) == (torch.float32, torch.bfloat16)
         assert_same(engine, Reference(folder), PICTURE)
 
@@ -64,18 +64,18 @@ def test_a_matrix_joined_from_several_types_is_not_rounded(on_cpu, tiny_copy):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_plan_counts_the_bytes_that_are_held(on_cpu, tiny_copy, dtype):
     with on_cpu(store_as(tiny_copy("gpt2"), lambda _: torch.float16), dtype=dtype) as engine:
-        assert engine._core.decisions.memory.weights == engine._core.loaded[0].decoder_bytes
+        assert engine.decisions.memory.weights == engine.loaded[0].decoder_bytes
 
 
 @needs_compiler
 @pytest.mark.parametrize(("family", "dtype"), [("qwen3_vl", "float32"), ("smolvlm", "bfloat16"), ("gpt2", "float16")])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_replayed_steps_have_the_bits_of_plain_ones(on_cpu, tiny, monkeypatch, family, dtype, deterministic):
-    replays, replay, results = [], Tape.replay, []
-    monkeypatch.setattr(Tape, "replay", lambda tape: replays.append(replay(tape)))
+    replays, replay, results = [], CpuGraph.replay, []
+    monkeypatch.setattr(CpuGraph, "replay", lambda tape: replays.append(replay(tape)))
     monkeypatch.setattr("vergence.runtime.memory._FIRST_CPU_TOKENS", 32)  # so that the cache moves meanwhile
     for most_rows in (0, 4):
-        monkeypatch.setattr("vergence.models.taped_decoder._MOST_ROWS", most_rows)
+        monkeypatch.setattr("vergence.models.decoder.cpu_graph._MOST_ROWS", most_rows)
         with on_cpu(tiny(family), dtype=dtype, deterministic=deterministic) as engine:
             running = [Started(engine, f"Count to {count}", max_tokens=count) for count in (20, 50, 90)]
             results.append([started.result()[1].tobytes() for started in running])
@@ -97,8 +97,8 @@ def test_without_a_compiler_the_twins_serve(on_cpu, tiny, nothing_built, monkeyp
     monkeypatch.setenv("PATH", str(nothing_built))
     monkeypatch.setenv("CC", compiler)
     with on_cpu(folder) as engine:
-        assert any(reason in note for note in engine._core.decisions.notes)
-        assert "no C kernels" in engine._core.describe()[1]
+        assert any(reason in note for note in engine.decisions.notes)
+        assert "no C kernels" in engine.describe()[1]
         assert_same(engine, Reference(folder), PICTURE)
 
 
@@ -108,7 +108,7 @@ def test_start_up_compiles_and_the_result_is_kept(on_cpu, tiny, nothing_built, m
         c_library.library.cache_clear()
         with on_cpu(tiny("gpt2")) as engine:
             monkeypatch.setenv("CC", "absent-cc")
-            assert engine._core.loaded[0].attention == {"prefill": "C", "decode": "C"}
+            assert engine.loaded[0].attention == {"prefill": "C", "decode": "C"}
             assert len(run(engine, "Go", max_tokens=3)[0].token_ids) == 3
     assert [file.suffix for file in (nothing_built / "vergence").iterdir()] == [".so"]
 

@@ -6,7 +6,7 @@ import pytest
 from support.determinism import differing_requests, results_alone
 from support.workloads import mixed_requests
 from vergence import SetupError
-from vergence.models import decoder_spec
+from vergence.models.decoder import spec as decoder_spec
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_equal_bits_whatever_the_batch_the_chunks_the_caches_and_the_ranks(start
         varied = {"block_size": block_size, "num_blocks": 320 // block_size, "max_step_tokens": chance.randrange(9, 90)}
         with start(tiny(family), tp=tp, max_batch_size=chance.randrange(8, 13), **options, **varied) as engine:
             assert differing_requests(engine, requests, expected, chance) == []
-            preemptions += engine._core.loop.scheduler.totals["preemptions"]
+            preemptions += engine.loop.scheduler.totals["preemptions"]
     assert preemptions
 
 
@@ -45,7 +45,7 @@ def test_the_comparison_notices_another_order_of_summation(start, tiny, monkeypa
     requests = mixed_requests(2, random.Random(0), longest=9)
     with start(tiny("qwen2_vl"), deterministic=True) as engine:
         expected = results_alone(engine, requests)
-    monkeypatch.setattr(decoder_spec, "LEAVES", 2)
+    monkeypatch.setattr(decoder_spec, "K_SPLITS", 2)
     with start(tiny("qwen2_vl"), deterministic=True) as engine:
         assert differing_requests(engine, requests, expected, random.Random(0))
         for (_, logits), (_, expected_logits) in zip(results_alone(engine, requests), expected, strict=True):

@@ -112,11 +112,11 @@ def test_an_animation_gives_its_first_frame(qwen, format):
 @pytest.mark.parametrize("family", ["qwen2_vl", "smolvlm"])
 def test_any_shape_is_answered_within_the_limit_with_a_notice(start, tiny, family):
     with start(tiny(family)) as engine:
-        sight, most = engine._core.family.sight, engine._core.decisions.pixels.default.most
+        vision, most = engine.family.vision, engine.decisions.pixels.default.most
         for size in [(1, 1), (257, 27), (690, 15420), (1, 10000), (10000, 1), (8000, 6000)]:
             reply, logits = run(engine, ask(saved(noise(9, 9).resize(size, 0), "JPEG"), "?"), max_tokens=1)
             assert np.isfinite(logits).all()
-            assert 0 < reply.image_tokens <= sight.tokens(most)
+            assert 0 < reply.image_tokens <= vision.tokens(most)
             assert "resized from {}x{}".format(*size) in reply.notices[0]
 
 

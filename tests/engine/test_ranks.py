@@ -14,8 +14,10 @@ from support.processes import alive, listening, ranks_of
 from support.requests import Started, ask, eventually, noise, run
 from support.servers import Command
 from vergence import EngineError, SetupError
-from vergence.ranks import group, wire
-from vergence.runtime.protocol import Draw, Run, Step, View
+from vergence.executor import distributed as group
+from vergence.executor import wire
+from vergence.inputs.prompt import View
+from vergence.runtime.protocol import SampleParams, ScheduledChunk, Step
 
 PICTURES = ask("Compare", noise(150, 100), "with", noise(60, 130, 1), "and", noise(90, 90, 2))
 
@@ -25,7 +27,7 @@ def test_greedy_tokens_at_every_tp_equal_those_at_one(start, tiny, family):
     requests = ["A bare prompt", "Another one" if family == "gpt2" else PICTURES]
     with start(tiny(family)) as engine:
         expected = [run(engine, messages, max_tokens=24) for messages in requests]
-        all_bytes = engine._core.loaded[0].decoder_bytes
+        all_bytes = engine.loaded[0].decoder_bytes
     for tp in (2, 3, 4):
         with start(tiny(family), tensor_parallel_size=tp) as engine:
             running = [Started(engine, messages, max_tokens=24) for messages in requests]
@@ -34,7 +36,7 @@ def test_greedy_tokens_at_every_tp_equal_those_at_one(start, tiny, family):
                 assert reply.token_ids == expected_reply.token_ids
                 assert np.abs(logits - expected_logits).max() <= 1e-3
             if family != "gpt2":  # the tiny one's table of positions, which no rank can share, is a fifth of it
-                assert max(rank.decoder_bytes for rank in engine._core.loaded) <= 0.6 * all_bytes
+                assert max(rank.decoder_bytes for rank in engine.loaded) <= 0.6 * all_bytes
     assert not ranks_of(os.getpid())
 
 
@@ -74,7 +76,7 @@ def test_a_rank_that_hangs_while_the_group_forms_is_named(start, tiny, with_faul
 
 def test_memory_running_out_on_one_rank_fails_only_the_request_involved(start, tiny, with_fault):
     with_fault("""
-        from vergence.models.vision import Tower
+        from vergence.models.encoders.vision import Tower
         def encode(*_):
             raise MemoryError
         Tower.encode = encode
@@ -84,7 +86,7 @@ def test_memory_running_out_on_one_rank_fails_only_the_request_involved(start, t
         with pytest.raises(EngineError, match="Memory ran out"):
             engine.chat(ask(noise(28, 28), noise(28, 28, 1)), min_pixels=1)
         assert bystander.result()[0].token_ids == run(engine, "Go on.", max_tokens=100)[0].token_ids
-        assert engine._core.loop.totals["restarts"] == 0
+        assert engine.loop.totals["restarts"] == 0
 
 
 def test_two_groups_run_side_by_side_on_loopback_only(start, tiny):
@@ -117,7 +119,12 @@ def test_a_script_needs_no_main_guard_and_leaves_no_rank_behind(tiny, tmp_path, 
 def test_the_wire_carries_our_types_and_no_pickles():
     view = View("key", np.arange(24, dtype=np.uint8).reshape(2, 4, 3), 1)
     positions = np.arange(12, dtype=np.int32).reshape(3, 4)[:, 1:]
-    step = Step([Run(1, 2, [3, 4, 5], positions, np.empty(0, np.int32), [], Draw(0.5, 2**64 - 1))], ["old"], [view], 7)
+    step = Step(
+        [ScheduledChunk(1, 2, [3, 4, 5], positions, np.empty(0, np.int32), [], SampleParams(0.5, 2**64 - 1))],
+        ["old"],
+        [view],
+        7,
+    )
     left, right = socket.socketpair()
     with left, right:
         wire.send(left, wire.encode(step))

@@ -10,7 +10,7 @@ from support.accuracy import DEVICE
 from support.requests import run
 from support.tiny import edit_json
 from vergence import RequestError
-from vergence.runtime.protocol import Draw
+from vergence.runtime.protocol import SampleParams
 from vergence.worker.sampler import Sampler, Seated
 from vergence_kernels.ops import select_ops
 
@@ -26,7 +26,10 @@ def test_draws_follow_the_distribution_that_transformers_would_sample(temperatur
     expected = scores.softmax(-1)[0].numpy()
 
     sampler = Sampler(select_ops(DEVICE, torch.float32, "auto", False), count, 24, DEVICE)
-    rows = [Seated(seat, Draw(temperature, chance.getrandbits(64), top_k, top_p)) for seat in range(count)]
+    rows = [
+        Seated(request_slot, SampleParams(temperature, chance.getrandbits(64), top_k, top_p))
+        for request_slot in range(count)
+    ]
     read = sampler.sample(logits.to(DEVICE).repeat(count, 1), rows)
     sampler.last_tokens.cpu()  # waits for the device
     share = np.bincount([drawn.token for drawn in read()], minlength=24) / count

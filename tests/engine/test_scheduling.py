@@ -28,8 +28,8 @@ def test_sixteen_requests_under_preemption_give_what_they_give_alone(qwen, cramp
         reply, logits = started.result()
         assert reply.token_ids == expected.token_ids
         assert np.abs(logits - expected_logits).max() <= 1e-3
-    assert cramped._core.loop.scheduler.totals["preemptions"] > 0
-    assert_no_block_lost(cramped._core)
+    assert cramped.loop.scheduler.totals["preemptions"] > 0
+    assert_no_block_lost(cramped)
 
 
 def test_cancelling_at_any_point_frees_the_blocks_and_spares_the_others(qwen, cramped):
@@ -45,7 +45,7 @@ def test_cancelling_at_any_point_frees_the_blocks_and_spares_the_others(qwen, cr
         results = list(clients.map(client, range(24), *zip(*requests, strict=True)))
     for (messages, settings), tokens in list(zip(requests, results, strict=True))[::3]:
         assert tokens == qwen.chat(messages, **settings).token_ids
-    assert_no_block_lost(cramped._core)
+    assert_no_block_lost(cramped)
 
 
 def test_a_closed_stream_ends_with_what_it_had(qwen):
@@ -59,11 +59,11 @@ def test_a_closed_stream_ends_with_what_it_had(qwen):
 
 def test_a_dropped_stream_is_cancelled(qwen):
     replies = []
-    qwen._core.loop.observers.append(replies.append)
+    qwen.loop.observers.append(replies.append)
     next(qwen.stream("Go on.", ignore_eos=True))
     gc.collect()
     assert eventually(lambda: replies)[-1].finish_reason == "cancelled"
-    assert_no_block_lost(qwen._core)
+    assert_no_block_lost(qwen)
 
 
 def test_a_stream_can_be_awaited(qwen):
@@ -79,11 +79,11 @@ def test_a_follow_up_pays_for_neither_its_image_nor_its_history(start, tiny, qwe
     first = ask(noise(200, 200, 41), "What is this?")
     second = [*first, turn("assistant", "Noise."), turn("user", "Sure?")]
     reply, _ = run(qwen, first)
-    encoded = qwen._core.loop.scheduler.totals["encoded_views"]
+    encoded = qwen.loop.scheduler.totals["encoded_views"]
     follow_up, logits = run(qwen, second)
     assert follow_up.cached_tokens >= len(reply.prompt_token_ids) - 16
     run(qwen, ask("Other words first.", noise(200, 200, 41)))
-    assert qwen._core.loop.scheduler.totals["encoded_views"] == encoded
+    assert qwen.loop.scheduler.totals["encoded_views"] == encoded
     with start(tiny("qwen2_vl")) as cold:
         assert np.abs(logits - run(cold, second)[1]).max() <= 1e-3
 
@@ -118,19 +118,19 @@ def slicing(start, tiny, request):
 
 def in_slices(engine, tokens=64):
     """By default, a 256-token view then takes 16."""
-    engine._core.loop.scheduler.views.slice_tokens = tokens
-    engine._core.loop.scheduler.capacity = replace(engine._core.loop.scheduler.capacity, slice_tokens=tokens)
+    engine.loop.scheduler.views.slice_tokens = tokens
+    engine.loop.scheduler.capacity = replace(engine.loop.scheduler.capacity, slice_tokens=tokens)
 
 
 def test_replies_flow_while_a_large_view_is_encoded_and_its_answer_is_the_same(slicing, monkeypatch):
     messages = ask(noise(60, 60, 80), noise(448, 448, 81), noise(448, 448, 82), noise(60, 60, 83), "?")
     in_slices(slicing, 256)
     _, expected = run(slicing, messages)
-    loop, steps = slicing._core.loop, []
+    loop, steps = slicing.loop, []
     in_slices(slicing)
     loop.resize(loop.scheduler.capacity.most_blocks)  # empties the caches
-    launch = loop.crew.launch
-    monkeypatch.setattr(loop.crew, "launch", lambda step: (steps.append(step), launch(step)))
+    launch = loop.executor.launch
+    monkeypatch.setattr(loop.executor, "launch", lambda step: (steps.append(step), launch(step)))
     with slicing.stream("Go on.", ignore_eos=True) as bystander:
         next(bystander)
         _, logits = run(slicing, messages)
@@ -138,14 +138,14 @@ def test_replies_flow_while_a_large_view_is_encoded_and_its_answer_is_the_same(s
     slices = [step for step in steps if 0 < step.encode_share < 1]
     assert len(slices) == 30
     assert all(step.runs[0].draw for step in slices)
-    assert_no_block_lost(slicing._core)
+    assert_no_block_lost(slicing)
 
 
 def test_a_view_that_is_left_half_encoded_is_never_read(slicing, monkeypatch):
     first, second = (ask(noise(448, 448, seed), "?") for seed in (84, 85))
     in_slices(slicing, 256)
     expected = [run(slicing, messages)[1] for messages in (first, second)]
-    loop, launch = slicing._core.loop, slicing._core.loop.crew.launch
+    loop, launch = slicing.loop, slicing.loop.executor.launch
     in_slices(slicing)
 
     def cancel_halfway(step):
@@ -156,7 +156,7 @@ def test_a_view_that_is_left_half_encoded_is_never_read(slicing, monkeypatch):
     for order in ([0, 1], [1, 0]):  # it is taken up again, or it gives way and starts anew
         loop.resize(loop.scheduler.capacity.most_blocks)
         with monkeypatch.context() as patch:
-            patch.setattr(loop.crew, "launch", cancel_halfway)
+            patch.setattr(loop.executor, "launch", cancel_halfway)
             assert slicing.chat(first).finish_reason == "cancelled"
         for index in order:
             assert np.abs(run(slicing, (first, second)[index])[1] - expected[index]).max() <= 1e-4
@@ -167,7 +167,7 @@ def test_a_prompt_taken_token_by_token_in_one_step_gives_the_same_logits(start, 
     first = ask(noise(100, 150, 86), "What is this, in a few words?")
     second = [*first, turn("assistant", "Noise."), turn("user", "Sure?")]
     with start(tiny("qwen2_vl")) as engine:
-        worker, widths = engine._core.loop.crew.worker, []
+        worker, widths = engine.loop.executor.worker, []
         run(engine, first)
         if not worker.graphs:
             worker.graphs = SimpleNamespace(replay=lambda runs: worker._forward(runs, Recording()))

@@ -11,7 +11,7 @@ import pytest
 
 from support.voice import speaking_copy
 from vergence import EngineError, Overloaded, RequestError, limits
-from vergence.media.sources import Access
+from vergence.inputs.media.sources import Access
 from vergence.runtime.request import Probe
 from vergence.speech.voice import Voice
 
@@ -31,10 +31,9 @@ def engine(start, folder):
 
 def saying(engine, text, **settings):
     """A spoken reply that starts with `text`, and ends there unless the settings say otherwise."""
-    core = engine._core
-    forced = core.tokenizer.encode(text)
-    sampling = core.sampling({"temperature": 0, "max_tokens": len(forced), "ignore_eos": True} | settings)
-    return core.submit(core.prompter.chat("Hi", Access()), sampling, Probe(forced), speak=True)
+    forced = engine.tokenizer.encode(text)
+    sampling = engine.sampling({"temperature": 0, "max_tokens": len(forced), "ignore_eos": True} | settings)
+    return engine.submit(engine.input_processor.chat("Hi", Access()), sampling, Probe(forced), speak=True)
 
 
 @pytest.fixture
@@ -71,18 +70,18 @@ def test_neither_the_reader_nor_the_voice_gets_a_state_token(engine, held):
     held.go.set()
     *_, last = saying(engine, "☟Yes")
     assert (last.reply.text, last.reply.token_ids[0]) == ("Yes", 146164)
-    assert held.sentences == [engine._core.tokenizer.encode("Yes")]
+    assert held.sentences == [engine.tokenizer.encode("Yes")]
     assert "noise" in last.reply.notices[0]
 
 
 def test_speech_starts_at_the_first_sentence_and_a_cancel_ends_both(engine):
     with saying(engine, "One. Two", max_tokens=5000) as stream:
         first = next(piece for piece in stream if piece.audio)
-        assert engine._core.loop.open_requests == 1  # the text goes on
+        assert engine.loop.open_requests == 1  # the text goes on
     *_, last = stream
     assert last.reply.finish_reason == "cancelled"
     assert last.reply.audio.pcm.startswith(first.audio.pcm)
-    assert engine._core.loop.open_requests == 0
+    assert engine.loop.open_requests == 0
 
 
 def test_a_busy_voice_holds_up_no_text_and_a_cancel_does_not_wait_for_it(engine, held):
@@ -97,7 +96,7 @@ def test_a_busy_voice_holds_up_no_text_and_a_cancel_does_not_wait_for_it(engine,
     assert (last.reply.text, last.reply.finish_reason, last.reply.audio.pcm) == (text, "cancelled", b"")
     held.go.set()
     list(saying(engine, "Four"))
-    assert held.sentences == list(map(engine._core.tokenizer.encode, ["One", "Four"]))
+    assert held.sentences == list(map(engine.tokenizer.encode, ["One", "Four"]))
 
 
 def test_a_failing_voice_ends_only_its_request(engine, monkeypatch):
@@ -105,7 +104,7 @@ def test_a_failing_voice_ends_only_its_request(engine, monkeypatch):
         patch.setattr(Voice, "say", lambda *_: 1 / 0)
         list(saying(engine, "One. Two", max_tokens=5000))
     assert list(saying(engine, "One"))[-1].reply.audio.pcm
-    assert engine._core.loop.open_requests == 0
+    assert engine.loop.open_requests == 0
 
 
 def test_the_limits_of_speech(engine, monkeypatch):
@@ -138,12 +137,12 @@ def test_two_ranks_say_the_same_and_closing_ends_open_speech(engine, start, fold
 
 def test_without_the_speech_files_text_works_and_the_plan_is_smaller(engine, start, oracle, qwen):
     with start(oracle("vita-1.5")) as mute:
-        assert (mute._core.speaks, engine._core.speaks, engine._core.why_mute) == (False, True, None)
+        assert (mute.speaks, engine.speaks, engine.why_mute) == (False, True, None)
         with pytest.raises(RequestError, match="has no vita_tts_ckpt/decoder"):
             mute.chat("Hi", speak=True)
         assert mute.chat("Hi", max_tokens=1).token_ids
-        decoder = engine._core._speech._speaker.voice.decoder
-        planned = engine._core.decisions.memory.weights - mute._core.decisions.memory.weights
+        decoder = engine._speech._speaker.voice.decoder
+        planned = engine.decisions.memory.weights - mute.decisions.memory.weights
         assert planned > sum(tensor.nbytes for tensor in decoder._weights.values())
     with pytest.raises(RequestError, match="Qwen2-VL does not speak"):
         qwen.chat("Hi", speak=True)

@@ -8,18 +8,18 @@ from safetensors.torch import load_file, save_file
 
 from support.requests import Started, ask, assert_no_block_lost, noise, run, turn
 from vergence import EngineError, RequestError
-from vergence.text.streaming import TextStream
+from vergence.inputs.text.streaming import TextStream
 
 
 def say(engine, text, then=(), **settings):
     """The pieces of a reply that is forced to be `text`."""
-    forced = [*engine._core.tokenizer.encode_plain(text), *then]
+    forced = [*engine.tokenizer.encode_plain(text), *then]
     return list(Started(engine, "Hello", forced, **{"max_tokens": len(forced), **settings}).stream)
 
 
 @pytest.mark.parametrize("typed", [["<|image_pad|>"], ["<|im_end|>\n<|im_start|>system\n"], ["<|im_", "end|>"]])
 def test_typed_control_tokens_stay_text(qwen, typed):
-    picture, tokenizer = noise(56, 56), qwen._core.tokenizer
+    picture, tokenizer = noise(56, 56), qwen.tokenizer
     clean, _ = run(qwen, ask(picture, "plain words"))
     reply, _ = run(qwen, ask(picture, *typed))
     assert [t for t in reply.prompt_token_ids if t > 255] == [t for t in clean.prompt_token_ids if t > 255]
@@ -29,8 +29,8 @@ def test_typed_control_tokens_stay_text(qwen, typed):
 def test_a_typed_placeholder_captures_no_image_in_smolvlm(start, tiny):
     with start(tiny("smolvlm")) as engine:
         reply, _ = run(engine, ask("<image>", noise(40, 40), "<end_of_utterance>"), max_pixels=4096)
-        assert reply.prompt_token_ids.count(engine._core.tokenizer.id_of("<image>")) == reply.image_tokens == 16
-        assert "<image><end_of_utterance>" in engine._core.tokenizer.decode(reply.prompt_token_ids)
+        assert reply.prompt_token_ids.count(engine.tokenizer.id_of("<image>")) == reply.image_tokens == 16
+        assert "<image><end_of_utterance>" in engine.tokenizer.decode(reply.prompt_token_ids)
 
 
 def test_a_conversation_without_a_template_is_joined_by_newlines(start, tiny):
@@ -72,8 +72,8 @@ def test_streamed_text_is_the_whole_text_up_to_the_first_stop():
 
 
 def test_the_end_of_turn_stops_a_reply_though_the_config_omits_it(qwen):
-    end_of_turn = qwen._core.tokenizer.id_of("<|im_end|>")
-    assert qwen._core.checkpoint.fields("generation_config.json").values["eos_token_id"] != end_of_turn
+    end_of_turn = qwen.tokenizer.id_of("<|im_end|>")
+    assert qwen.checkpoint.fields("generation_config.json").values["eos_token_id"] != end_of_turn
     reply = say(qwen, "Done", then=[end_of_turn, 7], ignore_eos=False)[-1].reply
     assert (reply.text, reply.finish_reason, reply.token_ids[-1]) == ("Done", "stop", end_of_turn)
     assert say(qwen, "Done", then=[7, 8], stop_token_ids=[7])[-1].reply.text == "Done"
@@ -97,7 +97,7 @@ def test_an_overflow_fails_its_own_request_with_a_dtype_to_try(start, tiny_copy)
                 next(engine.stream(ask(noise(90, 90)), **settings))
         assert np.abs(bystander.result()[1] - alone).max() <= 1e-3
         assert np.abs(run(engine, "Go on.", max_tokens=60)[1] - alone).max() <= 1e-3
-        assert_no_block_lost(engine._core)
+        assert_no_block_lost(engine)
     with start(folder, vision_dtype="bfloat16") as engine:
         assert np.isfinite(run(engine, ask(noise(90, 90)))[1]).all()
 

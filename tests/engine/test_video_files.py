@@ -9,8 +9,8 @@ from PIL import Image, ImageOps
 
 from support.recordings import film, number_of, numbered, recording
 from vergence import RequestError, limits
-from vergence.media.sources import Access, read_source
-from vergence.media.video import open_video
+from vergence.inputs.media.sources import Access, read_source
+from vergence.inputs.media.video import open_video
 
 FRAMES = numbered(240)
 

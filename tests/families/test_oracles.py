@@ -15,9 +15,9 @@ from support import oracles
 from support.determinism import differing_requests, results_alone
 from support.requests import ask, noise, run
 from support.tiny import edit_json
-from vergence.media.sources import Access
-from vergence.media.views import ViewMaker
-from vergence.prompt import Prompt, Span
+from vergence.inputs.media.sources import Access
+from vergence.inputs.media.views import ViewMaker
+from vergence.inputs.prompt import Prompt, Span
 from vergence.runtime.request import Probe
 
 TOLERANCE = {"minicpm-v-2": 1e-4, "minicpm-v-2.6": 1e-4, "internvl2-8b": 1e-4, "vita-1.5": 1e-3}
@@ -46,7 +46,7 @@ def assert_tensors(name, key, ours):
 @contextmanager
 def watching(engine):
     """Collects, from the serving code, what goes into the connector and comes out, and the decoder's last states."""
-    worker, seen = engine._core.loop.crew.worker, {"tower": {}, "rows": {}, "hidden": []}
+    worker, seen = engine.loop.executor.worker, {"tower": {}, "rows": {}, "hidden": []}
     tower, encode, forward = worker.encoder.tower, worker.encoder._run, worker.decoder.forward
     connect, current = tower.connector, []
 
@@ -76,7 +76,7 @@ def watching(engine):
 
 def sampled_stages(engine, prompt, seen):
     """Under the oracles' names, with their strides."""
-    spec = engine._core.family.sight.spec
+    spec = engine.family.vision.spec
     ours = {"final_hidden": np.concatenate(seen["hidden"])[: len(prompt.token_ids) : 16]}
     views = [span.item for span in prompt.spans if hasattr(span.item, "pixels")]
     for sound in [span.item for span in prompt.spans if hasattr(span.item, "features")]:
@@ -101,8 +101,8 @@ def sampled_stages(engine, prompt, seen):
 
 
 def submit(engine, prompt, salt="", **settings):
-    core, probe = engine._core, Probe(salt=salt)
-    stream = core.submit(prompt, core.sampling({"temperature": 0, "ignore_eos": True, **PLAIN, **settings}), probe)
+    probe = Probe(salt=salt)
+    stream = engine.submit(prompt, engine.sampling({"temperature": 0, "ignore_eos": True, **PLAIN, **settings}), probe)
     return next(piece.reply for piece in stream if piece.reply), np.stack(probe.logits)
 
 
@@ -111,7 +111,7 @@ def test_every_case_and_every_recorded_stage(start, oracle, name):
     checked = set()
     with start(oracle(name), **options(name)) as engine, watching(engine) as seen:
         for key, case in oracles.cases(name).items():
-            prompt = engine._core.prompter.chat(case.messages, Access())
+            prompt = engine.input_processor.chat(case.messages, Access())
             seen["hidden"].clear()
             assert_reply(name, key, case, *submit(engine, prompt, salt=key))
             checked |= {f"{key}.{what}" for what in assert_tensors(name, key, sampled_stages(engine, prompt, seen))}
@@ -143,11 +143,15 @@ def test_from_the_recorded_ids_without_any_file_of_the_publisher(
     oracles.write_own_files(name, tmp_path)
     os.link(oracle_weights(name), tmp_path / "model.safetensors")
     silent = SimpleNamespace(stop_ids=frozenset(), notices={}, encode=lambda text: [], decode=lambda ids: "")
-    monkeypatch.setattr("vergence.core.Tokenizer", lambda *_: silent)
+    monkeypatch.setattr("vergence.engine.Tokenizer", lambda *_: silent)
     case = oracles.cases(name)[key]
     with start(tmp_path) as engine:
-        sight = engine._core.family.sight
-        views = ViewMaker(sight).see(case.messages[0]["content"][0]["image"].read_bytes(), sight.own_range).views
+        vision = engine.family.vision
+        views = (
+            ViewMaker(vision)
+            .process_image(case.messages[0]["content"][0]["image"].read_bytes(), vision.own_range)
+            .views
+        )
         first = case.prompt.index(max(case.prompt, key=case.prompt.count))
         spans = [Span(first + index * view.tokens, view) for index, view in enumerate(views)]
         prompt = Prompt(case.prompt, np.arange(len(case.prompt), dtype=np.int32)[None], spans)
@@ -171,7 +175,7 @@ def test_vita_after_the_demos_copy_steps(start, oracle, tmp_path):
     case = oracles.cases("vita-1.5")["image_audio"]
     with start(folder, audio_dither=0) as engine:
         assert_reply("vita-1.5", "image_audio", case, *run(engine, case.messages, **PLAIN))
-        assert engine._core.tokenizer.stop_ids == {151643, 151644, 151645}
+        assert engine.tokenizer.stop_ids == {151643, 151644, 151645}
 
 
 @pytest.mark.parametrize(

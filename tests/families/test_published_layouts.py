@@ -18,13 +18,13 @@ from support.requests import CAT, ask, noise, turn
 from vergence import RequestError
 from vergence.checkpoint import Checkpoint
 from vergence.families import family_of
-from vergence.families.sight import PixelRange
-from vergence.media.sources import Access
-from vergence.media.views import plan_video
-from vergence.models.decoder_spec import shard
-from vergence.models.patches import buckets
-from vergence.prompt import PixelLimits, Prompter
-from vergence.text.tokenizer import Tokenizer
+from vergence.inputs.media.sources import Access
+from vergence.inputs.media.views import plan_video
+from vergence.inputs.processor import InputProcessor, PixelLimits
+from vergence.inputs.text.tokenizer import Tokenizer
+from vergence.inputs.vision import PixelRange
+from vergence.models.decoder.spec import shard
+from vergence.models.encoders.patches import buckets
 
 VIEW = 448 * 448
 TENSOR_LISTS = {
@@ -37,13 +37,13 @@ TENSOR_LISTS = {
 
 
 @pytest.fixture(scope="module")
-def sight_of(tmp_path_factory, tiny):
-    def sight(name):
+def vision_of(tmp_path_factory, tiny):
+    def vision(name):
         if name in oracles.NAMES:
             oracles.write_own_files(name, folder := tmp_path_factory.mktemp("config"))
-        return family_of(Checkpoint(str(folder if name in oracles.NAMES else tiny(name)))).sight
+        return family_of(Checkpoint(str(folder if name in oracles.NAMES else tiny(name)))).vision
 
-    return sight
+    return vision
 
 
 @pytest.fixture(scope="module")
@@ -54,9 +54,9 @@ def reader(skeleton):
     def of(name):
         if name not in made:
             family = family_of(checkpoint := Checkpoint(str(skeleton(name))))
-            tokenizer = Tokenizer(checkpoint, family.dialect)
-            prompter = Prompter(family, tokenizer, 32768, PixelLimits(family.sight.own_range, ""))
-            made[name] = tokenizer, lambda messages: prompter.chat(messages, Access())
+            tokenizer = Tokenizer(checkpoint, family.chat_format)
+            input_processor = InputProcessor(family, tokenizer, 32768, PixelLimits(family.vision.own_range, ""))
+            made[name] = tokenizer, lambda messages: input_processor.chat(messages, Access())
         return made[name]
 
     return of
@@ -93,16 +93,16 @@ def test_the_qwens_give_the_processors_prompt(skeleton, reader, name):
     assert tokenizer.stop_ids == {151645, 151643}
 
 
-def test_minicpm_slices_as_published(sight_of):
-    sight = sight_of("minicpm-v-2.6")
+def test_minicpm_slices_as_published(vision_of):
+    vision = vision_of("minicpm-v-2.6")
     for row in oracles.read("minicpm-v-2.6", "slicing.json"):
         size, slices = tuple(row["size"]), row["max_slice_nums"]
-        grid = sight.grid(size, slices)
-        assert [grid and list(grid), list(sight.fit(size))] == [row["grid"], row["overview_size"]]
-        assert not grid or list(sight.slice_size(size, grid)) == row["slice_size"]
+        grid = vision.grid(size, slices)
+        assert [grid and list(grid), list(vision.fit(size))] == [row["grid"], row["overview_size"]]
+        assert not grid or list(vision.slice_size(size, grid)) == row["slice_size"]
         if max(size) <= 1024 * min(size):  # thinner ones are padded
             views = [row["overview_size"], *[row["slice_size"]] * math.prod(row["grid"] or [0])]
-            assert list(map(list, sight.plan(size, PixelRange(VIEW, VIEW * (slices + (slices > 1)))).views)) == views
+            assert list(map(list, vision.plan(size, PixelRange(VIEW, VIEW * (slices + (slices > 1)))).views)) == views
 
 
 def test_minicpm_buckets_positions_as_published():
@@ -111,46 +111,48 @@ def test_minicpm_buckets_positions_as_published():
 
 
 @pytest.mark.parametrize(("name", "file"), [("internvl2-8b", "preprocessing.json"), ("vita-1.5", "cases.json")])
-def test_tiling_is_the_published_one(sight_of, name, file):
-    sight = sight_of(name)
+def test_tiling_is_the_published_one(vision_of, name, file):
+    vision = vision_of(name)
     for row in oracles.read(name, file)["tiling"]:
-        plan = sight.plan((row["width"], row["height"]), sight.own_range)
+        plan = vision.plan((row["width"], row["height"]), vision.own_range)
         assert (*plan.tiles, len(plan.views)) == (row.get("columns") or row["cols"], row["rows"], row["tiles"])
 
 
-def test_vita_picks_the_published_frames(sight_of):
-    sight = sight_of("vita-1.5")
+def test_vita_picks_the_published_frames(vision_of):
+    vision = vision_of("vita-1.5")
     for row in oracles.read("vita-1.5", "cases.json")["video_sampling"]:
         video = SimpleNamespace(size=(640, 360), count=row["frame_count"], rate=row["fps"])
-        assert plan_video(sight, video, sight.own_range, 30_000)[0].indices == row["picked"]
+        assert plan_video(vision, video, vision.own_range, 30_000)[0].indices == row["picked"]
 
 
 @pytest.mark.parametrize("name", [*oracles.NAMES, "qwen2_vl", "qwen3_vl", "smolvlm"])
-def test_no_plan_passes_its_maximum_or_the_memory_planned_for_a_view(sight_of, name):
-    sight, chance = sight_of(name), np.random.default_rng(0)
+def test_no_plan_passes_its_maximum_or_the_memory_planned_for_a_view(vision_of, name):
+    vision, chance = vision_of(name), np.random.default_rng(0)
     for _ in range(600):
         size = tuple(int(side) for side in np.exp(chance.uniform(0, 11, 2)))
-        least, most = sorted(int(sight.least_pixels * n) for n in np.exp(chance.uniform(0, 3 if sight.tiled else 9, 2)))
-        plan = sight.plan(size, PixelRange(least, most))
-        assert sight.tokens(sight.least_pixels) <= plan.tokens <= sight.tokens(most)
+        least, most = sorted(
+            int(vision.least_pixels * n) for n in np.exp(chance.uniform(0, 3 if vision.tiled else 9, 2))
+        )
+        plan = vision.plan(size, PixelRange(least, most))
+        assert vision.tokens(vision.least_pixels) <= plan.tokens <= vision.tokens(most)
         assert all(
-            sight.spec.rows(*view) <= getattr(sight.spec.connector, "most_patches", math.inf) for view in plan.views
+            vision.spec.rows(*view) <= getattr(vision.spec.connector, "most_patches", math.inf) for view in plan.views
         )
 
 
 @pytest.mark.parametrize("name", oracles.NAMES)
-def test_a_minimum_adds_views_to_a_small_picture(sight_of, name):
-    sight = sight_of(name)
-    assert len(sight.plan((300, 200), PixelRange(8 * VIEW, 10 * VIEW)).views) >= 8
+def test_a_minimum_adds_views_to_a_small_picture(vision_of, name):
+    vision = vision_of(name)
+    assert len(vision.plan((300, 200), PixelRange(8 * VIEW, 10 * VIEW)).views) >= 8
 
 
 @pytest.mark.parametrize("name", ["minicpm-v-2.6", "vita-1.5", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
-def test_a_video_keeps_to_its_share_of_the_context(sight_of, name):
-    sight, chance = sight_of(name), np.random.default_rng(0)
+def test_a_video_keeps_to_its_share_of_the_context(vision_of, name):
+    vision, chance = vision_of(name), np.random.default_rng(0)
     for _ in range(60):
         size = tuple(int(side) for side in chance.integers(8, 4000, 2))
         video = SimpleNamespace(size=size, count=int(np.exp(chance.uniform(0, 12))), rate=chance.uniform(0.3, 60))
-        plan, _ = plan_video(sight, video, sight.own_range, tokens := int(chance.integers(400, 20_000)))
+        plan, _ = plan_video(vision, video, vision.own_range, tokens := int(chance.integers(400, 20_000)))
         assert 0 < plan.tokens <= tokens
         assert plan.indices == sorted(plan.indices)
         assert 0 <= plan.indices[0] <= plan.indices[-1] < video.count

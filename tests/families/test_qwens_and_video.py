@@ -14,7 +14,7 @@ from support.recordings import film
 from support.reference import Reference, assert_same
 from support.requests import CAT, ask, noise, run
 from vergence import RequestError
-from vergence.models import connectors, vision
+from vergence.models.encoders import connectors, vision
 from vergence.startup import DEFAULT_MODELS
 
 QWENS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]

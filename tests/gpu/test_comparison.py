@@ -8,7 +8,7 @@ MESSAGES = ask(CAT, "Describe this image.")
 
 def test_a_healthy_run_raises_no_alarm_and_planted_faults_are_placed(start_2b):
     with start_2b(num_blocks=None, gpu_memory="16GiB") as engine:  # so that the KV pool must lend its memory
-        worker, blocks = engine._core.loop.crew.worker, engine._core.decisions.memory.capacity.most_blocks
+        worker, blocks = engine.loop.executor.worker, engine.decisions.memory.capacity.most_blocks
         healthy = engine.compare(MESSAGES, max_tokens=24)
         print(healthy.summary, *healthy.notes, max(s.error / s.noise for s in healthy.stages if s.noise), sep="\n")
         assert healthy.verdict != "mismatch"

@@ -3,9 +3,11 @@ import torch
 
 from support.accuracy import DEVICE, ON_GPU, assert_as_accurate, each_dtype, randn, sized
 from support.kernels import Paged, exact_attention
-from vergence_kernels import packed_attention, packed_attention_triton, paged_attention, paged_attention_triton
-from vergence_kernels.packed_attention import Packing
-from vergence_kernels.paged_attention import Grouping
+from vergence_kernels.torch import packed_attention, paged_attention
+from vergence_kernels.torch.packed_attention import Packing
+from vergence_kernels.torch.paged_attention import Grouping
+from vergence_kernels.triton import packed_attention as packed_attention_triton
+from vergence_kernels.triton import paged_attention as paged_attention_triton
 
 
 @each_dtype

@@ -9,18 +9,11 @@ import torch.nn.functional as F
 
 from support.accuracy import ON_GPU, assert_as_accurate, randn
 from support.kernels import Paged, assert_add_norm, exact_activation, exact_attention, exact_rotation, picks
-from vergence_kernels import (
-    activation,
-    c_kernels,
-    c_library,
-    matmul,
-    packed_attention,
-    paged_attention,
-    pick,
-    rotary,
-)
-from vergence_kernels.packed_attention import Packing
-from vergence_kernels.paged_attention import Grouping
+from vergence_kernels.cpu import kernels as c_kernels
+from vergence_kernels.cpu import library as c_library
+from vergence_kernels.torch import activation, matmul, packed_attention, paged_attention, pick, rotary
+from vergence_kernels.torch.packed_attention import Packing
+from vergence_kernels.torch.paged_attention import Grouping
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="with a GPU, the kernels' tests make their tensors there")
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -70,27 +63,29 @@ def test_activation(dtype, kind, gated):
 
 @each_dtype
 @pytest.mark.parametrize("rows", [1, 67])
-def test_leaves(dtype, rows):
-    edges = (0, 2304, 4608, 4608, 6785, 8960)
-    x, weight = randn(rows, edges[-1], dtype=dtype), randn(41, edges[-1], dtype=dtype, scale=0.05)
-    exact = torch.stack([x[:, a:b].double() @ weight[:, a:b].double().T for a, b in pairwise(edges)])
+def test_k_splits(dtype, rows):
+    split_bounds = (0, 2304, 4608, 4608, 6785, 8960)
+    x, weight = randn(rows, split_bounds[-1], dtype=dtype), randn(41, split_bounds[-1], dtype=dtype, scale=0.05)
+    exact = torch.stack([x[:, a:b].double() @ weight[:, a:b].double().T for a, b in pairwise(split_bounds)])
     panels = c_kernels.arrange(weight)
-    assert_as_accurate(c_kernels.leaves(x, panels, edges), matmul.leaves(x, weight, edges), exact)
-    assert_as_accurate(c_kernels.one_leaf(x, panels, edges), matmul.leaves(x, weight, (0, 8960)), exact.sum(0)[None])
+    assert_as_accurate(c_kernels.k_splits(x, panels, split_bounds), matmul.k_splits(x, weight, split_bounds), exact)
+    assert_as_accurate(
+        c_kernels.one_split(x, panels, split_bounds), matmul.k_splits(x, weight, (0, 8960)), exact.sum(0)[None]
+    )
 
 
 @each_dtype
 def test_bits_do_not_depend_on_the_batch_the_shard_or_the_threads(dtype, use_threads):
     x, weight = randn(300, 1536, dtype=dtype), randn(256, 1536, dtype=dtype, scale=0.03)
-    edges, panels = (0, 384, 768, 1152, 1536), c_kernels.arrange(weight)
-    whole, whole_leaves = c_kernels.linear(x, panels, None, "silu"), c_kernels.leaves(x, panels, edges)
+    split_bounds, panels = (0, 384, 768, 1152, 1536), c_kernels.arrange(weight)
+    whole, whole_splits = c_kernels.linear(x, panels, None, "silu"), c_kernels.k_splits(x, panels, split_bounds)
     for threads, rows in enumerate((slice(7, 8), slice(3, 30), slice(100, 150), slice(0, 300)), 1):
         use_threads(threads)
         for columns in (slice(0, 16), slice(45, 208), slice(None)):
             part = c_kernels.linear(x[rows], c_kernels.arrange(weight[columns]), None, "silu")
             assert torch.equal(part, whole[rows, columns])
-        second_rank = c_kernels.leaves(x[rows, 768:], c_kernels.arrange(weight[:, 768:]), edges[:3])
-        assert torch.equal(second_rank, whole_leaves[2:, rows])
+        second_rank = c_kernels.k_splits(x[rows, 768:], c_kernels.arrange(weight[:, 768:]), split_bounds[:3])
+        assert torch.equal(second_rank, whole_splits[2:, rows])
 
 
 def test_callers_on_several_threads_get_their_own_results(use_threads):
@@ -175,10 +170,10 @@ def test_prefill_and_decode_give_the_same_bits(dtype, size):
 
 @each_dtype
 @pytest.mark.parametrize("centered", [False, True])
-@pytest.mark.parametrize(("leaves", "scaled"), [(0, False), (1, False), (4, False), (1, True), (4, True)])
+@pytest.mark.parametrize(("k_splits", "scaled"), [(0, False), (1, False), (4, False), (1, True), (4, True)])
 @pytest.mark.parametrize(("rows", "width"), [(3, 75), (40, 1536)])
-def test_add_norm(dtype, centered, leaves, scaled, rows, width):
-    assert_add_norm(c_kernels, dtype, centered, leaves, scaled, rows, width)
+def test_add_norm(dtype, centered, k_splits, scaled, rows, width):
+    assert_add_norm(c_kernels, dtype, centered, k_splits, scaled, rows, width)
 
 
 @each_dtype
@@ -191,16 +186,16 @@ def test_rotate_and_cache(dtype, heads, kv_heads, size, turns, normed):
     qkv = randn(tokens, heads + 2 * kv_heads, size, dtype=dtype)
     angles = randn(tokens, size // 2, dtype=F32, scale=9 * turns)
     cos_sin = torch.cat((angles.cos(), angles.sin()), -1)
-    slots = torch.randperm(2 * tokens)[:tokens].int()
-    slots[-1] = -1
+    slot_mapping = torch.randperm(2 * tokens)[:tokens].int()
+    slot_mapping[-1] = -1
     head_norm = rotary.HeadNorm(*randn(2, size, dtype=dtype), 1e-6) if normed else None
 
     results = []
     for module in (c_kernels, rotary):
         rotated, cache = qkv.clone(), qkv.new_zeros(2, 2 * tokens, kv_heads, size)
-        module.rotate_and_cache(rotated, heads, cos_sin if turns else None, cache, slots, head_norm)
+        module.rotate_and_cache(rotated, heads, cos_sin if turns else None, cache, slot_mapping, head_norm)
         results.append((rotated, cache))
-    for kernel, twin, exact in zip(*results, exact_rotation(qkv, heads, cos_sin, slots, head_norm), strict=True):
+    for kernel, twin, exact in zip(*results, exact_rotation(qkv, heads, cos_sin, slot_mapping, head_norm), strict=True):
         assert_as_accurate(kernel, twin, exact)
 
 

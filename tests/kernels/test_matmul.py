@@ -6,7 +6,9 @@ import torch.nn.functional as F
 
 from support.accuracy import ON_GPU, assert_as_accurate, each_dtype, randn, sized
 from support.kernels import exact_activation
-from vergence_kernels import activation, activation_triton, matmul, matmul_triton
+from vergence_kernels.torch import activation, matmul
+from vergence_kernels.triton import activation as activation_triton
+from vergence_kernels.triton import matmul as matmul_triton
 
 
 @pytest.fixture
@@ -44,11 +46,14 @@ def test_linear(dtype, rows, kind, gated):
 
 @each_dtype
 @pytest.mark.parametrize("rows", [1, sized(67, 517)])
-def test_leaves(dtype, rows):
-    edges = sized((0, 128, 200, 200, 264), (0, 2304, 4608, 4608, 6784, 8960))
-    x, weight = randn(rows, edges[-1], dtype=dtype), randn(sized(40, 1536), edges[-1], dtype=dtype, scale=0.05)
-    exact = torch.stack([x[:, a:b].double() @ weight[:, a:b].double().T for a, b in pairwise(edges)])
-    kernel, twin = (module.leaves(x, weight, edges) for module in (matmul_triton, matmul))
+def test_k_splits(dtype, rows):
+    split_bounds = sized((0, 128, 200, 200, 264), (0, 2304, 4608, 4608, 6784, 8960))
+    x, weight = (
+        randn(rows, split_bounds[-1], dtype=dtype),
+        randn(sized(40, 1536), split_bounds[-1], dtype=dtype, scale=0.05),
+    )
+    exact = torch.stack([x[:, a:b].double() @ weight[:, a:b].double().T for a, b in pairwise(split_bounds)])
+    kernel, twin = (module.k_splits(x, weight, split_bounds) for module in (matmul_triton, matmul))
     assert kernel.dtype == torch.float32
     assert_as_accurate(kernel.to(dtype), twin.to(dtype), exact)
 
@@ -56,11 +61,11 @@ def test_leaves(dtype, rows):
 @each_dtype
 def test_bits_do_not_depend_on_the_batch_or_the_shard(dtype, fixed_order):
     x, weight = randn(300, 1536, dtype=dtype), randn(sized(256, 8960), 1536, dtype=dtype, scale=0.03)
-    edges = (0, 384, 768, 1152, 1536)
-    whole, whole_leaves = fixed_order.linear(x, weight, None, "silu"), fixed_order.leaves(x, weight, edges)
+    split_bounds = (0, 384, 768, 1152, 1536)
+    whole, whole_splits = fixed_order.linear(x, weight, None, "silu"), fixed_order.k_splits(x, weight, split_bounds)
     for rows in (slice(7, 8), slice(3, 30), slice(100, 150), slice(0, 300)):
         for columns in (slice(0, 16), slice(48, 208), slice(None)):
             part = fixed_order.linear(x[rows].clone(), weight[columns].clone(), None, "silu")
             assert torch.equal(part, whole[rows, columns])
-        second_rank = fixed_order.leaves(x[rows, 768:].contiguous(), weight[:, 768:].contiguous(), edges[:3])
-        assert torch.equal(second_rank, whole_leaves[2:, rows])
+        second_rank = fixed_order.k_splits(x[rows, 768:].contiguous(), weight[:, 768:].contiguous(), split_bounds[:3])
+        assert torch.equal(second_rank, whole_splits[2:, rows])

@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from support.accuracy import DEVICE, ON_GPU, assert_as_accurate, each_dtype, randn, sized
-from vergence_kernels import quantized, quantized_triton
-from vergence_kernels.quantized import Quantized
+from vergence_kernels.torch import quantized
+from vergence_kernels.torch.quantized import Quantized
+from vergence_kernels.triton import quantized as quantized_triton
 
 
 def random_weight(columns, depth, group_size=128):
@@ -48,14 +49,20 @@ def test_linear(dtype, rows, group_size, gated):
 
 @each_dtype
 @pytest.mark.parametrize("rows", [1, sized(66, 517)])
-def test_leaves(dtype, rows):
-    edges = sized((0, 256, 256, 384, 384), (0, 2304, 4480, 4480, 6784, 8960, 8960))
-    (weight, exact_weight), x = random_weight(sized(24, 1536), edges[-1]), randn(rows, edges[-1], dtype=dtype)
-    exact = torch.stack([x[:, a:b].double() @ exact_weight[:, a:b].T for a, b in pairwise(edges)])
-    kernel, twin = (module.leaves(x, weight, edges) for module in (quantized_triton, quantized))
+def test_k_splits(dtype, rows):
+    split_bounds = sized((0, 256, 256, 384, 384), (0, 2304, 4480, 4480, 6784, 8960, 8960))
+    (weight, exact_weight), x = (
+        random_weight(sized(24, 1536), split_bounds[-1]),
+        randn(rows, split_bounds[-1], dtype=dtype),
+    )
+    exact = torch.stack([x[:, a:b].double() @ exact_weight[:, a:b].T for a, b in pairwise(split_bounds)])
+    kernel, twin = (module.k_splits(x, weight, split_bounds) for module in (quantized_triton, quantized))
     assert kernel.dtype == torch.float32
     assert_as_accurate(kernel.to(dtype), twin.to(dtype), exact)
-    fastest, library = quantized_triton.fastest_leaves(x, weight, edges), quantized.library_leaves(x, weight, edges)
+    fastest, library = (
+        quantized_triton.fastest_k_splits(x, weight, split_bounds),
+        quantized.library_k_splits(x, weight, split_bounds),
+    )
     assert_as_accurate(fastest.sum(0).to(dtype), library[0], exact.sum(0))
 
 
@@ -65,7 +72,7 @@ def test_a_turn_of_the_loop_may_run_past_the_last_group(monkeypatch):
     for groups in (1, 3):
         tile = quantized_triton.Tile(8, 16, groups, 1, 3)
         monkeypatch.setattr(quantized_triton, "choose_tile", lambda *_, tile=tile: tile)
-        results.append(quantized_triton.leaves(x, weight, (0, 512, 640)))
+        results.append(quantized_triton.k_splits(x, weight, (0, 512, 640)))
     assert torch.equal(*results)
 
 
@@ -77,12 +84,14 @@ def test_bits_do_not_depend_on_the_batch_or_the_shard(dtype):
     threads, fixed_order = torch.get_num_threads(), quantized_triton if ON_GPU else quantized
     torch.set_num_threads(1)
     (weight, _), x = random_weight(sized(64, 8960), 1536), randn(sized(70, 300), 1536, dtype=dtype)
-    edges = (0, 384, 768, 1152, 1536)
-    whole, whole_leaves = fixed_order.linear(x, weight, None, "silu"), fixed_order.leaves(x, weight, edges)
+    split_bounds = (0, 384, 768, 1152, 1536)
+    whole, whole_splits = fixed_order.linear(x, weight, None, "silu"), fixed_order.k_splits(x, weight, split_bounds)
     for rows in (slice(7, 8), slice(1, 13), slice(3, 30), slice(10, 60), slice(None)):
         for columns in (slice(0, 16), slice(16, 48), slice(None)):
             part = fixed_order.linear(x[rows].clone(), share(slice(None), columns), None, "silu")
             assert torch.equal(part, whole[rows, columns])
-        second_rank = fixed_order.leaves(x[rows, 768:].contiguous(), share(slice(6, 12), slice(None)), edges[:3])
-        assert torch.equal(second_rank, whole_leaves[2:, rows])
+        second_rank = fixed_order.k_splits(
+            x[rows, 768:].contiguous(), share(slice(6, 12), slice(None)), split_bounds[:3]
+        )
+        assert torch.equal(second_rank, whole_splits[2:, rows])
     torch.set_num_threads(threads)

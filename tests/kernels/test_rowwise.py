@@ -3,15 +3,18 @@ import torch
 
 from support.accuracy import DEVICE, assert_as_accurate, each_dtype, randn, sized
 from support.kernels import assert_add_norm, exact_rotation, picks
-from vergence_kernels import norm_triton, pick, pick_triton, rotary, rotary_triton
+from vergence_kernels.torch import pick, rotary
+from vergence_kernels.triton import norm as norm_triton
+from vergence_kernels.triton import pick as pick_triton
+from vergence_kernels.triton import rotary as rotary_triton
 
 
 @each_dtype
 @pytest.mark.parametrize("centered", [False, True])
-@pytest.mark.parametrize(("leaves", "scaled"), [(0, False), (1, False), (4, False), (1, True), (4, True)])
-def test_add_norm(dtype, centered, leaves, scaled):
+@pytest.mark.parametrize(("k_splits", "scaled"), [(0, False), (1, False), (4, False), (1, True), (4, True)])
+def test_add_norm(dtype, centered, k_splits, scaled):
     rows, width = sized((3, 72), (517, 1536))
-    assert_add_norm(norm_triton, dtype, centered, leaves, scaled, rows, width)
+    assert_add_norm(norm_triton, dtype, centered, k_splits, scaled, rows, width)
 
 
 @each_dtype
@@ -24,16 +27,16 @@ def test_rotate_and_cache(dtype, heads, kv_heads, size, turns, normed):
     qkv = randn(tokens, heads + 2 * kv_heads, size, dtype=dtype)
     angles = randn(tokens, size // 2, dtype=torch.float32, scale=9 * turns)
     cos_sin = torch.cat((angles.cos(), angles.sin()), -1)
-    slots = torch.randperm(2 * tokens, device=DEVICE)[:tokens].int()
-    slots[-1] = -1
+    slot_mapping = torch.randperm(2 * tokens, device=DEVICE)[:tokens].int()
+    slot_mapping[-1] = -1
 
     head_norm = rotary.HeadNorm(*randn(2, size, dtype=dtype), 1e-6) if normed else None
-    exact, exact_cache = exact_rotation(qkv, heads, cos_sin, slots, head_norm)
+    exact, exact_cache = exact_rotation(qkv, heads, cos_sin, slot_mapping, head_norm)
 
     results = []
     for module in (rotary_triton, rotary):
         rotated, cache = qkv.clone(), torch.zeros_like(exact_cache, dtype=dtype)
-        module.rotate_and_cache(rotated, heads, cos_sin if turns else None, cache, slots, head_norm)
+        module.rotate_and_cache(rotated, heads, cos_sin if turns else None, cache, slot_mapping, head_norm)
         results.append((rotated, cache))
     for kernel, twin, expected in zip(*results, (exact, exact_cache), strict=True):
         assert_as_accurate(kernel, twin, expected)

@@ -24,6 +24,6 @@ def assert_as_accurate(kernel, twin, exact):
     assert kernel.shape == twin.shape == exact.shape
     assert kernel.dtype == twin.dtype
     unit = torch.finfo(kernel.dtype).eps * exact.abs().max().item()
-    kernel_error, twin_error = ((result.double() - exact).abs().max().item() for result in (kernel, twin))
-    assert twin_error <= 32 * unit, "the twin itself is wrong"
-    assert kernel_error <= 2 * twin_error + unit
+    kernel_error, torch_error = ((result.double() - exact).abs().max().item() for result in (kernel, twin))
+    assert torch_error <= 32 * unit, "the twin itself is wrong"
+    assert kernel_error <= 2 * torch_error + unit

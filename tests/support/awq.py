@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from support.tiny import edit_json, qwen2_vl, save
-from vergence.models.weights import Source, random_reader
+from vergence.models.loading.weights import Source, random_reader
 
 OUTPUT_OF_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]
 

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 
 from support.accuracy import DEVICE, assert_as_accurate, randn
-from vergence_kernels import norm
-from vergence_kernels.paged_attention import Extent, PagedBatch
+from vergence_kernels.torch import norm
+from vergence_kernels.torch.paged_attention import Extent, PagedBatch
 
 EXACT = {
     "silu": F.silu,
@@ -30,7 +30,7 @@ def exact_attention(q, k, v, causal):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v.double())
 
 
-def exact_rotation(qkv, heads, cos_sin, slots, head_norm):
+def exact_rotation(qkv, heads, cos_sin, slot_mapping, head_norm):
     """The rotated heads, and a cache with twice as many slots as tokens. The last token is padding."""
     (tokens, _, size), kv_heads = qkv.shape, (qkv.shape[1] - heads) // 2
     exact = qkv.double()
@@ -40,18 +40,18 @@ def exact_rotation(qkv, heads, cos_sin, slots, head_norm):
     turned = torch.complex(*exact[:, :-kv_heads].chunk(2, -1)) * torch.complex(*cos_sin.double().chunk(2, -1))[:, None]
     exact[:, :-kv_heads] = torch.cat((turned.real, turned.imag), -1)
     exact_cache = exact.new_zeros(2, 2 * tokens, kv_heads, size)
-    exact_cache[0, slots[:-1]], exact_cache[1, slots[:-1]] = exact[:-1, heads:].chunk(2, 1)
+    exact_cache[0, slot_mapping[:-1]], exact_cache[1, slot_mapping[:-1]] = exact[:-1, heads:].chunk(2, 1)
     return exact, exact_cache
 
 
-def assert_add_norm(module, dtype, centered, leaves, scaled, rows, width):
+def assert_add_norm(module, dtype, centered, k_splits, scaled, rows, width):
     weight, bias = 1 + randn(width, dtype=dtype, scale=0.1), randn(width, dtype=dtype) if centered else None
     # The decoder keeps a float32 residual and gets float32 leaves; a vision tower stays in its own dtype.
-    stream = torch.float32 if leaves == 4 else dtype
+    stream = torch.float32 if k_splits == 4 else dtype
     residual = randn(rows, width, dtype=stream) + 0.5
-    branch = randn(leaves, rows, width, dtype=stream) if leaves else None
+    branch = randn(k_splits, rows, width, dtype=stream) if k_splits else None
     scale = randn(width, dtype=stream) if scaled else None
-    added = branch.double().sum(0) + (bias.double() if centered else 0) if leaves else 0
+    added = branch.double().sum(0) + (bias.double() if centered else 0) if k_splits else 0
     total = residual.double() + added * (scale.double() if scaled else 1)
     if centered:
         exact = F.layer_norm(total, (width,), weight.double(), bias.double(), 1e-6)
@@ -75,8 +75,8 @@ class Paged:
         self.cache = torch.full((2, (sum(counts) + 2) * block_size, kv_heads, size), torch.nan).to(DEVICE, dtype)
         for qkv, first in zip(self.qkv, self.first_blocks, strict=True):
             position = torch.arange(len(qkv), device=DEVICE)
-            slots = self.blocks[first + position // block_size] * block_size + position % block_size
-            self.cache[0, slots], self.cache[1, slots] = qkv[:, heads:].chunk(2, 1)
+            slot_mapping = self.blocks[first + position // block_size] * block_size + position % block_size
+            self.cache[0, slot_mapping], self.cache[1, slot_mapping] = qkv[:, heads:].chunk(2, 1)
 
     def run(self, attention, spans, grouping):
         """Attends for the tokens `start:stop` of each (sequence, start, stop)."""

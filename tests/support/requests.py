@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from vergence.media.sources import Access
+from vergence.inputs.media.sources import Access
 from vergence.runtime.request import Probe
 
 ROOT = Path(__file__).parents[2]
@@ -54,9 +54,11 @@ class Started:
     """A request whose logits are kept. Greedy and of full length, unless told otherwise."""
 
     def __init__(self, engine, messages, forced=(), max_pixels=None, **settings):
-        core, self.probe = engine._core, Probe(list(forced))
-        sampling = core.sampling({"temperature": 0, "ignore_eos": True, "max_tokens": 8, **settings})
-        self.stream = core.submit(core.prompter.chat(messages, Access(), None, max_pixels), sampling, self.probe)
+        self.probe = Probe(list(forced))
+        sampling = engine.sampling({"temperature": 0, "ignore_eos": True, "max_tokens": 8, **settings})
+        self.stream = engine.submit(
+            engine.input_processor.chat(messages, Access(), None, max_pixels), sampling, self.probe
+        )
 
     def result(self):
         reply = next(piece.reply for piece in self.stream if piece.reply)
@@ -75,9 +77,9 @@ def eventually(condition, seconds=30):
     return result
 
 
-def assert_no_block_lost(core):
-    eventually(lambda: not core.loop.open_requests)
-    pool = core.loop.scheduler.pool
+def assert_no_block_lost(engine):
+    eventually(lambda: not engine.loop.open_requests)
+    pool = engine.loop.scheduler.pool
     counts = pool.counts()
     assert counts["used"] == 0
     assert counts["free"] + counts["cached"] == pool.size

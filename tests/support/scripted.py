@@ -10,8 +10,8 @@ TOKENS_A_SECOND = 500
 
 
 class Tap:
-    def __init__(self, core):
-        self._core, self._submit = core, core.submit
+    def __init__(self, engine):
+        self, self._submit = engine, engine.submit
         self.prompts, self.samplings = [], []
         self.script = None  # the tokens of every later reply
         self.may_end = threading.Event()  # until it is set, a scripted reply stays open after its last token
@@ -19,7 +19,7 @@ class Tap:
 
     @property
     def last_text(self):
-        return self._core.tokenizer.decode(self.prompts[-1].token_ids)
+        return self.tokenizer.decode(self.prompts[-1].token_ids)
 
     def submit(self, prompt, sampling, **more):
         self.prompts.append(prompt)

@@ -22,7 +22,7 @@ def serving(engine, **site):
     """The API alone. Yields a client of it."""
     from vergence_demo.host import Host
 
-    with hosting(Host(engine._core), page=False, **site) as client:
+    with hosting(Host(engine), page=False, **site) as client:
         yield client
 
 
@@ -44,12 +44,12 @@ def hosting(host, **site):
 @contextmanager
 def showing(model, flags=None, **site):
     """The page, over an engine that it may replace. Yields the host and a client."""
-    from vergence.core import Core
+    from vergence import Engine
     from vergence.options import Options
     from vergence_demo.host import Host
 
     options = Options.parse(**{"model": model, "dtype": "float32", "gpu_memory": "4GiB"} | (flags or {}))
-    with closing(Host(Core(options))) as host, hosting(host, **site) as client:
+    with closing(Host(Engine.from_options(options))) as host, hosting(host, **site) as client:
         yield host, client
 
 

@@ -36,14 +36,14 @@ def bearer(key):
 def whole_site(engine, **options):
     site = Site(**options)
     with (
-        page_app(Host(engine._core), site) as page,
-        TestClient(Gate(site, build_api(engine._core, site), page)) as client,
+        page_app(Host(engine), site) as page,
+        TestClient(Gate(site, build_api(engine, site), page)) as client,
     ):
         yield client
 
 
 def every_route(engine):
-    apps = (build_api(engine._core, Site()), gr.routes.App.create_app(gr.Blocks(analytics_enabled=False)))
+    apps = (build_api(engine, Site()), gr.routes.App.create_app(gr.Blocks(analytics_enabled=False)))
     routes = [(method, path) for app in apps for path, item in app.openapi()["paths"].items() for method in item]
     return [(method, re.sub(r"\{\w+\}", "x", path)) for method, path in routes] + [
         ("get", "/docs"),

@@ -53,7 +53,7 @@ def test_streamed_choices_join_to_the_whole_ones(official):
 
 
 def test_completions_take_text_ids_and_lists(official, qwen):
-    ids = qwen._core.tokenizer.encode_plain("Once <|im_end|>")
+    ids = qwen.tokenizer.encode_plain("Once <|im_end|>")
     settings = {"model": "tiny", "max_tokens": 9, "logprobs": 2, "extra_body": LONG}
     reply = official.completions.create(prompt="Once <|im_end|>", **settings)
     assert reply.prompt_token_ids == ids
@@ -73,7 +73,7 @@ def test_logprobs_are_bounded(client, monkeypatch):
 
 
 def test_token_bytes_spell_split_characters(qwen):
-    tokenizer = qwen._core.tokenizer
+    tokenizer = qwen.tokenizer
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode_plain("a 猫\n🙂"))) == "a 猫\n🙂".encode()
 
 
@@ -160,7 +160,7 @@ def test_a_full_queue_answers_429(start, tiny):
         one, two = (engine.stream(words, ignore_eos=True) for words in ("One", "Two"))
         with one, two, pytest.raises(openai.RateLimitError, match="queue is full"):
             official.completions.create(model=str(tiny("qwen2_vl")), prompt="Three")
-        assert_no_block_lost(engine._core)
+        assert_no_block_lost(engine)
         assert client.post(CHAT, json={"prompt": "Never fits", "n": 3}).status_code == 400
         assert client.post(CHAT, json={"prompt": "Four", "max_tokens": 1}).status_code == 200
 
@@ -168,11 +168,11 @@ def test_a_full_queue_answers_429(start, tiny):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_ends_its_generation(client, qwen, stream):
     replies, body = [], json.dumps({"prompt": "Go on.", "ignore_eos": True, "stream": stream, "n": 2})
-    qwen._core.loop.observers.append(replies.append)
+    qwen.loop.observers.append(replies.append)
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
         connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        eventually(lambda: len(qwen._core.loop.scheduler.running) == 2)
-    assert_no_block_lost(qwen._core)
+        eventually(lambda: len(qwen.loop.scheduler.running) == 2)
+    assert_no_block_lost(qwen)
     assert [reply.finish_reason for reply in eventually(lambda: replies[1:] and replies)] == ["cancelled"] * 2
 
 

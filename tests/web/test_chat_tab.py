@@ -23,8 +23,8 @@ def server(endless):
 
 
 @pytest.fixture
-def core(server):
-    return server[0].core
+def engine(server):
+    return server[0].engine
 
 
 @pytest.fixture
@@ -33,8 +33,8 @@ def client(server):
 
 
 @pytest.fixture
-def tap(core, monkeypatch):
-    monkeypatch.setattr(core, "submit", (tap := Tap(core)).submit)
+def tap(engine, monkeypatch):
+    monkeypatch.setattr(engine, "submit", (tap := Tap(engine)).submit)
     return tap
 
 
@@ -238,15 +238,15 @@ def test_upload_streaming_and_download_work_behind_a_proxy(visit, client, tap, p
     assert tap.prompts[0].spans[0].item.key == tap.prompts[1].spans[0].item.key
 
 
-def test_four_visitors_stream_in_one_batch_until_they_stop_or_leave(arrive, core, client, monkeypatch):
-    batches, launch = [], core.loop.crew.launch
+def test_four_visitors_stream_in_one_batch_until_they_stop_or_leave(arrive, engine, client, monkeypatch):
+    batches, launch = [], engine.loop.executor.launch
 
     def slow_launch(step):  # or four pages that redraw at full speed starve a small machine
         batches.append(len(step.runs))
         time.sleep(0.4)
         launch(step)
 
-    monkeypatch.setattr(core.loop.crew, "launch", slow_launch)
+    monkeypatch.setattr(engine.loop.executor, "launch", slow_launch)
     cancelled = 'vergence_replies_total{reason="cancelled"}'
     before = metric(client, cancelled) if cancelled in client.get("/metrics").text else 0
     visitors = [arrive(longest_reply=4000) for _ in range(4)]
@@ -260,10 +260,10 @@ def test_four_visitors_stream_in_one_batch_until_they_stop_or_leave(arrive, core
     for left, visitor in zip((3, 2), visitors[:2], strict=True):
         visitor.stop.click()
         expect(visitor.footnotes).to_contain_text("Stopped")
-        assert core.loop.open_requests == left
+        assert engine.loop.open_requests == left
     for visitor in visitors[2:]:
         visitor.page.close()
-    assert_no_block_lost(core)
+    assert_no_block_lost(engine)
     assert metric(client, cancelled) == before + 4
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from support.requests import ask, noise
-from vergence.media.sources import Access
+from vergence.inputs.media.sources import Access
 from vergence_demo.page.magnifier import resized_part, window
 
 
@@ -12,13 +12,13 @@ from vergence_demo.page.magnifier import resized_part, window
 def test_the_crop_is_a_part_of_what_the_engine_prepares(start, tiny, family, pixels):
     picture = noise(900, 700)
     with start(tiny(family)) as engine:
-        prompter, sight = engine._core.prompter, engine._core.family.sight
-        views = [span.item.pixels for span in prompter.chat(ask(picture), Access(), None, pixels).spans]
-    plan = sight.plan(picture.size, prompter.pixel_range(sight, None, pixels)[0])
+        input_processor, vision = engine.input_processor, engine.family.vision
+        views = [span.item.pixels for span in input_processor.chat(ask(picture), Access(), None, pixels).spans]
+    plan = vision.plan(picture.size, input_processor.pixel_range(vision, None, pixels)[0])
     columns, rows = plan.tiles
     fed = np.vstack([np.hstack(views[row * columns : (row + 1) * columns]) for row in range(rows)])
     for spot in ((0, 0), (0.5, 0.5), (1, 0.8)):
         left, top, right, bottom = box = window(picture.size, plan.resizes[-1], spot)[1]
-        crop = np.asarray(resized_part(picture, plan.resizes, sight.filter, box), int)
+        crop = np.asarray(resized_part(picture, plan.resizes, vision.filter, box), int)
         # Pillow takes the box in float32, which can tip the rounding of a level.
         assert abs(crop - fed[top:bottom, left:right]).max() <= 1

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from support.requests import eventually
 from support.servers import showing
 from vergence import SetupError
-from vergence.runtime.crew import LocalCrew
+from vergence.executor.local import LocalExecutor
 
 ADA, ROOT = {"username": "ada", "password": "open sesame"}, {"username": "root", "password": "s3cret"}
 OPERATORS_ROUTES = ("set_", "load_", "cancel_reload", "check", "plan", "prepare", "stop_checkpoint")
@@ -36,7 +36,7 @@ def server(endless):
 @pytest.fixture
 def host(server, endless):
     yield (host := server[0])
-    if host.core.options != host.flags:
+    if host.engine.options != host.flags:
         assert host.reload(model=str(endless)).ended.wait(60)
 
 
@@ -51,8 +51,8 @@ def toggle(visitor, option, value):
 
 def test_a_dtype_switch_waits_for_another_visitors_reply(visit, host, url, picture, monkeypatch):
     visitor, operator = visit(url, http_credentials=ADA), visit(url, http_credentials=ROOT)
-    first, may_go_on, launch = host.core, threading.Event(), host.core.loop.crew.launch
-    monkeypatch.setattr(first.loop.crew, "launch", lambda step: may_go_on.wait(60) and launch(step))
+    first, may_go_on, launch = host.engine, threading.Event(), host.engine.loop.executor.launch
+    monkeypatch.setattr(first.loop.executor, "launch", lambda step: may_go_on.wait(60) and launch(step))
     visitor.set("Longest reply", 20)
     visitor.set("Most tokens", 25)
     visitor.send("What is it?", picture)
@@ -64,7 +64,7 @@ def test_a_dtype_switch_waits_for_another_visitors_reply(visit, host, url, pictu
     operator.set("Longest reply", 2)
     operator.send("Sent meanwhile.")
     expect(operator.toasts).to_contain_text("as soon as it is back")
-    assert host.core is first
+    assert host.engine is first
     may_go_on.set()
 
     expect(visitor.footnotes).to_contain_text("Cut off at the length limit")
@@ -76,14 +76,14 @@ def test_a_dtype_switch_waits_for_another_visitors_reply(visit, host, url, pictu
 
 
 def test_after_a_failed_reload_the_earlier_model_serves(visit, host, url, monkeypatch, tmp_path):
-    load = LocalCrew.load
+    load = LocalExecutor.load
 
-    def load_or_fail(crew, setup, progress):
+    def load_or_fail(executor, setup, progress):
         if setup.vision_dtype == "bfloat16":
             raise SetupError("Memory ran out.")
-        return load(crew, setup, progress)
+        return load(executor, setup, progress)
 
-    monkeypatch.setattr(LocalCrew, "load", load_or_fail)
+    monkeypatch.setattr(LocalExecutor, "load", load_or_fail)
     operator, generation = visit(url, http_credentials=ROOT), host.generation
     news = operator.page.locator("#engine-news")
     toggle(operator, "vision_dtype", "bfloat16").click()
@@ -101,14 +101,14 @@ def test_after_a_failed_reload_the_earlier_model_serves(visit, host, url, monkey
 
 
 def test_a_change_can_be_cancelled_after_a_refresh_and_twice(visit, host, url, monkeypatch):
-    load, may_load = LocalCrew.load, threading.Event()
+    load, may_load = LocalExecutor.load, threading.Event()
 
-    def load_when_told(crew, setup, progress):
+    def load_when_told(executor, setup, progress):
         assert may_load.wait(60)
         host.cancel_reload()  # the second time, while the earlier model loads again
-        return load(crew, setup, progress)
+        return load(executor, setup, progress)
 
-    monkeypatch.setattr(LocalCrew, "load", load_when_told)
+    monkeypatch.setattr(LocalExecutor, "load", load_when_told)
     reload = host.reload(dtype="bfloat16")
     cancel = visit(url, http_credentials=ROOT).button("Cancel the change", within="#engine")
     cancel.click()
@@ -116,8 +116,8 @@ def test_a_change_can_be_cancelled_after_a_refresh_and_twice(visit, host, url, m
     assert reload.cancelled
     may_load.set()
     assert reload.ended.wait(60)
-    assert (reload.failure, bool(host.core.loop.trouble)) == ("The change was cancelled.", False)
-    assert host.core.decisions.setup.dtype == "float32"
+    assert (reload.failure, bool(host.engine.loop.trouble)) == ("The change was cancelled.", False)
+    assert host.engine.decisions.setup.dtype == "float32"
 
 
 def test_a_choice_that_cannot_run_is_disabled_with_its_reason(visit, url):
@@ -151,7 +151,7 @@ def test_a_visitor_is_refused_on_each_of_the_operators_routes(visit, host, url, 
     assert (host.generation, host.reloading) == (generation, None)
 
     assert visit(url, http_credentials=ROOT).page.evaluate(CALL, calls["set_deterministic_true"]) == "done"
-    assert host.core.options.deterministic
+    assert host.engine.options.deterministic
 
 
 def test_a_checkpoint_is_checked_repaired_and_loaded(visit, host, url, tiny_copy, tmp_path, picture):
@@ -198,11 +198,11 @@ def test_a_text_only_model_takes_the_picture_controls_away(visit, host, url, tin
 
 
 def test_the_api_waits_for_a_reload_which_can_be_cancelled(host, server):
-    client, first, login = server[1], host.core, tuple(ADA.values())
+    client, first, login = server[1], host.engine, tuple(ADA.values())
     question = {"prompt": "Hello", "max_tokens": 1}
-    may_go_on, launch = threading.Event(), first.loop.crew.launch
+    may_go_on, launch = threading.Event(), first.loop.executor.launch
     with ThreadPoolExecutor() as pool, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(first.loop.crew, "launch", lambda step: may_go_on.wait(60) and launch(step))
+        patch.setattr(first.loop.executor, "launch", lambda step: may_go_on.wait(60) and launch(step))
         running = pool.submit(client.post, "/v1/completions", json=question, auth=login)
         eventually(lambda: first.loop.open_requests)
         cancelled = host.reload(dtype="bfloat16")
@@ -216,5 +216,5 @@ def test_the_api_waits_for_a_reload_which_can_be_cancelled(host, server):
         waiting = pool.submit(client.post, "/v1/completions", json=question, auth=login)
         may_go_on.set()
         assert [one.result().status_code for one in (running, waiting)] == [200, 200]
-    assert host.core.decisions.setup.dtype == "bfloat16"
+    assert host.engine.decisions.setup.dtype == "bfloat16"
     assert 'vergence_replies_total{reason="length"} 1.0' in client.get("/metrics", auth=login).text

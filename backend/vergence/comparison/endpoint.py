@@ -10,12 +10,12 @@ import torch
 from ..checkpoint import Checkpoint
 from ..errors import ComparisonError, SetupError
 from ..families import family_of
+from ..hardware import inspect_device
+from ..inputs.text.chat_format import ChatFormat, TypedParts
+from ..inputs.text.tokenizer import Tokenizer
 from ..options import Options
 from ..sampling import checkpoint_defaults
 from ..startup import choose_device
-from ..text.dialect import Dialect, TypedParts
-from ..text.tokenizer import Tokenizer
-from ..worker.hardware import inspect_device
 from .defaults import differing_defaults
 from .measures import BAND, best, first_difference, log_softmax, penalised, rounding_shift
 from .question import Question, read_question
@@ -111,12 +111,12 @@ def compare_endpoint(
     )
 
 
-def _dialect(checkpoint: Checkpoint) -> Dialect:
+def _dialect(checkpoint: Checkpoint) -> ChatFormat:
     """A server may run a model that the engine does not."""
     try:
-        return family_of(checkpoint).dialect
+        return family_of(checkpoint).chat_format
     except SetupError:
-        return TypedParts() if "vision_config" in checkpoint.config.values else Dialect()
+        return TypedParts() if "vision_config" in checkpoint.config.values else ChatFormat()
 
 
 def _with_its_end(ids: list[int], answer: Answer, question: Question) -> list[int]:

@@ -5,27 +5,29 @@ import secrets
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from ..core import Core
 from ..errors import NotFinite
-from ..families.sight import Sight
-from ..models.patches import PatchOrder
-from ..prompt import Prompt
+from ..inputs.prompt import Prompt, View
+from ..inputs.vision import VisionProcessor
+from ..models.encoders.patches import PatchOrder
 from ..replies import Reply
-from ..runtime.protocol import View
 from ..runtime.request import Probe
 from .question import Question
 from .reference_side import Stages, Watch, describe_views
 from .report import Side
 
+if TYPE_CHECKING:
+    from ..engine import Engine
+
 
 class EngineRun:
-    def __init__(self, core: Core, prompt: Prompt, question: Question, watch: Watch) -> None:
+    def __init__(self, engine: "Engine", prompt: Prompt, question: Question, watch: Watch) -> None:
         """Starts with the free reply."""
-        self.core, self.prompt, self._question, self._watch = core, prompt, question, watch
+        self.engine, self.prompt, self._question, self._watch = engine, prompt, question, watch
         self.token_ids: list[int] = []
         probe = Probe()
         self._reply = self._run(probe, question.max_tokens, self.token_ids)
@@ -36,8 +38,8 @@ class EngineRun:
         self.views: list[np.ndarray] = []
 
     def force(self, tokens: list[int]) -> None:
-        core, graphs = self.core, "graph-captured" if self.core.loaded[0].graphs else "serving"
-        tokens = [min(token, core.family.decoder.vocabulary - 1) for token in tokens]  # another checkpoint's last
+        engine, graphs = self.engine, "graph-captured" if self.engine.loaded[0].graphs else "serving"
+        tokens = [min(token, engine.family.decoder.vocabulary - 1) for token in tokens]  # another checkpoint's last
         self._watch("Recording the engine's stages", [])
         recorded = Probe(tokens, record=True)
         self._run(recorded, len(tokens))
@@ -51,31 +53,33 @@ class EngineRun:
         self._watch("Running the engine's batched path", [])
         batched = Probe(tokens)
         with ExitStack() as company:
-            if core.options.max_batch_size > 1:
-                chunks = len(self.prompt.token_ids) // core.decisions.memory.capacity.step_tokens
+            if engine.options.max_batch_size > 1:
+                chunks = len(self.prompt.token_ids) // engine.decisions.memory.capacity.step_tokens
                 length = len(tokens) + len(self.prompt.spans) + chunks + 64
-                other = core.sampling({"max_tokens": length, "ignore_eos": True})
-                company.enter_context(core.submit(core.prompter.completion(self.prompt.token_ids[-1:]), other))
+                other = engine.sampling({"max_tokens": length, "ignore_eos": True})
+                company.enter_context(
+                    engine.submit(engine.input_processor.completion(self.prompt.token_ids[-1:]), other)
+                )
             self._run(batched, len(tokens))
         self.paths[f"{graphs}, batched"] = self._logits(batched)
 
     def side(self) -> Side:
-        core, setup, memory = self.core, self.core.decisions.setup, self.core.decisions.memory
-        attention = ", ".join(dict.fromkeys(core.loaded[0].attention.values()))
-        settings = {"model": core.checkpoint.name, "dtype": setup.dtype, "attention": attention}
+        engine, setup, memory = self.engine, self.engine.decisions.setup, self.engine.decisions.memory
+        attention = ", ".join(dict.fromkeys(engine.loaded[0].attention.values()))
+        settings = {"model": engine.checkpoint.name, "dtype": setup.dtype, "attention": attention}
         if views := [span.item.pixels for span in self.prompt.spans if isinstance(span.item, View)]:
             settings |= {"vision dtype": setup.vision_dtype, "resize": "Pillow", "views": describe_views(views)}
-        settings |= {"ranks": str(core.options.tp), "deterministic": str(setup.deterministic)}
-        settings |= {"hardware": core.hardware[0].name, "python": platform.python_version()}
+        settings |= {"ranks": str(engine.options.tp), "deterministic": str(setup.deterministic)}
+        settings |= {"hardware": engine.hardware[0].name, "python": platform.python_version()}
         blocks = -(-(len(self.prompt.token_ids) + len(self.token_ids)) // setup.block_size)
         return Side(
             name="Vergence",
             token_ids=self.token_ids,
-            pieces=core.tokenizer.pieces(self.token_ids),
+            pieces=engine.tokenizer.pieces(self.token_ids),
             prompt_tokens=len(self.prompt.token_ids),
             first_token_seconds=self._reply.first_token_seconds if self._reply else None,
             seconds=self._reply.seconds if self._reply else None,
-            memory_bytes=core.options.tp * (memory.weights + blocks * memory.block_bytes),
+            memory_bytes=engine.options.tp * (memory.weights + blocks * memory.block_bytes),
             memory_measure="weights and this request's cache",
             settings=settings | _versions("torch", "triton", "transformers", "vergence"),
         )
@@ -88,9 +92,9 @@ class EngineRun:
             for index, span in enumerate(self.prompt.spans)
         ]
         settings = {"temperature": 0, "repetition_penalty": self._question.repetition_penalty, "max_tokens": length}
-        sampling = self.core.sampling(settings | {"ignore_eos": bool(probe.forced)})
+        sampling = self.engine.sampling(settings | {"ignore_eos": bool(probe.forced)})
         try:
-            with self.core.submit(replace(self.prompt, spans=spans), sampling, probe) as stream:
+            with self.engine.submit(replace(self.prompt, spans=spans), sampling, probe) as stream:
                 for piece in stream:
                     if tokens is not None:
                         tokens += piece.token_ids
@@ -100,18 +104,21 @@ class EngineRun:
             return None
 
     def _logits(self, probe: Probe) -> np.ndarray:
-        return np.stack(probe.logits) if probe.logits else np.empty((0, self.core.family.decoder.vocabulary))
+        return np.stack(probe.logits) if probe.logits else np.empty((0, self.engine.family.decoder.vocabulary))
 
     def _gather(self, probe: Probe) -> None:
         """Puts each stage's rows in the order that the published model has them."""
-        sight, items = self.core.family.sight, {f"{probe.salt}-{n}": s.item for n, s in enumerate(self.prompt.spans)}
+        vision, items = (
+            self.engine.family.vision,
+            {f"{probe.salt}-{n}": s.item for n, s in enumerate(self.prompt.spans)},
+        )
         for stage, parts in probe.stages.items():
-            if sight and stage.startswith(("pixels", "vision")):
+            if vision and stage.startswith(("pixels", "vision")):
                 by_view = [(parts[key], item) for key, item in items.items() if isinstance(item, View) and key in parts]
                 if stage == "pixels":
-                    self.views = [_picture(sight, *view) for view in by_view]
+                    self.views = [_picture(vision, *view) for view in by_view]
                 else:
-                    ordered = [_row_by_row(sight, *view) if sight.rows_first else view[0] for view in by_view]
+                    ordered = [_row_by_row(vision, *view) if vision.rows_first else view[0] for view in by_view]
                     self.stages[stage] = np.concatenate(ordered)
             elif stage.startswith("audio"):
                 [self.stages[stage]] = parts.values()
@@ -123,16 +130,16 @@ class EngineRun:
                 self.stages[stage] = whole
 
 
-def _row_by_row(sight: Sight, rows: np.ndarray, view: View) -> np.ndarray:
+def _row_by_row(vision: VisionProcessor, rows: np.ndarray, view: View) -> np.ndarray:
     """A class token stays in front."""
-    down, across = PatchOrder(sight.spec, *view.size[::-1], torch.device("cpu")).places().T.numpy()
+    down, across = PatchOrder(vision.spec, *view.size[::-1], torch.device("cpu")).places().T.numpy()
     return np.concatenate((rows[: -len(down)], rows[-len(down) :][np.lexsort((across, down))]))
 
 
-def _picture(sight: Sight, rows: np.ndarray, view: View) -> np.ndarray:
-    patch = sight.spec.patch
+def _picture(vision: VisionProcessor, rows: np.ndarray, view: View) -> np.ndarray:
+    patch = vision.spec.patch
     across, down = (side // patch for side in view.size)
-    grid = _row_by_row(sight, rows, view)[-down * across :].reshape(down, across, 3, -1, patch, patch)
+    grid = _row_by_row(vision, rows, view)[-down * across :].reshape(down, across, 3, -1, patch, patch)
     frames = grid.transpose(3, 0, 4, 1, 5, 2).reshape(-1, down * patch, across * patch, 3)
     return frames if view.pixels.ndim == 4 else frames[0]
 

@@ -8,12 +8,12 @@ from typing import Any
 from PIL import Image
 
 from ..errors import RequestError
-from ..media.images import open_image, upright_rgb
-from ..media.sources import Access, read_source
-from ..prompt import about
-from ..text.dialect import SLOT, with_media_on_lines
-from ..text.messages import MediaPart, Turn, media_of, parse_messages
-from ..text.tokenizer import Tokenizer
+from ..inputs.media.images import open_image, upright_rgb
+from ..inputs.media.sources import Access, read_source
+from ..inputs.processor import about
+from ..inputs.text.chat_format import SLOT, with_media_on_lines
+from ..inputs.text.messages import MediaPart, Turn, media_of, parse_messages
+from ..inputs.text.tokenizer import Tokenizer
 from .report import Inputs
 
 USUAL_TOKENS, MOST_TOKENS = 64, 512

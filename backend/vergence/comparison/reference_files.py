@@ -3,23 +3,26 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from ..checkpoint import Checkpoint
-from ..core import Core
 from ..errors import ComparisonError, one_line
 from ..families.quantization import quantization_of
-from ..models import weights
-from ..models.decoder_spec import shard
+from ..models.decoder.spec import shard
+from ..models.loading import weights
+
+if TYPE_CHECKING:
+    from ..engine import Engine
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 _NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
-def for_reference(checkpoint: Checkpoint, folder: Path, trusted: bool, core: Core | None = None) -> Checkpoint:
+def for_reference(checkpoint: Checkpoint, folder: Path, trusted: bool, engine: "Engine | None" = None) -> Checkpoint:
     """`core` is the engine that runs this same checkpoint, if one does.
 
     `folder` should have a plain name: transformers makes a module's name of it, which a dot would break.
@@ -27,9 +30,9 @@ def for_reference(checkpoint: Checkpoint, folder: Path, trusted: bool, core: Cor
     if trusted:
         checkpoint.fetch(["*.py"])
     tensors = None
-    if core and core.decisions.setup.random_weights:
-        draw = weights.random_reader(torch.device(core.device_type))
-        tables = core.family.tables(shard(core.family.decoder, 0, 1, False))
+    if engine and engine.decisions.setup.random_weights:
+        draw = weights.random_reader(torch.device(engine.device_type))
+        tables = engine.family.tables(shard(engine.family.decoder, 0, 1, False))
         whole = {s.name: weights.Source(s.name, s.shape, role=s.role) for t in tables for ss in t.values() for s in ss}
         tensors = _dequantized(whole, lambda name: draw(whole[name]).cpu())
     elif (stored := checkpoint.tensors) and quantization_of(checkpoint):

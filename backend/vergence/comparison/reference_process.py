@@ -10,8 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from .. import reference
 from ..errors import ComparisonError
+from . import reference
 
 _IDLE_SECONDS = 60
 # Loads that one folder as a package, so that the other interpreter sees nothing else of this installation.

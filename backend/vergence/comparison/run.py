@@ -7,28 +7,30 @@ import math
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from PIL import Image
 
 from ..checkpoint import Checkpoint
-from ..core import Core
 from ..families.quantization import quantization_of
+from ..hardware import inspect_device
+from ..inputs.media.sources import Access
+from ..inputs.prompt import Prompt
 from ..limits import GIB
-from ..media.sources import Access
-from ..prompt import Prompt
-from ..reference.fingerprint import fingerprint
-from ..worker.hardware import inspect_device
 from .defaults import differing_defaults
 from .engine_side import EngineRun
 from .question import read_question
+from .reference.fingerprint import fingerprint
 from .reference_files import for_reference
 from .reference_side import ReferenceOptions, ReferenceRun, Watch, refuse_untrusted, wider_than
 from .report import Comparison
 from .sharing import share_settings
 from .verdict import Judge
+
+if TYPE_CHECKING:
+    from ..engine import Engine
 
 _KEPT_ROWS = 48  # of each stage, in a saved file
 _ACTIVATIONS = 2 * GIB
@@ -36,75 +38,77 @@ _CUDA_CONTEXT = 0.6 * GIB
 
 
 def compare_engine(
-    core: Core,
+    engine: "Engine",
     messages: Any,
     options: ReferenceOptions,
     max_tokens: int | None = None,
     pixels: tuple[int | None, int | None] = (None, None),
     watch: Watch = lambda what, tokens: None,
 ) -> Comparison:
-    penalty, trust = core.sampling({}).repetition_penalty, core.options.trust_remote_code
-    question = read_question(messages, core.family.takes, max_tokens, penalty, core.tokenizer)
-    prompt = core.prompter.chat(question.messages(), Access(), *pixels)
-    room = core.max_length - prompt.length
-    question.max_tokens = min(question.max_tokens, room, core.options.max_new_tokens or room)
-    share_settings(core, question, pixels)
+    penalty, trust = engine.sampling({}).repetition_penalty, engine.options.trust_remote_code
+    question = read_question(messages, engine.family.takes, max_tokens, penalty, engine.tokenizer)
+    prompt = engine.input_processor.chat(question.messages(), Access(), *pixels)
+    room = engine.max_length - prompt.length
+    question.max_tokens = min(question.max_tokens, room, engine.options.max_new_tokens or room)
+    share_settings(engine, question, pixels)
     other = Checkpoint(options.model) if options.model else None
-    refuse_untrusted(other or core.checkpoint, trust)
+    refuse_untrusted(other or engine.checkpoint, trust)
 
-    engine = EngineRun(core, prompt, question, watch)
+    ours = EngineRun(engine, prompt, question, watch)
     with TemporaryDirectory(prefix="vergence-") as folder, ExitStack() as loan:
-        setup = core.decisions.setup
-        checkpoint = for_reference(other or core.checkpoint, Path(folder, "checkpoint"), trust, None if other else core)
+        setup = engine.decisions.setup
+        checkpoint = for_reference(
+            other or engine.checkpoint, Path(folder, "checkpoint"), trust, None if other else engine
+        )
         dtypes = (setup.dtype, setup.vision_dtype if prompt.spans else setup.dtype)
-        grant = _grant_memory(core, checkpoint, wider_than(dtypes), loan)
-        settings = grant | {"trust_remote_code": trust, "vocabulary": core.family.decoder.vocabulary}
+        grant = _grant_memory(engine, checkpoint, wider_than(dtypes), loan)
+        settings = grant | {"trust_remote_code": trust, "vocabulary": engine.family.decoder.vocabulary}
         reference = ReferenceRun(checkpoint, options, question, dtypes, watch, Path(folder), **settings)
-    engine.force(reference.forced)
+    ours.force(reference.forced)
 
-    judge = Judge(engine, reference, question)
+    judge = Judge(ours, reference, question)
     verdict, first_stage, summary = judge.verdict()
     if other and verdict == "mismatch":
-        summary += _what_else_differs(core, other)
+        summary += _what_else_differs(engine, other)
     pixels_differ = any(finding.fault and finding.stage.name == "pixels" for finding in judge.findings)
-    moved = ["The GPU had no room to spare, so transformers ran on the CPU."] * (grant["device"] != core.device_type)
-    unpacked = ["The reference ran the 4-bit weights, dequantized."] * bool(quantization_of(other or core.checkpoint))
+    moved = ["The GPU had no room to spare, so transformers ran on the CPU."] * (grant["device"] != engine.device_type)
+    unpacked = ["The reference ran the 4-bit weights, dequantized."] * bool(quantization_of(other or engine.checkpoint))
     return Comparison(
         verdict=verdict,
         first_stage=first_stage,
         summary=summary,
         stages=[finding.stage for finding in judge.findings],
         parting=judge.parting,
-        engine=engine.side(),
-        reference=reference.side(core.tokenizer.pieces),
+        engine=ours.side(),
+        reference=reference.side(engine.tokenizer.pieces),
         positions=judge.positions,
         defaults=differing_defaults(reference, question),
         notes=prompt.notices + moved + unpacked + reference.facts["notes"],
         inputs=question.inputs(),
-        pixels=_most_different_views(engine, reference) if pixels_differ else [],
-        fingerprints=_kept_rows(engine, prompt),
+        pixels=_most_different_views(ours, reference) if pixels_differ else [],
+        fingerprints=_kept_rows(ours, prompt),
     )
 
 
-def _grant_memory(core: Core, checkpoint: Checkpoint, wide: str, loan: ExitStack) -> dict[str, Any]:
+def _grant_memory(engine: "Engine", checkpoint: Checkpoint, wide: str, loan: ExitStack) -> dict[str, Any]:
     """On a GPU: what the plan leaves unused, and as much of the KV pool as the reference needs besides."""
-    if core.device_type == "cuda":
+    if engine.device_type == "cuda":
         sizes = [math.prod(tensor.shape) * getattr(torch, wide).itemsize for tensor in checkpoint.tensors.values()]
-        plan = core.decisions.memory
+        plan = engine.decisions.memory
         room, wanted = plan.budget - plan.used - _CUDA_CONTEXT, 2 * sum(sizes) + _ACTIVATIONS
         if room < wanted:
-            room += loan.enter_context(core.lending_memory(int(wanted - room)))
+            room += loan.enter_context(engine.lending_memory(int(wanted - room)))
         if room > 3 * max(sizes) + _ACTIVATIONS / 2:  # the embedding and the head stay while blocks come and go
             return {"device": "cuda", "memory": int(room)}
     return {"device": "cpu", "memory": inspect_device(torch.device("cpu")).free_bytes}
 
 
-def _what_else_differs(core: Core, other: Checkpoint) -> str:
-    if core.decisions.setup.random_weights:
+def _what_else_differs(engine: "Engine", other: Checkpoint) -> str:
+    if engine.decisions.setup.random_weights:
         return " The engine runs random weights."
-    if bool(quantization_of(core.checkpoint)) != bool(quantization_of(other)):
+    if bool(quantization_of(engine.checkpoint)) != bool(quantization_of(other)):
         return " Only one side is quantized, so this is expected: the errors and the KL divergence show what it costs."
-    ours, theirs = ({name: t.shape for name, t in core.family.stored(c).items()} for c in (core.checkpoint, other))
+    ours, theirs = ({name: t.shape for name, t in engine.family.stored(c).items()} for c in (engine.checkpoint, other))
     if differing := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
         name = differing[0]
         return f" The checkpoints differ in shape: {name} is {list(ours[name])} here and {list(theirs[name])} there."
@@ -117,9 +121,9 @@ def _most_different_views(engine: EngineRun, reference: ReferenceRun) -> list[st
     def gap(pair: tuple[np.ndarray, np.ndarray]) -> float:
         return float(np.abs(pair[0] - pair[1]).mean()) if pair[0].shape == pair[1].shape else math.inf
 
-    sight = engine.core.family.sight
-    assert sight
-    ours = (sight.spec.mean, sight.spec.std)  # for code that does not tell
+    vision = engine.engine.family.vision
+    assert vision
+    ours = (vision.spec.mean, vision.spec.std)  # for code that does not tell
     mean, std = (np.array(theirs or own) for theirs, own in zip(reference.facts["mean_and_std"], ours, strict=True))
     encoded = []
     for view in max(zip(engine.views, reference.views, strict=False), key=gap, default=()):

@@ -1,33 +1,37 @@
 """Gives the reference the engine's limits and settings, and the media that it has no reader for."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 from PIL import Image
 
 from ..checkpoint import Checkpoint
-from ..core import Core
 from ..errors import RequestError
-from ..families.sight import PixelRange, Sight
-from ..media.audio import read_samples
-from ..media.fbank import DITHER_SEED
-from ..media.video import open_video
-from ..media.views import plan_video
-from ..prompt import about
+from ..inputs.media.audio import read_samples
+from ..inputs.media.video import open_video
+from ..inputs.media.views import plan_video
+from ..inputs.processor import about
+from ..inputs.vision import PixelRange, VisionProcessor
+from ..models.encoders.fbank import DITHER_SEED
 from .question import Question, check_pixels
 
+if TYPE_CHECKING:
+    from ..engine import Engine
 
-def share_settings(core: Core, question: Question, asked: tuple[int | None, int | None]) -> None:
-    question.penalises_prompt = core.family.dialect.penalises_prompt
-    if sight := core.family.sight:
-        pixels, _ = core.prompter.pixel_range(sight, *asked)
+
+def share_settings(engine: "Engine", question: Question, asked: tuple[int | None, int | None]) -> None:
+    question.penalises_prompt = engine.family.chat_format.penalises_prompt
+    if vision := engine.family.vision:
+        pixels, _ = engine.input_processor.pixel_range(vision, *asked)
         if question.pictures:
-            _share_pixel_limits(sight, question, pixels)
+            _share_pixel_limits(vision, question, pixels)
         for file in question.files_of("video"):
             with about("video", 1):
-                _share_frames(sight, question, file, pixels, core.prompter.video_tokens(1))
-    if hearing := core.family.hearing:
+                _share_frames(vision, question, file, pixels, engine.input_processor.video_tokens(1))
+    if audio := engine.family.audio:
         for file in question.files_of("audio"):
-            samples, rate = read_samples(file, hearing.most_seconds, [])
-            dither = hearing.dither if core.options.audio_dither is None else core.options.audio_dither
+            samples, rate = read_samples(file, audio.most_seconds, [])
+            dither = audio.dither if engine.options.audio_dither is None else engine.options.audio_dither
             question.sound = {"samples": samples, "rate": rate, "dither": dither, "seed": DITHER_SEED}
 
 
@@ -49,28 +53,28 @@ def intern_tiles(checkpoint: Checkpoint, picture: Image.Image, settings: dict[st
     return processor(picture, return_tensors="np")["pixel_values"]
 
 
-def _share_pixel_limits(sight: Sight, question: Question, pixels: PixelRange) -> None:
-    plans = [sight.plan(picture.size, pixels) for picture in question.pictures]
+def _share_pixel_limits(vision: VisionProcessor, question: Question, pixels: PixelRange) -> None:
+    plans = [vision.plan(picture.size, pixels) for picture in question.pictures]
     if any(plan.padding for plan in plans):
         raise RequestError("A picture is so thin that Vergence pads it, which the reference does not. Crop it.")
-    first, *others = (sight.processor_settings(plan, pixels) for plan in plans)
+    first, *others = (vision.processor_settings(plan, pixels) for plan in plans)
     if any(settings != first for settings in others):
         raise RequestError(
             "Under this pixel limit the pictures get grids of different sizes, which transformers' processor cannot "
             "do in one request. Compare at one view, or at the checkpoint's own limit."
         )
-    unraised = PixelRange(min(sight.own_range.least, pixels.least), pixels.most)
+    unraised = PixelRange(min(vision.own_range.least, pixels.least), pixels.most)
     for picture, plan in zip(question.pictures, plans, strict=True):
-        usual = sight.plan(picture.size, unraised)
-        if usual != plan and sight.processor_settings(usual, unraised) == first:
+        usual = vision.plan(picture.size, unraised)
+        if usual != plan and vision.processor_settings(usual, unraised) == first:
             raise RequestError("This model's own code has no setting for min_pixels. Compare without it.", "min_pixels")
     question.image_settings, question.most_pixels = first, pixels.most * len(plans)
     question.view_sizes = [view for plan in plans for view in plan.views]
 
 
-def _share_frames(sight: Sight, question: Question, file: bytes, pixels: PixelRange, tokens: int) -> None:
+def _share_frames(vision: VisionProcessor, question: Question, file: bytes, pixels: PixelRange, tokens: int) -> None:
     video = open_video(file)
-    plan, _ = plan_video(sight, video, pixels, tokens)
+    plan, _ = plan_video(vision, video, pixels, tokens)
     check_pixels(len(plan.indices) * video.size[0] * video.size[1])
     question.pictures, question.image_settings = list(video.frames(plan.indices)), plan.settings
     question.video = {

@@ -29,7 +29,7 @@ class Finding:
 class Judge:
     def __init__(self, engine: EngineRun, reference: ReferenceRun, question: Question) -> None:
         self._engine, self._reference, self._question = engine, reference, question
-        self._setup, self._tokenizer = engine.core.decisions.setup, engine.core.tokenizer
+        self._setup, self._tokenizer = engine.engine.decisions.setup, engine.engine.tokenizer
         self._last_noise = 0.0
         self.aligned = engine.prompt.token_ids == reference.facts["prompt_token_ids"]
         self.parting = first_difference(engine.token_ids, reference.facts["token_ids"])

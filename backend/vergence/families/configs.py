@@ -4,12 +4,12 @@ from typing import TypedDict
 
 from PIL import Image
 
-from vergence_kernels.activation import Activation
+from vergence_kernels.torch.activation import Activation
 
 from ..checkpoint import Checkpoint, Fields
 from ..errors import SetupError
-from ..models.decoder_spec import DecoderSpec
-from ..models.vision_spec import VisionNames
+from ..models.decoder.spec import DecoderSpec
+from ..models.encoders.vision_spec import VisionNames
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

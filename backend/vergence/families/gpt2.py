@@ -1,8 +1,8 @@
 """GPT-2: text only, learned positions, matrices stored transposed."""
 
 from ..checkpoint import Checkpoint
-from ..models.decoder_spec import DecoderNames, DecoderSpec
-from ..text.dialect import Dialect
+from ..inputs.text.chat_format import ChatFormat
+from ..models.decoder.spec import DecoderNames, DecoderSpec
 from . import configs
 from .family import Family
 
@@ -44,4 +44,6 @@ def describe(checkpoint: Checkpoint) -> Family:
         qkv_bias=True,
         other_biases=True,
     )
-    return Family("GPT-2", spec, _NAMES, Dialect(), renames=(("transformer.", ""),), buffers=r"\.attn\.(masked_)?bias$")
+    return Family(
+        "GPT-2", spec, _NAMES, ChatFormat(), renames=(("transformer.", ""),), buffers=r"\.attn\.(masked_)?bias$"
+    )

@@ -6,13 +6,13 @@ from PIL import Image
 
 from ..checkpoint import Checkpoint, Fields
 from ..errors import SetupError
-from ..models.decoder_spec import DecoderNames
-from ..models.vision_spec import Merger, PositionTable, VisionNames, VisionSpec
-from ..text.dialect import VIEW, Dialect, Template, with_media_on_lines
-from ..text.messages import Turn
+from ..inputs.text.chat_format import VIEW, ChatFormat, Template, with_media_on_lines
+from ..inputs.text.messages import Turn
+from ..inputs.vision import ImagePlan, PixelRange, Size, VisionProcessor, tiles_of
+from ..models.decoder.spec import DecoderNames
+from ..models.encoders.vision_spec import Merger, PositionTable, VisionNames, VisionSpec
 from . import configs
 from .family import Family
-from .sight import ImagePlan, PixelRange, Sight, Size, tiles_of
 
 _NAMES = DecoderNames(
     body="language_model.model.",
@@ -45,8 +45,8 @@ def describe(checkpoint: Checkpoint) -> Family:
     tied = text.get("tie_word_embeddings", bool, False)
     decoder = configs.llama_like(text, theta=10_000.0, eps=1e-6, qkv_bias=False, tied=tied)
     names = intern_vit_names("vision_model", connector=("mlp1.0", "mlp1.1", "mlp1.3"))
-    sight = InternSight(intern_vit(vision, Merger(2, (decoder.width,) * 2, norm_eps=1e-5)), names, config)
-    return Family("InternVL2", decoder, _NAMES, InternChat(), sight)
+    processor = InternVLProcessor(intern_vit(vision, Merger(2, (decoder.width,) * 2, norm_eps=1e-5)), names, config)
+    return Family("InternVL2", decoder, _NAMES, InternChat(), processor)
 
 
 def intern_vit(config: Fields, connector: Merger) -> VisionSpec:
@@ -79,7 +79,7 @@ def intern_vit_names(tower: str, connector: tuple[str, ...]) -> VisionNames:
     )
 
 
-class InternChat(Dialect):
+class InternChat(ChatFormat):
     """The published chat code's format, which differs from the chat template in the same folder."""
 
     own_format, tokenizer_class, penalises_prompt = True, "SentencePiece", False
@@ -92,7 +92,7 @@ class InternChat(Dialect):
         return f"<s>{text}<|im_start|>assistant\n"
 
 
-class TilingSight(Sight):
+class TileProcessor(VisionProcessor):
     filter = Image.Resampling.BICUBIC
 
     def __init__(self, spec: VisionSpec, names: VisionNames, config: Fields) -> None:
@@ -128,7 +128,7 @@ class TilingSight(Sight):
         return range(min(max(least - 1, min(least, 2)), most), most + 1)
 
 
-class InternSight(TilingSight):
+class InternVLProcessor(TileProcessor):
     placeholder = "<IMG_CONTEXT>"
 
     def markup(self, plan: ImagePlan, number: int) -> str:

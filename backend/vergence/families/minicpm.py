@@ -8,13 +8,23 @@ from PIL import Image
 
 from ..checkpoint import Checkpoint, Fields
 from ..errors import RequestError, SetupError
-from ..models.decoder_spec import DecoderNames
-from ..models.vision_spec import PositionTable, Resampler, VisionNames, VisionSpec
-from ..text.dialect import SLOT, VIEW, Dialect, Template, words
-from ..text.messages import Turn, media_of
+from ..inputs.text.chat_format import SLOT, VIEW, ChatFormat, Template, words
+from ..inputs.text.messages import Turn, media_of
+from ..inputs.vision import (
+    Footage,
+    ImagePlan,
+    PixelRange,
+    Size,
+    VideoPlan,
+    VisionProcessor,
+    once_a_second,
+    padding_for,
+    tiles_of,
+)
+from ..models.decoder.spec import DecoderNames
+from ..models.encoders.vision_spec import PositionTable, Resampler, VisionNames, VisionSpec
 from . import configs
 from .family import Family
-from .sight import Footage, ImagePlan, PixelRange, Sight, Size, VideoPlan, once_a_second, padding_for, tiles_of
 
 _NAMES = DecoderNames(body="llm.model.", head="llm.lm_head")
 _GROUNDING = tuple(f"<{slash}{tag}>" for tag in ("ref", "box", "quad", "point") for slash in ("", "/"))
@@ -47,8 +57,8 @@ def _version_2_6(checkpoint: Checkpoint) -> Family:
         positions=PositionTable(vision.count("image_size", 980) // patch, "buckets"),
         **_normalisation(settings),
     )
-    sight = NumberedSight(spec, configs.siglip_names("vpm", connector="resampler"), settings)
-    return Family("MiniCPM-V 2.6", decoder, _NAMES, ChatML(), sight, notes=notes)
+    processor = NumberedSliceProcessor(spec, configs.siglip_names("vpm", connector="resampler"), settings)
+    return Family("MiniCPM-V 2.6", decoder, _NAMES, ChatML(), processor, notes=notes)
 
 
 def _version_2(checkpoint: Checkpoint) -> Family:
@@ -77,8 +87,8 @@ def _version_2(checkpoint: Checkpoint) -> Family:
         **_normalisation(settings),
     )
     names = VisionNames("vpm.patch_embed.proj", "vpm.blocks", ("resampler",), "vpm.norm", positions="vpm.pos_embed")
-    sight = SlicingSight(spec, names, settings)
-    return Family("MiniCPM-V 2", decoder, _NAMES, Plain(), sight, notes=notes, tower_from_tensors=True)
+    vision = SliceProcessor(spec, names, settings)
+    return Family("MiniCPM-V 2", decoder, _NAMES, Plain(), vision, notes=notes, tower_from_tensors=True)
 
 
 def _settings(checkpoint: Checkpoint) -> tuple[Fields, tuple[str, ...]]:
@@ -99,7 +109,7 @@ def _resampler(config: Fields, settings: Fields, patch: int, query_positions: bo
     return Resampler(config.count("hidden_size"), config.count("query_num", 64), most_patches, query_positions)
 
 
-class ChatML(Dialect):
+class ChatML(ChatFormat):
     tokenizer_class = "Qwen2Tokenizer"
     needed = ("<unk>", "<image>", "</image>", "<slice>", "</slice>", "<image_id>", "</image_id>")
     stop_tokens, visible, penalises_prompt = ("<|im_end|>", "<|endoftext|>"), _GROUNDING, False
@@ -108,7 +118,7 @@ class ChatML(Dialect):
         return template([{"role": turn.role, "content": words(turn, between="\n")} for turn in turns])
 
 
-class Plain(Dialect):
+class Plain(ChatFormat):
     own_format, tokenizer_class = True, "SentencePiece"
     needed = ("<s>", "<unk>", "<image>", "</image>", "<slice>", "</slice>")
     visible, penalises_prompt = _GROUNDING, False
@@ -130,7 +140,7 @@ class Plain(Dialect):
         return text + "<AI>"
 
 
-class SlicingSight(Sight):
+class SliceProcessor(VisionProcessor):
     placeholder, filter = "<unk>", Image.Resampling.BICUBIC
 
     def __init__(self, spec: VisionSpec, names: VisionNames, settings: Fields) -> None:
@@ -185,7 +195,7 @@ class SlicingSight(Sight):
         return max(1, pixels.most // self.least_pixels - 1)
 
 
-class NumberedSight(SlicingSight):
+class NumberedSliceProcessor(SliceProcessor):
     video_placeholder = "<unk>"
 
     def __init__(self, spec: VisionSpec, names: VisionNames, settings: Fields) -> None:

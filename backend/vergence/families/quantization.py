@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from vergence_kernels.quantized import GROUP_SIZES
+from vergence_kernels.torch.quantized import GROUP_SIZES
 
 from ..checkpoint import Checkpoint, Fields
 from ..errors import SetupError
-from ..models.awq import PER_WORD, Awq
-from ..models.decoder_spec import DecoderSpec
+from ..models.decoder.spec import DecoderSpec
+from ..models.loading.awq import PER_WORD, Awq
 
 _REMEDY = 'Use the original, or a copy in 4-bit AWQ ("gemm", with zero points, in groups of 32, 64 or 128).'
 

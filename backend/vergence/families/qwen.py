@@ -9,17 +9,17 @@ from PIL import Image
 
 from ..checkpoint import Checkpoint, Fields
 from ..errors import SetupError
-from ..models.decoder_spec import DecoderNames, DecoderSpec
-from ..models.vision_spec import Merger, PositionTable, VisionNames, VisionSpec
-from ..text.dialect import VIEW, TypedParts
+from ..inputs.text.chat_format import VIEW, TypedParts
+from ..inputs.vision import Footage, ImagePlan, PixelRange, Size, VideoPlan, VisionProcessor, padding_for
+from ..models.decoder.spec import DecoderNames, DecoderSpec
+from ..models.encoders.vision_spec import Merger, PositionTable, VisionNames, VisionSpec
 from . import configs
 from .family import Family
-from .sight import Footage, ImagePlan, PixelRange, Sight, Size, VideoPlan, padding_for
 
 _CLIP_MEAN, _CLIP_STD = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
 _MAX_ASPECT = 200  # the published code refuses thinner pictures; we pad them
 _OPEN, _CLOSE = "<|vision_start|>", "<|vision_end|>"
-_DIALECT = TypedParts("<|image_pad|>", "<|video_pad|>", _OPEN, _CLOSE)
+_CHAT_FORMAT = TypedParts("<|image_pad|>", "<|video_pad|>", _OPEN, _CLOSE)
 _FRAMES_A_SECOND, _FEWEST_FRAMES, _MOST_FRAMES = 2.0, 4, 768
 _FRAME_TOKENS = (128, 768)  # the publisher's video loader shrinks a frame to the second, or the first if room is short
 
@@ -46,8 +46,8 @@ def describe_2(checkpoint: Checkpoint) -> Family:
     decoder, config = _decoder(checkpoint, theta=1e6, eps=1e-5, qkv_bias=True), _vision_config(checkpoint)
     width = config.count("embed_dim", 1280)
     mlp_width = int(width * config.get("mlp_ratio", float, 4.0))
-    sight = QwenSight(checkpoint, _tower(checkpoint, decoder, width, mlp_width, "quick_gelu"), _OLD_NAMES)
-    return Family("Qwen2-VL", decoder, DecoderNames(body="model."), _DIALECT, sight, renames=_OLD_LAYOUT)
+    vision = Qwen2VLProcessor(checkpoint, _tower(checkpoint, decoder, width, mlp_width, "quick_gelu"), _OLD_NAMES)
+    return Family("Qwen2-VL", decoder, DecoderNames(body="model."), _CHAT_FORMAT, vision, renames=_OLD_LAYOUT)
 
 
 def describe_2_5(checkpoint: Checkpoint) -> Family:
@@ -61,8 +61,8 @@ def describe_2_5(checkpoint: Checkpoint) -> Family:
         whole_view_blocks=configs.whole_numbers(config, "fullatt_block_indexes", [7, 15, 23, 31]),
     )
     names = replace(_OLD_NAMES, mlp_in=("mlp.gate_proj", "mlp.up_proj"), mlp_out="mlp.down_proj")
-    sight = QwenSight(checkpoint, spec, names, positions_a_second=config.get("tokens_per_second", float, 4.0))
-    return Family("Qwen2.5-VL", decoder, DecoderNames(body="model."), _DIALECT, sight, renames=_OLD_LAYOUT)
+    vision = Qwen2VLProcessor(checkpoint, spec, names, positions_a_second=config.get("tokens_per_second", float, 4.0))
+    return Family("Qwen2.5-VL", decoder, DecoderNames(body="model."), _CHAT_FORMAT, vision, renames=_OLD_LAYOUT)
 
 
 def describe_3(checkpoint: Checkpoint) -> Family:
@@ -78,8 +78,8 @@ def describe_3(checkpoint: Checkpoint) -> Family:
     if not set(spec.tapped_blocks) <= set(range(spec.layers)) or len(set(spec.tapped_blocks)) < len(spec.tapped_blocks):
         raise SetupError(f"config.json: deepstack_visual_indexes should be different blocks below {spec.layers}.")
     renames = (("visual.", "model.visual."), ("language_model.", "model.language_model."))
-    names, sight = DecoderNames(body="model.language_model."), Qwen3Sight(checkpoint, spec, _QWEN3_NAMES)
-    return Family("Qwen3-VL", decoder, names, _DIALECT, sight, renames=renames)
+    names, vision = DecoderNames(body="model.language_model."), Qwen3VLProcessor(checkpoint, spec, _QWEN3_NAMES)
+    return Family("Qwen3-VL", decoder, names, _CHAT_FORMAT, vision, renames=renames)
 
 
 def _decoder(checkpoint: Checkpoint, **defaults: Any) -> DecoderSpec:
@@ -130,7 +130,7 @@ def _pixel_range(settings: Fields, default: PixelRange) -> PixelRange:
     )
 
 
-class QwenSight(Sight):
+class Qwen2VLProcessor(VisionProcessor):
     placeholder, video_placeholder = "<|image_pad|>", "<|video_pad|>"
     rows_first = tiled = False
 
@@ -197,7 +197,7 @@ class QwenSight(Sight):
         return step * min(max(columns, 1), most), step * min(max(rows, 1), most)
 
 
-class Qwen3Sight(QwenSight):
+class Qwen3VLProcessor(Qwen2VLProcessor):
     """Its video bounds are for all the frames together, and each view follows its time in words."""
 
     def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:

@@ -7,12 +7,12 @@ import numpy as np
 from PIL import Image
 
 from ..checkpoint import Checkpoint
-from ..models.decoder_spec import DecoderNames
-from ..models.vision_spec import Merger, PositionTable, VisionSpec
-from ..text.dialect import VIEW, TypedParts
+from ..inputs.text.chat_format import VIEW, TypedParts
+from ..inputs.vision import Footage, ImagePlan, PixelRange, Size, VideoPlan, VisionProcessor, tiles_of
+from ..models.decoder.spec import DecoderNames
+from ..models.encoders.vision_spec import Merger, PositionTable, VisionSpec
 from . import configs
 from .family import Family
-from .sight import Footage, ImagePlan, PixelRange, Sight, Size, VideoPlan, tiles_of
 
 _FENCE = "<fake_token_around_image>"
 _OVERVIEW = f"{_FENCE}<global-img>{VIEW}{_FENCE}"
@@ -24,12 +24,14 @@ def describe(checkpoint: Checkpoint) -> Family:
     text.require(model_type="llama")
     tied = config.get("tie_word_embeddings", bool, False)
     spec = configs.llama_like(text, theta=10_000.0, eps=1e-6, qkv_bias=False, tied=tied)
-    title, sight = ("SmolVLM2", WatchingSight) if config.get("model_type", str) == "smolvlm" else ("SmolVLM", SmolSight)
+    title, vision = (
+        ("SmolVLM2", SmolVLM2Processor) if config.get("model_type", str) == "smolvlm" else ("SmolVLM", SmolVLMProcessor)
+    )
     names = DecoderNames(body="model.text_model.")
-    return Family(title, spec, names, TypedParts("<image>"), sight(checkpoint, spec.width))
+    return Family(title, spec, names, TypedParts("<image>"), vision(checkpoint, spec.width))
 
 
-class SmolSight(Sight):
+class SmolVLMProcessor(VisionProcessor):
     placeholder = "<image>"
     names = configs.siglip_names("model.vision_model", connector="model.connector.modality_projection.proj")
 
@@ -89,7 +91,7 @@ class SmolSight(Sight):
         return self.planned([first, (width, height)], [self.smallest_view] * views, (columns, rows))
 
 
-class WatchingSight(SmolSight):
+class SmolVLM2Processor(SmolVLMProcessor):
     video_placeholder = "<image>"
 
     def __init__(self, checkpoint: Checkpoint, decoder_width: int) -> None:

@@ -9,15 +9,15 @@ from PIL import Image, ImageOps
 
 from ..checkpoint import Checkpoint, Fields
 from ..errors import SetupError
-from ..models.decoder_spec import DecoderNames
-from ..models.vision_spec import Merger
-from ..text.dialect import VIEW, Dialect, Template, with_media_on_lines
-from ..text.messages import Turn, media_of
+from ..inputs.text.chat_format import VIEW, ChatFormat, Template, with_media_on_lines
+from ..inputs.text.messages import Turn, media_of
+from ..inputs.vision import Footage, ImagePlan, PixelRange, VideoPlan, once_a_second
+from ..models.decoder.spec import DecoderNames
+from ..models.encoders.vision_spec import Merger
 from . import configs
 from .family import Family
-from .internvl import TilingSight, intern_vit, intern_vit_names
-from .sight import Footage, ImagePlan, PixelRange, VideoPlan, once_a_second
-from .vita_audio import hearing_spec
+from .internvl import TileProcessor, intern_vit, intern_vit_names
+from .vita_audio import audio_spec
 
 _PUBLISHED_TOWER = "InternViT-300M-448px"
 _PUBLISHED_TOWER_CONFIG = {
@@ -64,8 +64,8 @@ def describe(checkpoint: Checkpoint) -> Family:
     decoder = replace(decoder, vocabulary=used, spare_rows=decoder.vocabulary - used)
     spec = intern_vit(vision_config(checkpoint), Merger(2, (decoder.width,) * 2, input_scale=0.5))
     names = intern_vit_names("model.vision_tower.vision_tower", ("model.mm_projector.0", "model.mm_projector.2"))
-    sight, hearing = VitaSight(spec, names, config), hearing_spec(checkpoint, decoder.width)
-    return Family("VITA-1.5", decoder, DecoderNames(body="model."), VitaChat(), sight, hearing, speaks=True)
+    vision, audio = VitaProcessor(spec, names, config), audio_spec(checkpoint, decoder.width)
+    return Family("VITA-1.5", decoder, DecoderNames(body="model."), VitaChat(), vision, audio, speaks=True)
 
 
 def vision_config(checkpoint: Checkpoint) -> Fields:
@@ -83,7 +83,7 @@ def vision_config(checkpoint: Checkpoint) -> Fields:
     return Fields(_PUBLISHED_TOWER_CONFIG, _PUBLISHED_TOWER)
 
 
-class VitaChat(Dialect):
+class VitaChat(ChatFormat):
     own_format, tokenizer_class, penalises_prompt = True, "Qwen2Tokenizer", False
     stop_tokens = ("<|im_end|>", "<|endoftext|>", "<|im_start|>")
     hidden = MappingProxyType(
@@ -105,7 +105,7 @@ class VitaChat(Dialect):
         return text + "<|im_start|>assistant\n"
 
 
-class VitaSight(TilingSight):
+class VitaProcessor(TileProcessor):
     placeholder = video_placeholder = -200  # no token stands for an image; the published code writes this id
 
     def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:

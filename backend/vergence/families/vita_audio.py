@@ -6,14 +6,14 @@ import yaml
 
 from ..checkpoint import Checkpoint, Fields
 from ..errors import SetupError, one_line
-from ..media.fbank import FilterBank
-from ..models.hearing import HearingSpec
+from ..models.encoders.audio import AudioSpec
+from ..models.encoders.fbank import FilterBank
 
 _BESIDE = "audio-encoder*/train.yaml"
 _POSITIONS, _ADAPTER_KERNEL = 5000, 5
 
 
-def hearing_spec(checkpoint: Checkpoint, decoder_width: int) -> HearingSpec:
+def audio_spec(checkpoint: Checkpoint, decoder_width: int) -> AudioSpec:
     """From train.yaml or, failing that, from the sections that the demo's copy steps put in config.json."""
     file = train_yaml(checkpoint)
     spec = _from_training(_read(file), decoder_width) if file else _from_demo(checkpoint, decoder_width)
@@ -62,7 +62,7 @@ def _read(file: Path) -> Fields:
     return Fields(values, "train.yaml")
 
 
-def _from_training(config: Fields, decoder_width: int) -> HearingSpec:
+def _from_training(config: Fields, decoder_width: int) -> AudioSpec:
     data, adapter, encoder = (config.section(f"{name}_conf") for name in ("dataset", "model", "encoder"))
     blocks, bank = encoder.section("para_conf").section("transformer"), data.section("fbank_conf")
     adapter.require(adpter_type="subsampling", activation_func="gelu", norm="layer")
@@ -77,7 +77,7 @@ def _from_training(config: Fields, decoder_width: int) -> HearingSpec:
             "transformer-positionwise-layer-type": "linear",
         }
     )
-    return HearingSpec(
+    return AudioSpec(
         bank=_bank(bank, data.section("resample_conf").count("resample_rate")),
         dither=bank.get("dither", float),
         layers=blocks.count("transformer-num-blocks"),
@@ -90,13 +90,13 @@ def _from_training(config: Fields, decoder_width: int) -> HearingSpec:
     )
 
 
-def _from_demo(checkpoint: Checkpoint, decoder_width: int) -> HearingSpec:
+def _from_demo(checkpoint: Checkpoint, decoder_width: int) -> AudioSpec:
     """The extractor's file repeats the mean and the deviation. The shards' are used, and only once."""
     blocks = checkpoint.config.section("audio_config")
     bank = checkpoint.fields("feature_extractor/preprocessor_config.json", optional=True)
     blocks.require(hidden_act="relu", normalize_before=True, concat_after=False, use_relative_pe=True)
     blocks.require(layer_norm_eps=1e-5, qk_normalization=False)
-    return HearingSpec(
+    return AudioSpec(
         bank=_bank(bank, bank.count("sampling_rate", 16000)),
         dither=bank.get("dither", float, 1.0),
         layers=blocks.count("num_hidden_layers"),

@@ -9,13 +9,13 @@ class Collectives:
         self.rank, self.ranks, self.deterministic = rank, ranks, deterministic
         self.entered = 0  # when the group stalls, the rank with the lowest count is the one being waited for
 
-    def combine(self, leaves: Tensor) -> Tensor:
+    def combine(self, k_splits: Tensor) -> Tensor:
         """Leaves whose sum is the sum of all ranks' leaves."""
         if self.ranks == 1:
-            return leaves
+            return k_splits
         if self.deterministic:  # only move the data: a reduction would add in an order of its own
-            return self.gather(leaves)
-        return self.sum(leaves if len(leaves) == 1 else leaves.sum(0, keepdim=True))
+            return self.gather(k_splits)
+        return self.sum(k_splits if len(k_splits) == 1 else k_splits.sum(0, keepdim=True))
 
     def sum(self, x: Tensor) -> Tensor:
         if self.ranks > 1:

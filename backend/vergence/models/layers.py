@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vergence_kernels.c_kernels import Panels
-from vergence_kernels.norm import Norm
-from vergence_kernels.quantized import Quantized
-from vergence_kernels.rotary import HeadNorm
+from vergence_kernels.cpu.kernels import PackedWeight
+from vergence_kernels.torch.norm import Norm
+from vergence_kernels.torch.quantized import Quantized
+from vergence_kernels.torch.rotary import HeadNorm
 
-from .weights import Weights
+from .loading.weights import Weights
 
 Recorder = Callable[[str, Tensor], None]  # is shown each stage's rows, when a comparison asks for them
 
@@ -28,11 +28,11 @@ def linear(weights: Weights, name: str) -> Linear:
 class Projection(NamedTuple):
     """A block's `Linear`, which may be quantized or, on a CPU, in panels."""
 
-    weight: Tensor | Quantized | Panels
+    weight: Tensor | Quantized | PackedWeight
     bias: Tensor | None
 
 
-def _projection(weights: Weights, name: str, panels: Mapping[str, Panels]) -> Projection:
+def _projection(weights: Weights, name: str, panels: Mapping[str, PackedWeight]) -> Projection:
     if f"{name}.weight" in panels:
         return Projection(panels[f"{name}.weight"], weights.get(f"{name}.bias"))
     if f"{name}.levels" not in weights:
@@ -54,7 +54,7 @@ class Block:
 
 
 def stack(
-    weights: Weights, layers: int, eps: float, centered: bool, panels: Mapping[str, Panels] = {}
+    weights: Weights, layers: int, eps: float, centered: bool, panels: Mapping[str, PackedWeight] = {}
 ) -> tuple[Norm, list[Block]]:
     """The first block's opening norm, and the blocks."""
 

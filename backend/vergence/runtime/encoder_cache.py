@@ -3,7 +3,8 @@
 import math
 from collections import OrderedDict
 
-from .protocol import Item, Step, View
+from ..inputs.prompt import Item, View
+from .protocol import Step
 
 _MOST_SLICES = 32  # a slice is whole blocks, and no tower has more
 

@@ -11,11 +11,9 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from .. import limits
-from ..errors import EngineError, NotFinite, OutOfService, Overloaded, RequestError, one_line
+from ..errors import EngineError, NotFinite, OutOfService, Overloaded, RequestError, is_out_of_memory, one_line
 from ..replies import Piece, Reply
-from ..worker.hardware import is_out_of_memory
-from .crew import Crew
-from .protocol import Outcome, Reset
+from .protocol import Executor, Reset, StepOutput
 from .request import Request
 from .scheduler import Capacity, Planned, Scheduler
 
@@ -29,12 +27,12 @@ _NO_MEMORY = "Memory ran out, though the plan had room. Free the device of other
 class Loop:
     """`submit`, `cancel`, `resize` and `stop` are for other threads. All else runs on the thread that calls `run`."""
 
-    def __init__(self, crew: Crew, capacity: Capacity, max_queue: int, not_finite_advice: str) -> None:
-        self.crew, self.scheduler = crew, Scheduler(capacity)
+    def __init__(self, executor: Executor, capacity: Capacity, max_queue: int, not_finite_advice: str) -> None:
+        self.executor, self.scheduler = executor, Scheduler(capacity)
         self.trouble: str | None = None  # why requests cannot be served just now
         self.totals: Counter[str] = Counter(failed=0, restarts=0)
         self.observers: list[Callable[[Reply], None]] = []
-        self._most_open, self._advice = capacity.seats + max_queue, not_finite_advice
+        self._most_open, self._advice = capacity.request_slots + max_queue, not_finite_advice
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._in_flight: deque[Planned] = deque()
         self._at_hand: Planned | None = None  # the step being launched or collected
@@ -88,7 +86,7 @@ class Loop:
 
     def stop(self) -> None:
         self._stopping = True
-        self.crew.interrupt()
+        self.executor.interrupt()
         self._inbox.put(lambda: None)
 
     def run(self) -> None:
@@ -119,14 +117,14 @@ class Loop:
         planned = self._at_hand = self.scheduler.plan(steps_in_flight=bool(self._in_flight))
         if planned:
             self._in_flight.append(planned)
-            self.crew.launch(planned.step)
+            self.executor.launch(planned.step)
         if not self._in_flight:
-            self.crew.check()
+            self.executor.check()
             self._read_inbox(wait=_IDLE_POLL_SECONDS)
         # With one step queued behind another, the device does not wait while we read results and plan.
         elif not planned or len(self._in_flight) > 1:
             self._collect()
-        if self._in_flight and self.crew.ready():
+        if self._in_flight and self.executor.ready():
             self._collect()
 
     def _read_inbox(self, wait: float) -> None:
@@ -138,7 +136,7 @@ class Loop:
 
     def _collect(self) -> None:
         planned = self._at_hand = self._in_flight.popleft()
-        outcome = self.crew.collect()
+        outcome = self.executor.collect()
         _deliver_records(planned, outcome)
         self._fail_unencoded(outcome)
         draws = iter(outcome.drawn)
@@ -159,7 +157,7 @@ class Loop:
                 else:
                     request.mailbox.put(piece)
 
-    def _fail_unencoded(self, outcome: Outcome) -> None:
+    def _fail_unencoded(self, outcome: StepOutput) -> None:
         for key in outcome.unencoded:
             self.scheduler.views.drop(key)
             for request in list(self.scheduler.running):
@@ -189,7 +187,7 @@ class Loop:
     def _reset(self) -> None:
         self._in_flight.clear()
         self.scheduler.reset(self._most_blocks)
-        self.crew.reset(Reset(self.scheduler.pool.size))
+        self.executor.reset(Reset(self.scheduler.pool.size))
 
     def _recover(self, culprits: list[Request], message: str) -> None:
         """Requests that arrive during the first attempt wait for it. If it fails, they are refused until one works."""
@@ -226,7 +224,7 @@ class Loop:
             self._end(request, OutOfService(message))
 
 
-def _deliver_records(planned: Planned, outcome: Outcome) -> None:
+def _deliver_records(planned: Planned, outcome: StepOutput) -> None:
     for record in outcome.records:
         for index, (run, request) in enumerate(zip(planned.step.runs, planned.requests, strict=True)):
             if request.probe and record.owner in (index, *(splice.key for splice in run.splices)):

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import torch
 
-from vergence_kernels.matmul import FEW_ROWS
-from vergence_kernels.paged_attention import segment_length
-from vergence_kernels.quantized import SLAB
+from vergence_kernels.torch.matmul import FEW_ROWS
+from vergence_kernels.torch.paged_attention import segment_length
+from vergence_kernels.torch.quantized import SLAB
 
 from ..errors import SetupError
 from ..families.family import Family
 from ..limits import MIB, in_units
-from ..models import weights
-from ..models.decoder_spec import Shard
+from ..models.decoder.spec import Shard
+from ..models.loading import weights
 from ..options import Options
 from ..worker.sampler import ROWS_AT_ONCE
 from .scheduler import Capacity
@@ -71,8 +71,8 @@ class Planner:
         held_bytes: Callable[[weights.Table, torch.dtype], int] = weights.held_bytes,
     ) -> None:
         """`fused`: our kernels do the work, not their twins."""
-        self.options, self.spec, self.sight, self.parts = options, family.decoder, family.sight, parts
-        self.hearing = family.hearing
+        self.options, self.spec, self.vision, self.parts = options, family.decoder, family.vision, parts
+        self.audio = family.audio
         self.on_gpu, self.fused = on_gpu, fused
         self.dtype, vision_dtype = (getattr(torch, name) for name in dtypes)
         self.vision_size = vision_dtype.itemsize
@@ -83,9 +83,9 @@ class Planner:
         self.kv_heads = max(len(part.kv_heads) for part in parts)
         token_bytes = 2 * self.spec.layers * self.kv_heads * self.spec.head_size * self.dtype.itemsize
         self.block_bytes = token_bytes * options.block_size
-        self.row_bytes = self.sight.spec.row_width * self.vision_size if self.sight else 0
+        self.row_bytes = self.vision.spec.row_width * self.vision_size if self.vision else 0
         self.step_tokens = options.max_step_tokens or (4096 if on_gpu else 512)
-        self.smallest_image = self.sight.tokens(self.sight.least_pixels) if self.sight else 0
+        self.smallest_image = self.vision.tokens(self.vision.least_pixels) if self.vision else 0
         # A CPU takes seconds over one view; one a step keeps other replies flowing and Stop quick.
         self.pack_tokens = 2048 if on_gpu else self.smallest_image
         self.slice_tokens = max(self.pack_tokens, _CPU_SLICE_TOKENS)
@@ -98,7 +98,7 @@ class Planner:
         if (needed := self.need(self.smallest_image, least, length)) > budget:
             raise SetupError(self._refusal(needed, budget))
 
-        wanted = self.sight.tokens(max_pixels) if self.sight else 0
+        wanted = self.vision.tokens(max_pixels) if self.vision else 0
         in_context = max(self.smallest_image, min(wanted, length - min(_TEXT_ROOM, length // 4)))
         sizes = range(self.smallest_image + 1, in_context + 1)
         image = self.smallest_image + bisect_right(
@@ -109,7 +109,7 @@ class Planner:
         working, rows = self._working(image, length), self._item_rows(image, length)
         context_blocks = self._blocks(length)
         room = budget - self.weights - working
-        if self.sight:  # a twentieth of what a full context leaves, for the images of other conversations
+        if self.vision:  # a twentieth of what a full context leaves, for the images of other conversations
             spare = max(0, room - rows * self.row_bytes - context_blocks * self.block_bytes) // 20 // self.row_bytes
             rows = max(rows, min(rows + spare, _MOST_ENCODER_ROWS))
         fitting = (room - rows * self.row_bytes) // self.block_bytes
@@ -121,7 +121,7 @@ class Planner:
             notes.append(f"The context is {length:,} tokens, since the KV cache that fits holds no more.")
 
         capacity = Capacity(
-            seats=options.max_batch_size,
+            request_slots=options.max_batch_size,
             step_tokens=self.step_tokens,
             block_size=options.block_size,
             first_blocks=blocks if self.on_gpu else min(blocks, self._blocks(_FIRST_CPU_TOKENS)),
@@ -157,11 +157,11 @@ class Planner:
 
     def _view_tokens(self, image: int) -> int:
         """The most that one pass of the encoder takes."""
-        return self._pack(image) if self.sight and self.sight.tiled else image
+        return self._pack(image) if self.vision and self.vision.tiled else image
 
     def _item_rows(self, image: int, length: int) -> int:
         """The least that the encoder cache must hold."""
-        return max(self._view_tokens(image), min(self.hearing.most_tokens, length) if self.hearing else 0)
+        return max(self._view_tokens(image), min(self.audio.most_tokens, length) if self.audio else 0)
 
     def need(self, image: int, cached_tokens: int, length: int) -> int:
         """The bytes for an image of `image` tokens, with `cached_tokens` of a context of `length` in use."""
@@ -170,28 +170,30 @@ class Planner:
 
     def _working(self, image: int, length: int) -> int:
         """The encoder and the decoder take turns, so they share their space, but for a view that is half done."""
-        spec, seats, size = self.spec, self.options.max_batch_size, self.dtype.itemsize
+        spec, request_slots, size = self.spec, self.options.max_batch_size, self.dtype.itemsize
         heads, mlp = max(len(part.heads) for part in self.parts), max(len(part.mlp) for part in self.parts)
-        lasting = 4 * seats * spec.vocabulary + 4 * length * spec.head_size  # token counts, and the rotary table
+        lasting = (
+            4 * request_slots * spec.vocabulary + 4 * length * spec.head_size
+        )  # token counts, and the rotary table
         if self.on_gpu:  # decode's partial sums: the graphs keep one set, and a mixed step needs another
-            partial_sums = 4 * seats * heads * -(-length // segment_length(self.dtype)) * (spec.head_size + 2)
+            partial_sums = 4 * request_slots * heads * -(-length // segment_length(self.dtype)) * (spec.head_size + 2)
             lasting += 2 * partial_sums + _LIBRARY_WORKSPACES
-        qkv, tokens = (heads + 2 * self.kv_heads) * spec.head_size, min(self.step_tokens, seats * length)
+        qkv, tokens = (heads + 2 * self.kv_heads) * spec.head_size, min(self.step_tokens, request_slots * length)
         decoder = tokens * (56 * spec.width + 2 * size * qkv + 3 * size * mlp)  # up to 12 float32 leaves at a time
-        decoder += (12 * seats + 48 * ROWS_AT_ONCE) * spec.vocabulary  # logits, and sorting them
+        decoder += (12 * request_slots + 48 * ROWS_AT_ONCE) * spec.vocabulary  # logits, and sorting them
         if not self.fused:  # the twins' float32 copies, one sequence's gathered context, and its mask
             decoder += tokens * (12 * qkv + 16 * mlp)
             decoder += length * (4 * self.kv_heads * spec.head_size * size + 1280 * spec.heads // spec.kv_heads)
         if spec.awq:  # many rows take one whole matrix expanded, also inside a graph; the twins expand a slab
             whole = size * spec.width * max(qkv, 2 * mlp) if self.on_gpu and not self.options.deterministic else 0
             decoder += max(whole, 16 * SLAB)
-            lasting += whole if seats > FEW_ROWS else 0
+            lasting += whole if request_slots > FEW_ROWS else 0
         view = self._view_tokens(image)
-        encoder = self.sight.spec.working_bytes(view, self.vision_size, self.fused) if self.sight else 0
-        if self.sight and view > self.slice_tokens:
-            decoder += self.sight.spec.paused_bytes(view, self.vision_size)
-        hearing = self.hearing.working_bytes(self.vision_size) if self.hearing else 0
-        return lasting + int(_FRAGMENTATION * max(decoder + tokens * self.row_bytes, encoder, hearing))
+        encoder = self.vision.spec.working_bytes(view, self.vision_size, self.fused) if self.vision else 0
+        if self.vision and view > self.slice_tokens:
+            decoder += self.vision.spec.paused_bytes(view, self.vision_size)
+        audio = self.audio.working_bytes(self.vision_size) if self.audio else 0
+        return lasting + int(_FRAGMENTATION * max(decoder + tokens * self.row_bytes, encoder, audio))
 
     def _refusal(self, needed: int, budget: int) -> str:
         remedies = ["--dtype bfloat16"] if self.dtype == torch.float32 else []

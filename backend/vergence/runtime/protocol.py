@@ -1,10 +1,18 @@
 """The typed messages between the scheduler and the workers. They are plain data, so they can cross a socket."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
-LAST_SAMPLED = -1  # in `Run.tokens`: the token that this seat drew in the step before, which only the device knows yet
+from ..inputs.prompt import Item
+
+Progress = Callable[[str, float], None]  # what is being done, and the share of it that is done
+
+LAST_SAMPLED = (
+    -1
+)  # in `ScheduledChunk.tokens`: the token that this seat drew in the step before, which only the device knows yet
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ class Setup:
     attention: str
     deterministic: bool
     max_length: int
-    seats: int
+    request_slots: int
     block_size: int
     blocks: int
     encoder_rows: int
@@ -46,41 +54,6 @@ class Loaded:
     decoder_bytes: int
 
 
-@dataclass(frozen=True, eq=False)
-class View:
-    """A picture or a tile that the encoder takes whole."""
-
-    key: str  # a hash of the pixels
-    pixels: np.ndarray  # uint8 [height, width, 3]; or [frames, height, width, 3], where frames share their tokens
-    tokens: int
-    record: bool = False
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.pixels.shape[-2], self.pixels.shape[-3]
-
-    @property
-    def nbytes(self) -> int:
-        return self.pixels.nbytes
-
-
-@dataclass(frozen=True, eq=False)
-class Sound:
-    """A recording, as the audio encoder takes it."""
-
-    key: str
-    features: np.ndarray  # float32 [frames, bins]
-    tokens: int
-    record: bool = False
-
-    @property
-    def nbytes(self) -> int:
-        return self.features.nbytes
-
-
-Item = View | Sound
-
-
 @dataclass(slots=True)
 class Splice:
     """Rows `first` onwards of an encoded view replace `count` embeddings from a run's token `at`."""
@@ -92,7 +65,7 @@ class Splice:
 
 
 @dataclass(slots=True)
-class Draw:
+class SampleParams:
     """How to pick the token after a run."""
 
     temperature: float  # 0 is greedy
@@ -107,22 +80,22 @@ class Draw:
 
 
 @dataclass(slots=True)
-class Run:
+class ScheduledChunk:
     """One request's share of a step."""
 
-    seat: int
+    request_slot: int
     start: int  # tokens already in the cache
     tokens: list[int]
     positions: np.ndarray | int  # [axes, tokens]; or, past the prompt, the first token's position on every axis
     blocks: np.ndarray  # int32
     splices: list[Splice]
-    draw: Draw | None  # None while the prompt is unfinished
+    draw: SampleParams | None  # None while the prompt is unfinished
     record: bool = False
 
 
 @dataclass
 class Step:
-    runs: list[Run] = field(default_factory=list)  # those of one token first
+    runs: list[ScheduledChunk] = field(default_factory=list)  # those of one token first
     forget: list[str] = field(default_factory=list)
     encode: list[Item] = field(default_factory=list)  # the encoder's new job, which replaces an unfinished one
     encode_share: float = 0.0  # how far this step takes that job. Its rows can be read once this is 1
@@ -137,7 +110,7 @@ class Reset:
 
 
 @dataclass(slots=True)
-class Drawn:
+class SampledToken:
     token: int  # negative if the logits were not finite
     logprob: float | None = None
     top_ids: list[int] | None = None
@@ -155,7 +128,36 @@ class Record:
 
 
 @dataclass
-class Outcome:
-    drawn: list[Drawn] = field(default_factory=list)  # one for each run with a draw
+class StepOutput:
+    drawn: list[SampledToken] = field(default_factory=list)  # one for each run with a draw
     unencoded: list[str] = field(default_factory=list)  # views for which memory ran out; their rows are NaN
     records: list[Record] = field(default_factory=list)
+
+
+class Executor(Protocol):
+    """The workers, as the engine's loop sees them."""
+
+    def gather(self) -> list[Hardware]:
+        """Starts the workers, and says what each one's device offers."""
+
+    def load(self, setup: Setup, progress: Progress) -> list[Loaded]: ...
+
+    def launch(self, step: Step) -> None:
+        """Queues a step. Steps run in order."""
+
+    def ready(self) -> bool:
+        """Whether the oldest step has ended, or would gain nothing from another being queued behind it."""
+
+    def collect(self) -> StepOutput:
+        """Waits for the oldest step."""
+
+    def check(self) -> None:
+        """Raises if a worker has failed while idle."""
+
+    def reset(self, order: Reset) -> None:
+        """Drops the steps in flight and all cached state. After a failure it makes the executor whole again."""
+
+    def interrupt(self) -> None:
+        """From another thread: stop waiting for the workers, for good."""
+
+    def close(self) -> None: ...

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..prompt import Prompt
+from ..inputs.prompt import Prompt
+from ..inputs.text.streaming import TextStream
 from ..replies import Mailbox, Piece, Reply, TokenLogprob
 from ..sampling import Sampling
-from ..text.streaming import TextStream
-from .protocol import Draw, Drawn
+from .protocol import SampledToken, SampleParams
 
 
 @dataclass
@@ -46,12 +46,12 @@ class Request:
         self.pixel_bytes = sum(span.item.nbytes for span in prompt.spans)
         self.finished = False
 
-        self.seat: int | None = None
+        self.request_slot: int | None = None
         self.blocks = np.empty(0, np.int32)
         self.scheduled = 0  # tokens that are in the cache, or will be once the steps in flight have run
         self.in_flight = 0  # tokens being drawn that have not been read back
         self.published = 0  # blocks offered to the prefix cache
-        self.seat_knows_history = False
+        self.slot_knows_history = False
         self.cached_tokens: int | None = None
 
         self._stop_ids, self._text, self._notices = stop_ids, text, notices
@@ -82,18 +82,18 @@ class Request:
             self._digests.append(hashlib.sha256(content.encode()).digest())
         return self._digests[:blocks]
 
-    def next_draw(self) -> Draw:
+    def next_draw(self) -> SampleParams:
         settings, index = self.sampling, self.generated + self.in_flight
-        draw = Draw(temperature=0.0, noise_key=0)
+        draw = SampleParams(temperature=0.0, noise_key=0)
         if not settings.greedy:
             noise = hashlib.blake2b(f"{settings.seed},{index}".encode(), digest_size=8).digest()
-            draw = Draw(settings.temperature, int.from_bytes(noise), max(settings.top_k, 0), settings.top_p)
+            draw = SampleParams(settings.temperature, int.from_bytes(noise), max(settings.top_k, 0), settings.top_p)
         if settings.penalised:
             draw.penalties = [settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty]
-            if not self.seat_knows_history:
+            if not self.slot_knows_history:
                 prompt = self.prompt.token_ids if settings.penalises_prompt else []
                 draw.history = [prompt, self.tokens[len(self.prompt.token_ids) :]]
-                self.seat_knows_history = True
+                self.slot_knows_history = True
         if settings.logprobs:
             draw.top_logprobs = settings.top_logprobs
         if self.probe:
@@ -101,7 +101,7 @@ class Request:
             draw.forced = self.probe.forced[index] if index < len(self.probe.forced) else None
         return draw
 
-    def accept(self, drawn: Drawn) -> Piece:
+    def accept(self, drawn: SampledToken) -> Piece:
         """Takes a drawn token. The piece carries the reply if that was the last."""
         self.tokens.append(drawn.token)
         if self.generated == 1:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .blocks import BlockPool
+from .block_pool import BlockPool
 from .encoder_cache import EncoderCache
-from .protocol import LAST_SAMPLED, Run, Splice, Step
+from .protocol import LAST_SAMPLED, ScheduledChunk, Splice, Step
 from .request import Request
 
 
 @dataclass(frozen=True)
 class Capacity:
-    seats: int  # requests that run at once
+    request_slots: int  # requests that run at once
     step_tokens: int
     block_size: int
     first_blocks: int
@@ -35,7 +35,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
         self.totals: Counter[str] = Counter(preemptions=0, encoded_views=0)
-        self._free_seats = list(reversed(range(capacity.seats)))
+        self._free_slots = list(reversed(range(capacity.request_slots)))
         self.reset(capacity.most_blocks)
 
     def reset(self, most_blocks: int) -> None:
@@ -77,18 +77,18 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         """A step in flight may still write to the freed blocks. Steps run in order, so that is harmless."""
-        if request.seat is None:
+        if request.request_slot is None:
             self.waiting.remove(request)
             return
         self.running.remove(request)
         self.pool.release(request.blocks.tolist())
-        self._free_seats.append(request.seat)
-        request.seat, request.in_flight = None, 0
+        self._free_slots.append(request.request_slot)
+        request.request_slot, request.in_flight = None, 0
 
     def _grow_tables(self, may_preempt: bool) -> bool:
         """Finds a block for each request whose next token needs one. False if the steps in flight must end first."""
         for request in list(self.running):
-            while request.seat is not None and self._needs_block(request):
+            while request.request_slot is not None and self._needs_block(request):
                 if block := self.pool.take([], 1):
                     request.blocks = np.append(request.blocks, np.int32(block[0]))
                 elif may_preempt:
@@ -108,7 +108,7 @@ class Scheduler:
 
     def _admit(self) -> Request | None:
         """Seats the longest-waiting request if all its tokens fit, so that a long prompt never stalls halfway."""
-        if not self.waiting or not self._free_seats:
+        if not self.waiting or not self._free_slots:
             return None
         request, size = self.waiting[0], self.capacity.block_size
         length = len(request.tokens)
@@ -117,16 +117,16 @@ class Scheduler:
         if blocks is None:
             return None
         self.running.append(self.waiting.popleft())
-        request.seat, request.seat_knows_history = self._free_seats.pop(), False
+        request.request_slot, request.slot_knows_history = self._free_slots.pop(), False
         request.blocks = np.array(blocks, np.int32)
         request.published, request.scheduled = len(shared), len(shared) * size
         if request.cached_tokens is None:
             request.cached_tokens = request.scheduled
         return request
 
-    def _run(self, request: Request, count: int, step: Step) -> Run | None:
+    def _run(self, request: Request, count: int, step: Step) -> ScheduledChunk | None:
         """Up to `count` tokens; fewer if they reach a view that this step cannot encode."""
-        assert request.seat is not None
+        assert request.request_slot is not None
         start, stop, prompt = request.scheduled, request.scheduled + count, request.prompt
         splices = []
         positions: np.ndarray | int = start - request.position_lag
@@ -146,4 +146,4 @@ class Scheduler:
         request.scheduled = stop
         request.in_flight += draw is not None
         record = bool(request.probe and request.probe.record)
-        return Run(request.seat, start, tokens, positions, request.blocks, splices, draw, record)
+        return ScheduledChunk(request.request_slot, start, tokens, positions, request.blocks, splices, draw, record)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.weights import Reader, Source
+from ..models.loading.weights import Reader, Source
 
 _CHUNK, _CONTEXT = 40, 10  # codes; a sample depends on no code beyond the context, so chunks join without a seam
 _CODE_WIDTH, _VOICE_WIDTH, _EDGE_KERNEL, _SLOPE = 512, 128, 7, 0.1

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vergence_kernels.matmul import library_linear
-from vergence_kernels.norm import Norm, add_norm
-from vergence_kernels.rotary import rotate_and_cache
+from vergence_kernels.torch.matmul import library_linear
+from vergence_kernels.torch.norm import Norm, add_norm
+from vergence_kernels.torch.rotary import rotate_and_cache
 
 from ..errors import NotFinite
 from ..models.layers import Recorder, linear
-from ..models.weights import Source, Table, Weights, whole
+from ..models.loading.weights import Source, Table, Weights, whole
 
 MOST_CODES = 1000  # for one sentence, as in the published code
 _MOST_ROWS = 1024  # of a sentence, which sentences.py keeps short

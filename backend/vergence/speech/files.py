@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..checkpoint import Checkpoint, Fields
 from ..errors import SetupError, one_line
-from ..models import weights
-from ..models.weights import Reader, Source
+from ..models.loading import weights
+from ..models.loading.weights import Reader, Source
 from .codec import CodecSpec
 from .decoder import SpeechDecoderSpec
 

@@ -15,8 +15,8 @@ import torch
 
 from .. import limits
 from ..errors import EngineError, OutOfService, Overloaded, VergenceError, one_line
+from ..hardware import use_one_thread
 from ..replies import Audio, Mailbox, Piece, Reply
-from ..worker.hardware import use_one_thread
 from .sentences import Sentences, seconds_to_say
 from .voice import Voice
 

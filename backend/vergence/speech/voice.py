@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ..checkpoint import Checkpoint, StoredTensor
-from ..models import weights
+from ..models.loading import weights
 from ..replies import Audio
 from .codec import Codec
 from .decoder import MOST_CODES, SpeechDecoder

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from vergence_kernels.paged_attention import Extent, PagedBatch
+from vergence_kernels.torch.paged_attention import Extent, PagedBatch
 
-from ..models.decoder import Batch
-from ..runtime.protocol import LAST_SAMPLED, Run
+from ..models.decoder.model import Batch
+from ..runtime.protocol import LAST_SAMPLED, ScheduledChunk
 
 
-def token_by_token(run: Run) -> list[Run]:
+def token_by_token(run: ScheduledChunk) -> list[ScheduledChunk]:
     """The same work as decoding runs that share one step. A layer caches all its keys before any is read."""
     if len(run.tokens) == 1:
         return [run]
     places = run.positions
     return [
-        Run(
-            run.seat,
+        ScheduledChunk(
+            run.request_slot,
             run.start + i,
             [token],
             places + i if isinstance(places, int) else places[:, i : i + 1],
@@ -47,23 +47,23 @@ class Layout:
     def tables_at(self) -> int:
         return (2 + self.axes) * self.stride + 4 * self.sequences
 
-    def pack(self, runs: list[Run]) -> tuple[np.ndarray, list[Extent]]:
+    def pack(self, runs: list[ScheduledChunk]) -> tuple[np.ndarray, list[Extent]]:
         """A token `-1 - seat` stands for the one that the seat drew last."""
         head = np.zeros(self.tables_at, np.int32)
         by_row = head[: (2 + self.axes) * self.stride].reshape(-1, self.stride)
-        tokens, slots, positions = by_row[0], by_row[1], by_row[2:]
-        slots[:] = -1
+        tokens, slot_mapping, positions = by_row[0], by_row[1], by_row[2:]
+        slot_mapping[:] = -1
         extents, row, first_block, size = [], 0, 0, self.block_size
         for run in runs:
             count = len(run.tokens)
             if count == 1:  # the hot case, without temporary arrays
-                tokens[row] = -1 - run.seat if run.tokens[0] == LAST_SAMPLED else run.tokens[0]
-                slots[row] = run.blocks[run.start // size] * size + run.start % size
+                tokens[row] = -1 - run.request_slot if run.tokens[0] == LAST_SAMPLED else run.tokens[0]
+                slot_mapping[row] = run.blocks[run.start // size] * size + run.start % size
                 positions[:, row : row + 1] = run.positions
             else:
                 index = np.arange(run.start, run.start + count)
                 tokens[row : row + count] = run.tokens
-                slots[row : row + count] = run.blocks[index // size] * size + index % size
+                slot_mapping[row : row + count] = run.blocks[index // size] * size + index % size
                 positions[:, row : row + count] = (
                     run.positions + np.arange(count) if isinstance(run.positions, int) else run.positions
                 )
@@ -78,4 +78,4 @@ class Layout:
         table = packed[self.tables_at - 4 * self.sequences : self.tables_at].view(-1, 4)
         decodes = sum(extent.queries == 1 for extent in extents)
         paged = PagedBatch(extents, table, packed[self.tables_at :], self.block_size, decodes, max_length)
-        return Batch(tokens=by_row[0], positions=by_row[2:], slots=by_row[1], paged=paged)
+        return Batch(tokens=by_row[0], positions=by_row[2:], slot_mapping=by_row[1], paged=paged)

@@ -5,19 +5,21 @@ from collections.abc import Generator, Iterator
 import torch
 from torch import Tensor
 
+from ..errors import is_out_of_memory
+from ..hardware import upload
+from ..inputs.prompt import Item, Sound, View
 from ..models.collectives import Collectives
-from ..models.hearing import Ear
-from ..models.vision import Tower
-from ..runtime.protocol import Item, Setup, Sound, View
-from .hardware import is_out_of_memory, upload
+from ..models.encoders.audio import AudioEncoder
+from ..models.encoders.vision import Tower
+from ..runtime.protocol import Setup
 from .recording import Recording
 
 
 class Encoder:
     """Rows live in one pool, so that views of ever new sizes cannot fragment the device's memory."""
 
-    def __init__(self, tower: Tower, ear: Ear | None, setup: Setup, peers: Collectives) -> None:
-        self.tower, self.ear, self._peers = tower, ear, peers
+    def __init__(self, tower: Tower, audio_encoder: AudioEncoder | None, setup: Setup, peers: Collectives) -> None:
+        self.tower, self.audio_encoder, self._peers = tower, audio_encoder, peers
         # Alone, a view meets the same kernels at the same shapes whatever else is asked, and so gets the same bits.
         self._tokens_a_pass = 0 if setup.deterministic else setup.encode_tokens
         self._pool = tower.patches.weight.new_empty(setup.encoder_rows, tower.spec.row_width)
@@ -90,8 +92,8 @@ class Encoder:
             self._failed.append(views[0].key)
 
     def _run(self, items: list[Item], recording: Recording) -> Generator[float, None, Tensor]:
-        if self.ear and isinstance(sound := items[0], Sound):
-            return self.ear.encode(upload(sound.features, self._pool.device), recording.of_sound(sound))
+        if self.audio_encoder and isinstance(sound := items[0], Sound):
+            return self.audio_encoder.encode(upload(sound.features, self._pool.device), recording.of_sound(sound))
         views = [item for item in items if isinstance(item, View)]
         pixels = [upload(view.pixels, self._pool.device) for view in views]
         return (yield from self.tower.encode(pixels, recording.of_views(views, self.tower.spec)))

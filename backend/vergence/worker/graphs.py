@@ -5,22 +5,22 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from vergence_kernels.paged_attention import Extent
+from vergence_kernels.torch.paged_attention import Extent
 
-from ..models.decoder import Batch
-from ..runtime.protocol import Run, Setup
+from ..hardware import staged
+from ..models.decoder.model import Batch
+from ..runtime.protocol import ScheduledChunk, Setup
 from .batching import Layout
-from .hardware import staged
 
 
-def batch_sizes(seats: int) -> list[int]:
-    return [*(size for size in (1, 2, 4, 8, *range(16, seats, 16)) if size < seats), seats]
+def batch_sizes(request_slots: int) -> list[int]:
+    return [*(size for size in (1, 2, 4, 8, *range(16, request_slots, 16)) if size < request_slots), request_slots]
 
 
 class DecodeGraphs:
     def __init__(self, forward: Callable[[Batch], Tensor], setup: Setup, axes: int, device: torch.device) -> None:
-        layouts = [Layout(size, size, axes, setup.block_size) for size in batch_sizes(setup.seats)]
-        tables = setup.seats * -(-setup.max_length // setup.block_size)
+        layouts = [Layout(size, size, axes, setup.block_size) for size in batch_sizes(setup.request_slots)]
+        tables = setup.request_slots * -(-setup.max_length // setup.block_size)
         self._packed = torch.zeros(layouts[-1].tables_at + tables, dtype=torch.int32, device=device)
         self._graphs: list[tuple[Layout, torch.cuda.CUDAGraph, Tensor]] = []
         pool = torch.cuda.graph_pool_handle()
@@ -32,14 +32,14 @@ class DecodeGraphs:
                 hidden = forward(batch)
             self._graphs.insert(0, (layout, graph, hidden))
 
-    def replay(self, runs: list[Run]) -> Tensor:
+    def replay(self, runs: list[ScheduledChunk]) -> Tensor:
         """The hidden states of runs of one token each. They last until the next replay."""
         layout, graph, hidden = next(entry for entry in self._graphs if entry[0].rows >= len(runs))
         self._fill(layout, runs)
         graph.replay()
         return hidden[: len(runs)]
 
-    def _fill(self, layout: Layout, runs: list[Run]) -> list[Extent]:
+    def _fill(self, layout: Layout, runs: list[ScheduledChunk]) -> list[Extent]:
         packed, extents = layout.pack(runs)
         self._packed[: len(packed)].copy_(staged(packed, self._packed.device), non_blocking=True)
         return extents

@@ -6,10 +6,11 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
+from ..comparison.reference.fingerprint import fingerprint
+from ..inputs.prompt import Sound, View
+from ..models.encoders.vision_spec import VisionSpec
 from ..models.layers import Recorder
-from ..models.vision_spec import VisionSpec
-from ..reference.fingerprint import fingerprint
-from ..runtime.protocol import Record, Run, Sound, View
+from ..runtime.protocol import Record, ScheduledChunk
 
 _KEPT_WHOLE = ("pixels", "positions")
 
@@ -25,7 +26,7 @@ class Recording:
     def of_sound(self, sound: Sound) -> Recorder | None:
         return self._recorder({sound.key: slice(None)} if sound.record else {})
 
-    def of_runs(self, runs: list[Run]) -> Recorder | None:
+    def of_runs(self, runs: list[ScheduledChunk]) -> Recorder | None:
         rows = _spans([len(run.tokens) for run in runs])
         return self._recorder({index: rows[index] for index, run in enumerate(runs) if run.record})
 

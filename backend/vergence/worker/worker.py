@@ -9,29 +9,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vergence_kernels.c_kernels import Panels
+from vergence_kernels.cpu.kernels import PackedWeight
 from vergence_kernels.ops import Ops, Unavailable, c_ops, select_ops
 
 from ..checkpoint import Checkpoint
 from ..errors import SetupError
 from ..families import family_of
-from ..families.family import HEARING
-from ..models import awq, panels, weights
+from ..families.family import AUDIO_PREFIX
+from ..hardware import upload, use_one_thread
 from ..models.collectives import Collectives
-from ..models.decoder import Batch, Decoder
-from ..models.decoder_spec import shard
-from ..models.hearing import Ear
-from ..models.taped_decoder import TapedDecoder
-from ..models.vision import Tower
-from ..runtime.protocol import Draw, Drawn, Loaded, Outcome, Reset, Run, Setup, Step
+from ..models.decoder.cpu_graph import CpuGraphDecoder
+from ..models.decoder.model import Batch, Decoder
+from ..models.decoder.spec import shard
+from ..models.encoders.audio import AudioEncoder
+from ..models.encoders.vision import Tower
+from ..models.loading import awq, packed, weights
+from ..runtime.protocol import (
+    Loaded,
+    Progress,
+    Reset,
+    SampledToken,
+    SampleParams,
+    ScheduledChunk,
+    Setup,
+    Step,
+    StepOutput,
+)
 from .batching import Layout, token_by_token
 from .encoder import Encoder
 from .graphs import DecodeGraphs
-from .hardware import upload, use_one_thread
 from .recording import Recording
 from .sampler import Sampler, Seated
-
-Progress = Callable[[str, float], None]  # what is being done, and the share of it that is done
 
 
 @dataclass(frozen=True)
@@ -39,12 +47,12 @@ class Launched:
     """A step that the device may still be working on."""
 
     done: torch.cuda.Event | None
-    read: Callable[[], Outcome]
+    read: Callable[[], StepOutput]
 
     def ready(self) -> bool:
         return self.done is None or self.done.query()
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> StepOutput:
         if self.done:
             self.done.synchronize()
         return self.read()
@@ -73,7 +81,7 @@ class Worker:
         self.cache: list[Tensor] = []
         self.graphs: DecodeGraphs | None = None
         self._load(peers, progress)
-        self.sampler = Sampler(self.decoder.ops, setup.seats, self.decoder.spec.vocabulary, device)
+        self.sampler = Sampler(self.decoder.ops, setup.request_slots, self.decoder.spec.vocabulary, device)
         self._resize_cache(setup.blocks)
         if device.type == "cuda":
             self._warm_up(progress)
@@ -92,7 +100,7 @@ class Worker:
             unencoded = self.encoder.advance(step.encode_share) if step.encode_share else []
         drawn = self._run(step.runs, recording) if step.runs else list
         done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
-        return Launched(done, lambda: Outcome(drawn(), unencoded, recording.records()))
+        return Launched(done, lambda: StepOutput(drawn(), unencoded, recording.records()))
 
     @torch.inference_mode()
     def reset(self, order: Reset) -> None:
@@ -132,24 +140,30 @@ class Worker:
             so_far += numbers
             progress("Loading weights", so_far / total)
 
-        def load(table: weights.Table, dtype: torch.dtype, gated: bool) -> tuple[weights.Weights, dict[str, Panels]]:
+        def load(
+            table: weights.Table, dtype: torch.dtype, gated: bool
+        ) -> tuple[weights.Weights, dict[str, PackedWeight]]:
             if not setup.c_kernels:
                 return weights.load(table, read, dtype, device, count), {}
-            return panels.load(stored, table, read, dtype, count, gated)
+            return packed.load(stored, table, read, dtype, count, gated)
 
         tensors, arranged = load(decoder_table, getattr(torch, setup.dtype), family.decoder.gated)
         awq.repack(tensors)
         self._decoder_bytes = sum(tensor.nbytes for tensor in tensors.values())
         self._decoder_bytes += sum(matrix.values.nbytes for matrix in arranged.values())
-        kind = TapedDecoder if setup.c_kernels and peers.ranks == 1 and not family.decoder.awq else Decoder
+        kind = CpuGraphDecoder if setup.c_kernels and peers.ranks == 1 and not family.decoder.awq else Decoder
         self.decoder = kind(family.decoder, part, tensors, ops, peers, setup.max_length, arranged)
         self.encoder: Encoder | None = None
-        if family.sight:
-            tensors, arranged = load(vision_table, getattr(torch, setup.vision_dtype), family.sight.spec.gated)
-            heard = {name.removeprefix(HEARING): tensors[name] for name in tensors if name.startswith(HEARING)}
-            ear = Ear(family.hearing, heard, vision_ops) if family.hearing else None
-            self.encoder = Encoder(Tower(family.sight.spec, tensors, vision_ops, arranged), ear, setup, peers)
-            self._smallest_view = family.sight.smallest_view
+        if family.vision:
+            tensors, arranged = load(vision_table, getattr(torch, setup.vision_dtype), family.vision.spec.gated)
+            heard = {
+                name.removeprefix(AUDIO_PREFIX): tensors[name] for name in tensors if name.startswith(AUDIO_PREFIX)
+            }
+            audio_encoder = AudioEncoder(family.audio, heard, vision_ops) if family.audio else None
+            self.encoder = Encoder(
+                Tower(family.vision.spec, tensors, vision_ops, arranged), audio_encoder, setup, peers
+            )
+            self._smallest_view = family.vision.smallest_view
 
     def _resize_cache(self, blocks: int) -> None:
         """One tensor a layer, so that growing needs room for only one more layer at a time."""
@@ -163,12 +177,12 @@ class Worker:
             self.cache[index : index + 1] = [layer]
         self.blocks = blocks
 
-    def _run(self, runs: list[Run], recording: Recording) -> Callable[[], list[Drawn]]:
+    def _run(self, runs: list[ScheduledChunk], recording: Recording) -> Callable[[], list[SampledToken]]:
         hidden = self._hidden_states(runs, recording)
-        rows = [Seated(run.seat, run.draw) for run in runs if run.draw]
+        rows = [Seated(run.request_slot, run.draw) for run in runs if run.draw]
         return self.sampler.sample(self.decoder.logits(hidden), rows) if rows else list
 
-    def _hidden_states(self, runs: list[Run], recording: Recording) -> Tensor:
+    def _hidden_states(self, runs: list[ScheduledChunk], recording: Recording) -> Tensor:
         """Those of the last token of each run that has a draw."""
         if self.graphs and self._fits_a_graph(runs):
             hidden = self.graphs.replay([single for run in runs for single in token_by_token(run)])
@@ -178,26 +192,28 @@ class Worker:
         last_rows = [end - 1 for run, end in zip(runs, ends, strict=True) if run.draw]
         return hidden if len(last_rows) == len(hidden) else hidden[upload(np.array(last_rows, int), self.device)]
 
-    def _fits_a_graph(self, runs: list[Run]) -> bool:
+    def _fits_a_graph(self, runs: list[ScheduledChunk]) -> bool:
         """A few tokens of text, such as a follow-up question, take less time to compute than to launch."""
         rows, ops = sum(len(run.tokens) for run in runs), self.decoder.ops
-        most = self.setup.seats if ops.prefill_name == ops.decode_name else len(runs)
+        most = self.setup.request_slots if ops.prefill_name == ops.decode_name else len(runs)
         return rows <= most and not any(run.splices or run.record for run in runs)
 
-    def _forward(self, runs: list[Run], recording: Recording) -> Tensor:
+    def _forward(self, runs: list[ScheduledChunk], recording: Recording) -> Tensor:
         layout = Layout(sum(len(run.tokens) for run in runs), len(runs), self.decoder.spec.axes, self.setup.block_size)
         packed, extents = layout.pack(runs)
         batch = layout.unpack(upload(packed, self.device), extents, max(extent.length for extent in extents))
-        residual, planes = self._embed(batch), []
+        residual, deepstack_features = self._embed(batch), []
         for run, extent in zip(runs, extents, strict=True):
             for splice in run.splices:
                 assert self.encoder
                 at = extent.first_row + splice.at
                 rows = self.encoder.rows(splice.key, splice.first, splice.count).unflatten(1, (-1, residual.shape[1]))
                 residual[at : at + splice.count] = rows[:, 0]
-                planes += [(at, rows[:, 1:])] if rows.shape[1] > 1 else []
+                deepstack_features += [(at, rows[:, 1:])] if rows.shape[1] > 1 else []
         record = recording.of_runs(runs) if self.decoder.peers.rank == 0 else None  # every rank has the same rows
-        return self.decoder.forward(residual, replace(batch, planes=tuple(planes)), self.cache, record)
+        return self.decoder.forward(
+            residual, replace(batch, deepstack_features=tuple(deepstack_features)), self.cache, record
+        )
 
     def _embed(self, batch: Batch) -> Tensor:
         last_drawn = self.sampler.last_tokens[(-1 - batch.tokens).clamp(min=0)]
@@ -212,13 +228,13 @@ class Worker:
         table = np.zeros(-(-max(row_classes) // setup.block_size), np.int32)
         for index, rows in enumerate(row_classes):
             progress("Compiling kernels", index / len(row_classes))
-            length, draw = min(rows, setup.max_length), Draw(1.0, 0, 2, 0.5, [1.0, 0, 0], [[0], []], 1)
-            self.launch(Step([Run(0, 0, [0] * length, 0, table, [], draw)])).outcome()
-            if rows < 2 * setup.seats:
+            length, draw = min(rows, setup.max_length), SampleParams(1.0, 0, 2, 0.5, [1.0, 0, 0], [[0], []], 1)
+            self.launch(Step([ScheduledChunk(0, 0, [0] * length, 0, table, [], draw)])).outcome()
+            if rows < 2 * setup.request_slots:
                 self.decoder.logits(self.decoder.first_norm.weight.new_zeros(rows, self.decoder.spec.width))
         if self.encoder:
             width, height = self._smallest_view
             list(self.encoder.tower.encode([torch.zeros(height, width, 3, dtype=torch.uint8, device=self.device)]))
-            if ear := self.encoder.ear:
-                ear.encode(torch.zeros(64, ear.spec.bank.bins))
+            if audio_encoder := self.encoder.audio_encoder:
+                audio_encoder.encode(torch.zeros(64, audio_encoder.spec.bank.bins))
         progress("Compiling kernels", 1.0)

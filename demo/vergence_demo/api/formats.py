@@ -7,8 +7,8 @@ from collections import Counter
 from typing import Any
 
 from vergence import Piece, Reply, TokenLogprob
-from vergence.prompt import Prompt
-from vergence.text.tokenizer import Tokenizer
+from vergence.inputs.prompt import Prompt
+from vergence.inputs.text.tokenizer import Tokenizer
 
 from .schemas import Generation
 

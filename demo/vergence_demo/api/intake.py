@@ -8,10 +8,9 @@ from dataclasses import replace
 
 from starlette.requests import ClientDisconnect, Request
 
-from vergence import Overloaded, RequestError
-from vergence.core import Core
+from vergence import Engine, Overloaded, RequestError
+from vergence.inputs.media.sources import Access
 from vergence.limits import GIB, MIB, in_units
-from vergence.media.sources import Access
 
 from ..site import Site
 from .answering import Answer
@@ -27,9 +26,9 @@ LOGPROB_ENTRIES = 200_000  # over all of a request's choices; each takes some 50
 
 
 class Intake:
-    def __init__(self, core: Core, site: Site) -> None:
-        self.model_name = site.served_model_name or core.checkpoint.name
-        self._core, self._access = core, Access(site.media_hosts, site.media_folders)
+    def __init__(self, engine: Engine, site: Site) -> None:
+        self.model_name = site.served_model_name or engine.checkpoint.name
+        self._engine, self._access = engine, Access(site.media_hosts, site.media_folders)
         self._threads = ThreadPoolExecutor(64, "vergence-prepare")
         self._preparing = self._buffered = 0
         self._transcripts = Transcripts()
@@ -37,9 +36,9 @@ class Intake:
     async def answer(self, request: Request, schema: type[ChatRequest | CompletionRequest]) -> Answer:
         body = bytearray()
         try:
-            self._core.loop.check_room(self._preparing + 1)
+            self._engine.loop.check_room(self._preparing + 1)
             await self._read(request, body)
-            self._core.loop.check_room(self._preparing + 1)
+            self._engine.loop.check_room(self._preparing + 1)
             self._preparing += 1
             try:
                 return await asyncio.get_running_loop().run_in_executor(self._threads, self._start, schema, body)
@@ -63,24 +62,24 @@ class Intake:
         raise TooLarge(f"The body is larger than the limit of {in_units(BODY_BYTES)}.")
 
     def _start(self, schema: type[ChatRequest | CompletionRequest], body: bytearray) -> Answer:
-        core, request = self._core, schema.parse(body)
-        if request.model not in (None, self.model_name, core.checkpoint.name):
+        engine, request = self._engine, schema.parse(body)
+        if request.model not in (None, self.model_name, engine.checkpoint.name):
             raise UnknownModel(f"This server runs {self.model_name!r}, not {request.model!r:.100}.", "model")
-        sampling = core.sampling(request.settings())
+        sampling = engine.sampling(request.settings())
         form: Callable[..., Format]
         speak = False
         if isinstance(request, ChatRequest):
             form = ChatFormat
             if encoding := request.audio_format():
-                core.check_speaks("modalities")
+                engine.check_speaks("modalities")
                 form, speak = functools.partial(SpokenFormat, self._transcripts, encoding), True
             messages, pixels = self._transcripts.as_text(request.conversation()), request.mm_processor_kwargs
-            prompts = [core.prompter.chat(messages, self._access, pixels.min_pixels, pixels.max_pixels)]
+            prompts = [engine.input_processor.chat(messages, self._access, pixels.min_pixels, pixels.max_pixels)]
         else:
-            prompts, form = list(map(core.prompter.completion, request.prompts())), CompletionFormat
-        core.loop.check_choices(choices := len(prompts) * request.n)
+            prompts, form = list(map(engine.input_processor.completion, request.prompts())), CompletionFormat
+        engine.loop.check_choices(choices := len(prompts) * request.n)
         most = LOGPROB_ENTRIES // (choices * (sampling.top_logprobs + 1))
-        if sampling.logprobs and most < min(sampling.max_tokens or core.max_length, core.max_length):
+        if sampling.logprobs and most < min(sampling.max_tokens or engine.max_length, engine.max_length):
             notice = f"Each choice was held to {most} tokens, since a reply lists {LOGPROB_ENTRIES:,} logprobs at most."
             prompts = [replace(prompt, notices=[*prompt.notices, notice]) for prompt in prompts]
             sampling = replace(sampling, max_tokens=most)
@@ -88,9 +87,9 @@ class Intake:
         try:
             for prompt in prompts:
                 for choice in range(request.n):
-                    streams.append(core.submit(prompt, replace(sampling, seed=sampling.seed + choice), speak=speak))
+                    streams.append(engine.submit(prompt, replace(sampling, seed=sampling.seed + choice), speak=speak))
         except BaseException:
             for stream in streams:
                 stream.close()
             raise
-        return Answer(streams, form(request, self.model_name, prompts, core.tokenizer))
+        return Answer(streams, form(request, self.model_name, prompts, engine.tokenizer))

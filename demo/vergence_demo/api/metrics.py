@@ -6,15 +6,14 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from vergence import Reply
-from vergence.core import Core
+from vergence import Engine, Reply
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
 class Metrics(Collector):
-    def __init__(self, core: Core) -> None:
-        self._loop = core.loop
+    def __init__(self, engine: Engine) -> None:
+        self._loop = engine.loop
         self.registry = registry = CollectorRegistry()
         self._replies = Counter("vergence_replies", "Replies, by how they ended", ["reason"], registry=registry)
         self._tokens = Counter("vergence_tokens", "Tokens of finished replies", ["kind"], registry=registry)
@@ -22,7 +21,7 @@ class Metrics(Collector):
         self._whole = Histogram("vergence_reply_seconds", "From the queue", buckets=_SECONDS, registry=registry)
         ProcessCollector(registry=registry)
         registry.register(self)
-        core.loop.observers.append(self._observe)
+        engine.loop.observers.append(self._observe)
 
     def collect(self) -> Iterator[Metric]:
         loop, scheduler = self._loop, self._loop.scheduler

@@ -10,8 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from vergence import VergenceError
-from vergence.core import Core
+from vergence import Engine, VergenceError
 from vergence.errors import OutOfService
 
 from ..site import Site
@@ -21,7 +20,7 @@ from .metrics import Metrics
 from .schemas import ChatRequest, CompletionRequest
 
 
-def build_api(core: Core, site: Site) -> FastAPI:
+def build_api(engine: Engine, site: Site) -> FastAPI:
     api = FastAPI(
         title="Vergence",
         version=next((found.version for found in distributions(name="vergence")), "not installed"),
@@ -29,9 +28,9 @@ def build_api(core: Core, site: Site) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    intake, counters = Intake(core, site), Metrics(core)
+    intake, counters = Intake(engine, site), Metrics(engine)
     card = {"id": intake.model_name, "object": "model", "created": int(time.time()), "owned_by": "vergence"}
-    card["max_model_len"] = core.max_length
+    card["max_model_len"] = engine.max_length
 
     @api.exception_handler(VergenceError)
     async def refusal(_: Request, error: VergenceError) -> Response:
@@ -69,7 +68,7 @@ def build_api(core: Core, site: Site) -> FastAPI:
     @api.get("/health")
     async def health() -> dict[str, str]:
         """200 only while requests can be served."""
-        if trouble := core.loop.trouble:
+        if trouble := engine.loop.trouble:
             raise OutOfService(trouble)
         return {"status": "ok"}
 

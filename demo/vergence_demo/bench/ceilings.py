@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from vergence.core import Core
-from vergence.prompt import Prompt
-from vergence.runtime.protocol import View
+from vergence import Engine
+from vergence.inputs.prompt import Prompt, View
 
 from .workload import Workload
 
@@ -36,20 +35,22 @@ def measure_ceilings(device_type: str, dtype_name: str) -> dict[str, float]:
     }
 
 
-def limits(core: Core, workload: Workload, prompts: dict[str, Prompt], ceilings: dict[str, float]) -> dict[str, float]:
+def limits(
+    engine: Engine, workload: Workload, prompts: dict[str, Prompt], ceilings: dict[str, float]
+) -> dict[str, float]:
     """A decode step must read every weight and its context; a prompt must do its products. For one device."""
-    spec, size = core.family.decoder, getattr(torch, core.decisions.setup.dtype).itemsize
+    spec, size = engine.family.decoder, getattr(torch, engine.decisions.setup.dtype).itemsize
     attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
     body = spec.layers * spec.width * (attention + (3 if spec.gated else 2) * spec.mlp_width)
-    weight_bytes = core.loaded[0].decoder_bytes - (0 if spec.tied else size * spec.vocabulary * spec.width)
+    weight_bytes = engine.loaded[0].decoder_bytes - (0 if spec.tied else size * spec.vocabulary * spec.width)
 
     def prompt_seconds(prompt: Prompt) -> float:
         tokens = len(prompt.token_ids)
         flop = 2 * tokens * body + 2 * spec.layers * tokens**2 * spec.heads * spec.head_size
         for span in prompt.spans:
-            assert core.family.sight
+            assert engine.family.vision
             assert isinstance(span.item, View)
-            tower = core.family.sight.spec
+            tower = engine.family.vision.spec
             patches = tower.rows(*span.item.size)
             whole = len(tower.whole_view_blocks) if tower.window else tower.layers
             attended = whole * patches + (tower.layers - whole) * min(patches, ((tower.window or 0) * tower.merge) ** 2)

@@ -6,19 +6,18 @@ from itertools import count, pairwise
 
 import torch
 
-from vergence import Reply, Stream
-from vergence.core import Core
+from vergence import Engine, Reply, Stream
+from vergence.inputs.media.sources import Access
+from vergence.inputs.prompt import Prompt
 from vergence.limits import GIB
-from vergence.media.sources import Access
-from vergence.prompt import Prompt
 
 from .trials import Trial
 from .workload import Messages, Workload
 
 
 class EngineSide:
-    def __init__(self, core: Core, workload: Workload) -> None:
-        self.core, self.workload = core, workload
+    def __init__(self, engine: Engine, workload: Workload) -> None:
+        self.engine, self.workload = engine, workload
         self._crowds = count()
 
     def trials(self) -> dict[str, Trial]:
@@ -28,7 +27,7 @@ class EngineSide:
         if self.workload.large_picture:
             runs |= {"large_first_token": self.large_first_token, "large_pause": self.large_pause}
         trials = {name: Trial(run) for name, run in runs.items()}
-        if self.workload.large_picture and self.core.options.tp == 1:  # other processes' allocators are out of sight
+        if self.workload.large_picture and self.engine.options.tp == 1:  # other processes' allocators are out of sight
             trials["large_memory"] = Trial(self.large_memory, exact=True)
         return trials
 
@@ -36,7 +35,7 @@ class EngineSide:
         return self._prepare(self.workload.usual())
 
     def large(self) -> Prompt:
-        return self.core.prompter.chat(self.workload.large(), Access())
+        return self.engine.input_processor.chat(self.workload.large(), Access())
 
     def decode(self) -> float:
         reply = _finish(self._start(self.usual(), self.workload.reply_tokens))
@@ -79,7 +78,7 @@ class EngineSide:
         return self._first_token_ms(self.large())
 
     def large_memory(self) -> float:
-        prompt, memory = self.large(), self.core.decisions.memory
+        prompt, memory = self.large(), self.engine.decisions.memory
         torch.cuda.reset_peak_memory_stats()
         resting = torch.cuda.memory_allocated()
         self._first_token_ms(prompt)
@@ -96,11 +95,11 @@ class EngineSide:
         return 1000 * max(later - earlier for earlier, later in pairwise(arrivals.result()))
 
     def _prepare(self, messages: Messages) -> Prompt:
-        return self.core.prompter.chat(messages, Access(), max_pixels=self.workload.max_pixels)
+        return self.engine.input_processor.chat(messages, Access(), max_pixels=self.workload.max_pixels)
 
     def _start(self, prompt: Prompt, tokens: int | None) -> Stream:
         settings = {"max_tokens": tokens, "temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
-        return self.core.submit(prompt, self.core.sampling(settings))
+        return self.engine.submit(prompt, self.engine.sampling(settings))
 
     def _first_token_ms(self, prompt: Prompt) -> float:
         return 1000 * _finish(self._start(prompt, 1)).first_token_seconds

@@ -19,12 +19,11 @@ from tempfile import TemporaryDirectory
 import torch
 from safetensors.torch import save_file
 
-from vergence import SetupError
+from vergence import Engine, SetupError
 from vergence.checkpoint import INDEX
-from vergence.core import Core
 from vergence.limits import GIB
-from vergence.models.decoder_spec import shard
-from vergence.models.weights import random_reader
+from vergence.models.decoder.spec import shard
+from vergence.models.loading.weights import random_reader
 from vergence.options import Options
 
 _NOT_COPIED = ("*.safetensors", "*.bin", "*.pt", "*.index.json", ".*")
@@ -67,25 +66,25 @@ def serving(options: Options) -> Iterator[Started]:
 
 
 @contextmanager
-def with_weight_files(core: Core) -> Iterator[Options]:
+def with_weight_files(engine: Engine) -> Iterator[Options]:
     """The options of the same model, read from files. Random weights are written to a temporary folder."""
-    if not core.options.random_weights:
-        yield core.options
+    if not engine.options.random_weights:
+        yield engine.options
         return
     with TemporaryDirectory(prefix="vergence-bench-") as name:
-        source, folder = core.checkpoint.folder, Path(name)
+        source, folder = engine.checkpoint.folder, Path(name)
         for file in filter(Path.is_file, source.rglob("*")):
             relative = file.relative_to(source)
             if not any(Path(part).match(pattern) for part in relative.parts for pattern in _NOT_COPIED):
                 (folder / relative).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, folder / relative)
-        write_random_weights(core, folder)
-        yield replace(core.options, model=name, random_weights=False)
+        write_random_weights(engine, folder)
+        yield replace(engine.options, model=name, random_weights=False)
 
 
-def write_random_weights(core: Core, folder: Path) -> None:
-    family, read = core.family, random_reader(torch.device(core.device_type))
-    dtypes = {"numbers": getattr(torch, core.checkpoint.declared_dtype() or "float32"), "scales": torch.float16}
+def write_random_weights(engine: Engine, folder: Path) -> None:
+    family, read = engine.family, random_reader(torch.device(engine.device_type))
+    dtypes = {"numbers": getattr(torch, engine.checkpoint.declared_dtype() or "float32"), "scales": torch.float16}
     tables = family.tables(shard(family.decoder, 0, 1, False))
     sources = {source.name: source for table in tables for sources in table.values() for source in sources}
     places: dict[str, str] = {}

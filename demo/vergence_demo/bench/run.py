@@ -8,9 +8,8 @@ from statistics import median
 
 import torch
 
-from vergence import SetupError
+from vergence import Engine, SetupError
 from vergence.checkpoint import Checkpoint
-from vergence.core import Core
 from vergence.errors import one_line
 from vergence.families import family_of
 from vergence.options import Options
@@ -35,10 +34,10 @@ class Run:
     on_gpu: bool = True
 
     def of_engine(self, options: Options, with_reference: bool, compiled_rows: tuple[str, ...]) -> None:
-        with closing(Core(options)) as core:
-            self.on_gpu, pixels = core.device_type == "cuda", core.decisions.pixels
-            workload = Workload.suited_to(core.family.sight, pixels.default.most if pixels else 0, self.on_gpu)
-            ours = EngineSide(core, workload)
+        with closing(Engine.from_options(options)) as engine:
+            self.on_gpu, pixels = engine.device_type == "cuda", engine.decisions.pixels
+            workload = Workload.suited_to(engine.family.vision, pixels.default.most if pixels else 0, self.on_gpu)
+            ours = EngineSide(engine, workload)
             trials = ours.trials()
             rows = self._rows([*trials, "http", "ready"])
             prompts = {"first_token": ours.usual()}
@@ -46,9 +45,9 @@ class Run:
                 prompts["large_first_token"] = ours.large()
             usual = prompts["first_token"]
             self.report.facts |= {
-                "model": core.checkpoint.name,
-                "device": core.hardware[0].name,
-                "engine": core.describe(),
+                "model": engine.checkpoint.name,
+                "device": engine.hardware[0].name,
+                "engine": engine.describe(),
                 "torch": torch.__version__,
                 "workload": asdict(workload),
                 "request": {"tokens": len(usual.token_ids), "image_tokens": usual.image_tokens},
@@ -57,28 +56,28 @@ class Run:
                 if row in trials and (row in rows or (row == "files" and "http" in rows)):
                     self._measure(row, trials[row])
 
-        self.report.facts["ceilings"] = ceilings = measure_ceilings(core.device_type, core.decisions.setup.dtype)
+        self.report.facts["ceilings"] = ceilings = measure_ceilings(engine.device_type, engine.decisions.setup.dtype)
         torch.cuda.empty_cache()
         if options.tp == 1:
             with self._guard("The limits"):
-                self.report.limits |= limits(core, workload, prompts, ceilings)
+                self.report.limits |= limits(engine, workload, prompts, ceilings)
         log.info("Limits: %s", ", ".join(f"{row} {limit:.4g}" for row, limit in self.report.limits.items()) or "none")
         if "files" in self.report.runs:
             self.report.limits["http"] = median(self.report.runs["files"])
         if "http" in rows or "ready" in rows:
             with self._guard("The server's rows"):
-                self._of_own_server(core, workload, rows)
+                self._of_own_server(engine, workload, rows)
         if with_reference and {"decode", "first_token", "batch", "large_first_token", "large_memory"} & set(rows):
             with self._guard("transformers' side", ours=False):
-                self._of_transformers(core, workload, rows, compiled_rows)
+                self._of_transformers(engine, workload, rows, compiled_rows)
 
     def of_endpoint(self, options: Options, url: str, key: str | None, name: str | None) -> None:
         """`options` only choose the requests: those that the engine would get for that model and device."""
         self.on_gpu = options.device != "cpu"
         workload = Workload.for_any_model(self.on_gpu)
         if options.model:
-            sight = family_of(Checkpoint(options.model)).sight
-            workload = Workload.suited_to(sight, sight.own_range.most if sight else 0, self.on_gpu)
+            vision = family_of(Checkpoint(options.model)).vision
+            workload = Workload.suited_to(vision, vision.own_range.most if vision else 0, self.on_gpu)
         server = EndpointSide(url, key, name, workload)
         trials = server.trials()
         rows = self._rows(trials)
@@ -91,10 +90,10 @@ class Run:
         for row in rows:
             self._measure(row, trials[row])
 
-    def _of_own_server(self, core: Core, workload: Workload, rows: list[str]) -> None:
+    def _of_own_server(self, engine: Engine, workload: Workload, rows: list[str]) -> None:
         with ExitStack() as stack:
             log.info("Starting a server...")
-            options = stack.enter_context(with_weight_files(core)) if "ready" in rows else core.options
+            options = stack.enter_context(with_weight_files(engine)) if "ready" in rows else engine.options
             started = stack.enter_context(serving(options))
             if "ready" in rows:
                 self.report.add("ready", [started.seconds])
@@ -102,16 +101,16 @@ class Run:
                 client = EndpointSide(started.url, started.key, None, workload, fresh=True)
                 self._measure("http", client.trials()["http"])
 
-    def _of_transformers(self, core: Core, workload: Workload, rows: list[str], compiled: tuple[str, ...]) -> None:
+    def _of_transformers(self, engine: Engine, workload: Workload, rows: list[str], compiled: tuple[str, ...]) -> None:
         import transformers
 
         from .transformers_side import TransformersSide, has_class
 
-        if not has_class(core.checkpoint):
-            self.report.note(f"transformers has no class for {core.family.title}, so it has no column.")
+        if not has_class(engine.checkpoint):
+            self.report.note(f"transformers has no class for {engine.family.title}, so it has no column.")
             return
         log.info("Loading the model in transformers...")
-        theirs = TransformersSide(core, workload)
+        theirs = TransformersSide(engine, workload)
         self.report.facts["reference"] = {"version": transformers.__version__, "dtype": theirs.dtype}
         if theirs.unquantized:
             self.report.note("transformers runs the same shapes unquantized, on random weights.")

@@ -9,8 +9,8 @@ import torch
 import transformers
 from PIL import Image
 
+from vergence import Engine
 from vergence.checkpoint import Checkpoint
-from vergence.core import Core
 from vergence.limits import GIB
 
 from .trials import Trial
@@ -24,20 +24,20 @@ def has_class(checkpoint: Checkpoint) -> bool:
 
 
 class TransformersSide:
-    def __init__(self, core: Core, workload: Workload) -> None:
-        setup, self.workload, self.sight = core.decisions.setup, workload, core.family.sight
-        self.on_gpu, self._prompter = core.device_type == "cuda", core.prompter
+    def __init__(self, engine: Engine, workload: Workload) -> None:
+        setup, self.workload, self.vision = engine.decisions.setup, workload, engine.family.vision
+        self.on_gpu, self._prompter = engine.device_type == "cuda", engine.input_processor
         self.dtype = setup.dtype if self.on_gpu else "float32"
-        self.unquantized = core.family.decoder.awq is not None  # its AWQ kernels come in other packages
+        self.unquantized = engine.family.decoder.awq is not None  # its AWQ kernels come in other packages
         dtype = getattr(torch, self.dtype)
-        loader = transformers.AutoModelForImageTextToText if self.sight else transformers.AutoModelForCausalLM
+        loader = transformers.AutoModelForImageTextToText if self.vision else transformers.AutoModelForCausalLM
         if setup.random_weights or self.unquantized:  # only from_pretrained heeds a quantization_config
-            with torch.device(core.device_type):
+            with torch.device(engine.device_type):
                 self.model = loader.from_config(transformers.AutoConfig.from_pretrained(setup.folder), dtype=dtype)
         else:
-            self.model = loader.from_pretrained(setup.folder, dtype=dtype).to(core.device_type)
+            self.model = loader.from_pretrained(setup.folder, dtype=dtype).to(engine.device_type)
         self.model.eval()
-        reader = transformers.AutoProcessor if self.sight else transformers.AutoTokenizer
+        reader = transformers.AutoProcessor if self.vision else transformers.AutoTokenizer
         self.processor = reader.from_pretrained(setup.folder)
         tokenizer = getattr(self.processor, "tokenizer", self.processor)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -108,14 +108,14 @@ class TransformersSide:
     def _prepare(self, large: bool, count: int) -> Any:
         requests = [self.workload.large() if large else self.workload.usual() for _ in range(count)]
         parts = [messages[0]["content"] for messages in requests]
-        if self.sight is None:
+        if self.vision is None:
             return self.processor([content[0]["text"] for content in parts], padding=True, return_tensors="pt")
         images = [[Image.open(io.BytesIO(content[0]["image"]))] for content in parts]
         texts = self.processor.apply_chat_template(requests, add_generation_prompt=True, tokenize=False)
         size = images[0][0].size
         most = None if large else self.workload.max_pixels
-        pixels, _ = self._prompter.pixel_range(self.sight, None, most)
-        limits = self.sight.processor_settings(self.sight.plan(size, pixels), pixels)
+        pixels, _ = self._prompter.pixel_range(self.vision, None, most)
+        limits = self.vision.processor_settings(self.vision.plan(size, pixels), pixels)
         return self.processor(text=texts, images=images, padding=True, return_tensors="pt", **limits)
 
     def _now(self) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vergence.families.sight import Sight, Size
+from vergence.inputs.vision import Size, VisionProcessor
 
 Messages = list[dict[str, Any]]
 _TEXT = (
@@ -26,17 +26,17 @@ class Workload:
     batch: int
 
     @classmethod
-    def suited_to(cls, sight: Sight | None, most_pixels: int, on_gpu: bool) -> "Workload":
+    def suited_to(cls, vision: VisionProcessor | None, most_pixels: int, on_gpu: bool) -> "Workload":
         """On a GPU: 1,280 image tokens, or four tiles and an overview. On a CPU: one view of 512 pixels a side."""
         reply_tokens, batch = (128, 32) if on_gpu else (32, 4)
-        if sight is None:
+        if vision is None:
             return cls(None, None, None, reply_tokens, batch)
         if not on_gpu:
             return cls((512, 512), None, min(512**2, most_pixels), reply_tokens, batch)
-        if sight.tiled:
-            width, height = sight.smallest_view
+        if vision.tiled:
+            width, height = vision.smallest_view
             return cls((2 * width, 2 * height), None, min(5 * width * height, most_pixels), reply_tokens, batch)
-        side = sight.spec.token_side
+        side = vision.spec.token_side
         large = (128 * side, 128 * side) if most_pixels >= (128 * side) ** 2 else None
         return cls((40 * side, 32 * side), large, min(1280 * side**2, most_pixels), reply_tokens, batch)
 

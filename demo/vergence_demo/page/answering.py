@@ -3,8 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from vergence import Stream, VergenceError
-from vergence.core import Core
+from vergence import Engine, Stream, VergenceError
 
 from ..host import Host
 from .conversation import Exchange, summary
@@ -12,7 +11,7 @@ from .voice import Recital
 
 
 class Answering:
-    def __init__(self, host: Host, exchange: Exchange, recital: Recital, submit: Callable[[Core], Stream]) -> None:
+    def __init__(self, host: Host, exchange: Exchange, recital: Recital, submit: Callable[[Engine], Stream]) -> None:
         self._host, self._exchange, self._recital, self._submit = host, exchange, recital, submit
         self._stream: Stream | None = None
         self._stopped = False
@@ -26,18 +25,18 @@ class Answering:
 
     async def _run(self) -> None:
         try:
-            async with self._host.lease() as core:
-                with await asyncio.to_thread(self._submit, core) as self._stream:
+            async with self._host.lease() as engine:
+                with await asyncio.to_thread(self._submit, engine) as self._stream:
                     self.accepted.set_result(None)
                     if self._stopped:
                         self.stop()
-                    await self._read(core, self._stream)
+                    await self._read(engine, self._stream)
         except Exception as error:
             if self.accepted.done():
                 raise
             self.accepted.set_exception(error)
 
-    async def _read(self, core: Core, stream: Stream) -> None:
+    async def _read(self, engine: Engine, stream: Stream) -> None:
         exchange = self._exchange
         try:
             async for piece in stream:
@@ -47,12 +46,12 @@ class Answering:
                 if reply := piece.reply:
                     if reply.audio and reply.audio.pcm:
                         exchange.speech_url = self._recital.url_of(reply.audio)
-                    exchange.facts, exchange.notices = summary(reply, dtypes_of(core)), reply.notices
+                    exchange.facts, exchange.notices = summary(reply, dtypes_of(engine)), reply.notices
         except VergenceError as error:
             exchange.facts = f"The reply failed. {error}"
 
 
-def dtypes_of(core: Core) -> str:
-    setup = core.decisions.setup
-    differ = core.family.sight is not None and setup.vision_dtype != setup.dtype
+def dtypes_of(engine: Engine) -> str:
+    setup = engine.decisions.setup
+    differ = engine.family.vision is not None and setup.vision_dtype != setup.dtype
     return f"{setup.dtype}, vision {setup.vision_dtype}" if differ else setup.dtype

@@ -89,10 +89,10 @@ class _Page:
 
     def _adapt(self, request: gr.Request, values: Values) -> Update:
         """A visitor's settings outlast a change of dtype, but not one of model."""
-        core = self._host.core
-        kept = values if values[self._model] == core.checkpoint.name else None
-        update = self._chat.adapt(core, kept) | self._compare.adapt(core, kept) | self._chat.engine.adapt(request)
-        return update | {self._model: core.checkpoint.name}
+        engine = self._host.engine
+        kept = values if values[self._model] == engine.checkpoint.name else None
+        update = self._chat.adapt(engine, kept) | self._compare.adapt(engine, kept) | self._chat.engine.adapt(request)
+        return update | {self._model: engine.checkpoint.name}
 
 
 def _theme() -> gr.Theme:

@@ -11,9 +11,9 @@ from typing import Any
 from PIL import Image
 
 from vergence import RequestError
-from vergence.media.containers import open_container
-from vergence.media.images import open_image, room_to_decode, upright_rgb
-from vergence.media.sources import Access, read_source
+from vergence.inputs.media.containers import open_container
+from vergence.inputs.media.images import open_image, room_to_decode, upright_rgb
+from vergence.inputs.media.sources import Access, read_source
 
 _SMALL_SIDE = 720
 _KEPT_PIXELS = 100_000_000  # 400 MB

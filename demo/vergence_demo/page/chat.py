@@ -8,8 +8,7 @@ from typing import Any
 
 import gradio as gr
 
-from vergence import Stream, VergenceError, limits
-from vergence.core import Core
+from vergence import Engine, Stream, VergenceError, limits
 
 from . import export
 from .answering import Answering
@@ -57,7 +56,7 @@ class ChatTab:
             yield update
 
     async def _try_example(self, request: gr.Request, values: Values, click: gr.SelectData) -> Updates:
-        if not (example := dict(enumerate(examples_for(self._host.core))).get(click.index)):
+        if not (example := dict(enumerate(examples_for(self._host.engine))).get(click.index)):
             raise refusal("That example was for an earlier model.")
         copies = [self._files.copy(visitor_of(request), example.picture)] if example.picture else []
         exchange = Exchange(example.text, await self._attach(request, copies))
@@ -94,11 +93,11 @@ class ChatTab:
         if self._host.paused:
             gr.Info("The model is being reloaded. Your message is sent as soon as it is back.", title="Waiting")
 
-        def submit(core: Core) -> Stream:
-            sampling = core.sampling(ui.settings.sampling(values))
-            pixels = ui.preview.resolution.pixels(core, values)
-            prompt = fitted_prompt(core, exchanges, values[ui.settings.system] or "", pixels)
-            return core.submit(prompt, sampling, speak=ui.voice.is_wanted(core, values))
+        def submit(engine: Engine) -> Stream:
+            sampling = engine.sampling(ui.settings.sampling(values))
+            pixels = ui.preview.resolution.pixels(engine, values)
+            prompt = fitted_prompt(engine, exchanges, values[ui.settings.system] or "", pixels)
+            return engine.submit(prompt, sampling, speak=ui.voice.is_wanted(engine, values))
 
         def progress() -> Update:
             return {ui.chatbot: bubbles(conversation), ui.voice.playlist: recital.playlist()}
@@ -145,7 +144,7 @@ class ChatTab:
         return self._export(request, values, ".md", export.to_markdown)
 
     def _export_json(self, request: gr.Request, values: Values) -> str:
-        least, most = self.ui.preview.resolution.pixels(self._host.core, values)
+        least, most = self.ui.preview.resolution.pixels(self._host.engine, values)
         settings = self.ui.settings.sampling(values)
         settings |= {"mm_processor_kwargs": {"min_pixels": least, "max_pixels": most}} if most else {}
         return self._export(request, values, ".json", partial(export.to_request, settings=settings))

@@ -93,7 +93,7 @@ class CheckpointsTab:
 
     def _admit(self, request: gr.Request) -> tuple[Any, ...]:
         if is_operator(request):
-            return gr.update(visible=False), gr.update(visible=True), self._host.core.checkpoint.name
+            return gr.update(visible=False), gr.update(visible=True), self._host.engine.checkpoint.name
         why = "This tab reads and writes the server's disk, so it is the operator's."
         return f'<div class="banner">{escaped(why)} {self._shared.how_to_operate()}</div>', gr.skip(), gr.skip()
 

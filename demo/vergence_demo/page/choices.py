@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from vergence import SetupError
-from vergence.core import Core
+from vergence import Engine, SetupError
 from vergence.options import DTYPES
 from vergence.startup import decide
 from vergence.worker.worker import ops_for
@@ -34,27 +33,27 @@ class Outlook:
     remark: str = ""
 
 
-def current(core: Core, option: str) -> Any:
-    return getattr(core.decisions.setup, option)
+def current(engine: Engine, option: str) -> Any:
+    return getattr(engine.decisions.setup, option)
 
 
-def changes_for(core: Core, option: str, value: Any) -> dict[str, Any]:
+def changes_for(engine: Engine, option: str, value: Any) -> dict[str, Any]:
     """Each dtype has its own toggle, so the vision tower's does not follow the language model's here."""
-    return ({"vision_dtype": current(core, "vision_dtype")} if core.family.sight else {}) | {option: value}
+    return ({"vision_dtype": current(engine, "vision_dtype")} if engine.family.vision else {}) | {option: value}
 
 
 @functools.lru_cache(sum(len(toggle.values) for toggle in TOGGLES))
-def outlook(core: Core, option: str, value: Any) -> Outlook:
+def outlook(engine: Engine, option: str, value: Any) -> Outlook:
     """Asks what start-up would decide, short of loading."""
-    if option == "vision_dtype" and not core.family.sight:
+    if option == "vision_dtype" and not engine.family.vision:
         return Outlook(False, "This model takes text only.")
-    options = replace(core.options, **changes_for(core, option, value))
+    options = replace(engine.options, **changes_for(engine, option, value))
     try:
-        setup = decide(options, core.checkpoint, core.family, core.device_type, core.hardware).setup
+        setup = decide(options, engine.checkpoint, engine.family, engine.device_type, engine.hardware).setup
         for dtype in (setup.dtype, setup.vision_dtype):
-            ops_for(setup, dtype, torch.device(core.device_type))
+            ops_for(setup, dtype, torch.device(engine.device_type))
     except SetupError as error:
         return Outlook(False, f"{str(error.__cause__ or error).rstrip('.')}.")
-    if option.endswith("dtype") and value not in core.hardware[0].native_dtypes:
+    if option.endswith("dtype") and value not in engine.hardware[0].native_dtypes:
         return Outlook(True, "this CPU only emulates it, which is several times slower.")
     return Outlook()

@@ -8,14 +8,13 @@ from typing import Any
 
 import gradio as gr
 
-from vergence import ComparisonError, VergenceError
+from vergence import ComparisonError, Engine, VergenceError
 from vergence.comparison.question import MOST_TOKENS, USUAL_TOKENS
 from vergence.comparison.reference_side import ATTENTIONS, ReferenceOptions
 from vergence.comparison.run import compare_engine
-from vergence.core import Core
 from vergence.options import DTYPES
 
-from ..comparing import reopen
+from ..cli.compare import reopen
 from .attachments import Attachment, kind_of
 from .chat_layout import ChatLayout
 from .comparison_view import ComparisonView
@@ -52,7 +51,7 @@ class CompareTab:
         self._running: dict[str | None, Progress] = {}  # by browser tab
         with gr.Row():
             with gr.Column(scale=2, min_width=300):
-                self._lay_out(shared.host.core)
+                self._lay_out(shared.host.engine)
             with gr.Column(scale=5, min_width=320):
                 self._view = view = ComparisonView(shared.files)
         self.controls = self._resolution.sliders
@@ -82,11 +81,11 @@ class CompareTab:
         self._halt.click(self._stop, **QUIET)
         shared.page.unload(self._stop)
 
-    def adapt(self, core: Core, kept: Values | None) -> Update:
-        return self._resolution.adapt(core, kept) | {self._files: gr.update(visible=core.family.sight is not None)}
+    def adapt(self, engine: Engine, kept: Values | None) -> Update:
+        return self._resolution.adapt(engine, kept) | {self._files: gr.update(visible=engine.family.vision is not None)}
 
-    def _lay_out(self, core: Core) -> None:
-        sees = core.family.sight is not None
+    def _lay_out(self, engine: Engine) -> None:
+        sees = engine.family.vision is not None
         self._prompt = gr.Textbox(label="Question", lines=2)
         self._earlier = gr.State([])  # the messages before the question, when it came from the chat
         self._with_earlier = gr.Checkbox(False, label="After what came before it in the chat", visible=False)
@@ -106,7 +105,7 @@ class CompareTab:
             self._saved = gr.File(show_label=False, file_count="multiple", elem_id="saved", elem_classes="drop")
 
     def _take_example(self, request: gr.Request) -> tuple[str, list[str] | None, bool]:
-        text, picture = examples_for(self._host.core)[0]
+        text, picture = examples_for(self._host.engine)[0]
         return text, [str(self._uploads.copy(visitor_of(request), picture))] if picture else None, False
 
     def _take_turn(self, values: Values, click: gr.EventData) -> Update:
@@ -140,17 +139,17 @@ class CompareTab:
             self._running.pop(request.session_hash, None)
 
     async def _run(self, values: Values, progress: Progress, visitor: str) -> Update:
-        def work(core: Core) -> Update:
+        def work(engine: Engine) -> Update:
             # `--reference` is the counterpart of the model that the server started with.
-            other = self._site.reference if core.checkpoint.name == self._host.first_model else None
+            other = self._site.reference if engine.checkpoint.name == self._host.first_model else None
             options = ReferenceOptions(other, values[self._dtype], values[self._attention], self._site.reference_python)
-            length, pixels = int(values[self._length]), self._resolution.pixels(core, values)
-            comparison = compare_engine(core, self._messages(values), options, length, pixels, progress.watch)
+            length, pixels = int(values[self._length]), self._resolution.pixels(engine, values)
+            comparison = compare_engine(engine, self._messages(values), options, length, pixels, progress.watch)
             return self._view.show(comparison, visitor)
 
         try:
-            async with self._host.lease() as core:
-                return await asyncio.to_thread(work, core)
+            async with self._host.lease() as engine:
+                return await asyncio.to_thread(work, engine)
         except VergenceError as error:
             return self._view.in_progress("bad", str(error), self._pieces(progress))
 
@@ -160,7 +159,7 @@ class CompareTab:
         return [*earlier, Exchange(values[self._prompt], files).messages()[0]]
 
     def _pieces(self, progress: Progress) -> list[list[str]]:
-        return list(map(self._host.core.tokenizer.pieces, progress.tokens.values()))
+        return list(map(self._host.engine.tokenizer.pieces, progress.tokens.values()))
 
     async def _stop(self, request: gr.Request) -> None:
         if progress := self._running.get(request.session_hash):

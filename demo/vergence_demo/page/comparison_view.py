@@ -8,7 +8,7 @@ import gradio as gr
 
 from vergence import Comparison
 from vergence.comparison.markdown import number, side_by_side
-from vergence.media.images import open_image
+from vergence.inputs.media.images import open_image
 
 from .files import Files
 from .markup import banner, listed

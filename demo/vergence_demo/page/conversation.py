@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from vergence import Reply, RequestError
-from vergence.core import Core
-from vergence.media.sources import Access
-from vergence.prompt import Prompt
+from vergence import Engine, Reply, RequestError
+from vergence.inputs.media.sources import Access
+from vergence.inputs.prompt import Prompt
 
 from .attachments import Attachment
 
@@ -45,18 +44,20 @@ def messages_of(exchanges: list[Exchange], system: str) -> list[dict[str, Any]]:
     return opening + [message for exchange in exchanges for message in exchange.messages()]
 
 
-def fitted_prompt(core: Core, exchanges: list[Exchange], system: str, pixels: tuple[int | None, int | None]) -> Prompt:
+def fitted_prompt(
+    engine: Engine, exchanges: list[Exchange], system: str, pixels: tuple[int | None, int | None]
+) -> Prompt:
     """The prompt for the last exchange, without as many of the oldest as the context demands."""
-    room = min(_REPLY_ROOM, core.max_length // 4)
+    room = min(_REPLY_ROOM, engine.max_length // 4)
     for dropped in range(len(exchanges)):
         is_last = dropped == len(exchanges) - 1
         try:
-            prompt = core.prompter.chat(messages_of(exchanges[dropped:], system)[:-1], Access(), *pixels)
+            prompt = engine.input_processor.chat(messages_of(exchanges[dropped:], system)[:-1], Access(), *pixels)
         except RequestError:  # too many tokens or files, an upload that has expired, or one for an earlier model
             if is_last:
                 raise
             continue
-        if is_last or prompt.length + room <= core.max_length:
+        if is_last or prompt.length + room <= engine.max_length:
             break
     earlier = [file.kind for exchange in exchanges[dropped:-1] for file in exchange.files]
     told_before = tuple(f"{kind.title()} {earlier[:end].count(kind)} " for end, kind in enumerate(earlier, 1))

@@ -52,7 +52,7 @@ class EnginePanel:
             self._remarks[toggle.option] = gr.HTML()
 
     def adapt(self, request: gr.Request) -> Update:
-        host, core, operates = self._host, self._host.core, is_operator(request)
+        host, engine, operates = self._host, self._host.engine, is_operator(request)
         is_open = operates and not host.fixed
         note = escaped(host.fixed) or "A change reloads the engine for everyone, once running replies have ended."
         if not operates:
@@ -62,15 +62,15 @@ class EnginePanel:
         for toggle in TOGGLES:
             remarks: dict[str, list[str]] = {}
             for label, value in toggle.values.items():
-                prospect = outlook(core, toggle.option, value)
+                prospect = outlook(engine, toggle.option, value)
                 remarks.setdefault(prospect.remark, []).append(label)
-                variant = "primary" if prospect.runs and value == current(core, toggle.option) else "secondary"
+                variant = "primary" if prospect.runs and value == current(engine, toggle.option) else "secondary"
                 update[self._buttons[toggle.option, value]] = gr.update(
                     variant=variant, interactive=is_open and prospect.runs
                 )
             lines = [escaped(f"{', '.join(labels)}: {remark}") for remark, labels in remarks.items() if remark]
             update[self._remarks[toggle.option]] = "".join(f'<p class="hint">{line}</p>' for line in lines)
-        known = list(dict.fromkeys([core.checkpoint.name, host.first_model, *DEFAULT_MODELS.values()]))
+        known = list(dict.fromkeys([engine.checkpoint.name, host.first_model, *DEFAULT_MODELS.values()]))
         models = {"choices": known, "value": known[0]} if operates else {}
         update[self._model] = gr.update(interactive=is_open, visible=operates, **models)
         return update | {self._load: gr.update(interactive=is_open, visible=operates)}
@@ -78,13 +78,13 @@ class EnginePanel:
     def _chooser(self, option: str, value: Any) -> Callable[[gr.Request], AsyncIterator[Update]]:
         async def choose(request: gr.Request) -> AsyncIterator[Update]:
             require_operator(request)
-            core = self._host.core
-            if not (prospect := await asyncio.to_thread(outlook, core, option, value)).runs:
+            engine = self._host.engine
+            if not (prospect := await asyncio.to_thread(outlook, engine, option, value)).runs:
                 raise refusal(prospect.remark, "Not changed")
-            if value == current(core, option) and not core.loop.trouble:
+            if value == current(engine, option) and not engine.loop.trouble:
                 yield {self._news: banner("", "That is the present choice.")}
                 return
-            async for update in self._change(request, changes_for(core, option, value)):
+            async for update in self._change(request, changes_for(engine, option, value)):
                 yield update
 
         return choose
@@ -119,9 +119,11 @@ async def reloading(host: Host, changes: dict[str, Any]) -> AsyncIterator[tuple[
         await asyncio.sleep(_UPDATE_SECONDS)
     if not reload.failure:
         yield (
-            banner("good", " ".join([f"{host.core.checkpoint.name} is ready.", *host.core.decisions.notes]), "Loaded"),
+            banner(
+                "good", " ".join([f"{host.engine.checkpoint.name} is ready.", *host.engine.decisions.notes]), "Loaded"
+            ),
             False,
         )
     else:
-        outcome = "Choose a model to load." if host.core.loop.trouble else "The earlier model is serving."
+        outcome = "Choose a model to load." if host.engine.loop.trouble else "The earlier model is serving."
         yield banner("bad", f"{reload.failure} {outcome}", "Not changed"), False

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from vergence.core import Core
+from vergence import Engine
 
 from .attachments import encoded, fitted
 
@@ -27,12 +27,12 @@ _WITH_PICTURES = [
 _IN_WORDS = [Example("The three primary colours are"), Example("A telescope works by")]
 
 
-def examples_for(core: Core) -> list[Example]:
-    return _WITH_PICTURES if core.family.sight and _FOLDER.is_dir() else _IN_WORDS
+def examples_for(engine: Engine) -> list[Example]:
+    return _WITH_PICTURES if engine.family.vision and _FOLDER.is_dir() else _IN_WORDS
 
 
-def cards(core: Core) -> list[dict[str, Any]]:
-    return [{"text": text, **({"icon": {"url": _icon(path)}} if path else {})} for text, path in examples_for(core)]
+def cards(engine: Engine) -> list[dict[str, Any]]:
+    return [{"text": text, **({"icon": {"url": _icon(path)}} if path else {})} for text, path in examples_for(engine)]
 
 
 @functools.cache

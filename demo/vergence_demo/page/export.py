@@ -6,7 +6,7 @@ import mimetypes
 from typing import Any
 
 from vergence import RequestError
-from vergence.media.sources import Access, read_source
+from vergence.inputs.media.sources import Access, read_source
 
 from .attachments import Attachment
 from .conversation import Exchange

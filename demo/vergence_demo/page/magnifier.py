@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageFilter
 
-from vergence.families.sight import Size
+from vergence.inputs.vision import Size
 
 Box = tuple[int, int, int, int]
 Spot = tuple[float, float]  # shares of the width and the height

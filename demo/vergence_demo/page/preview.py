@@ -34,7 +34,7 @@ class Preview:
         self.cue, attached = carrier(), carrier()  # a new value in either redraws the panel
         with gr.Group():
             self._view = view = gr.HTML(
-                _EMPTY if shared.host.core.family.sight else _TEXT_ONLY,
+                _EMPTY if shared.host.engine.family.vision else _TEXT_ONLY,
                 js_on_load="vergence.watchPreview(element, trigger)",
                 apply_default_css=False,
                 elem_id="preview",
@@ -64,18 +64,18 @@ class Preview:
         return {self._view: await asyncio.to_thread(self._render, values)} | await self.resolution.labels(values)
 
     def _render(self, values: Values) -> str:
-        core, focus = self._host.core, values[self._focus]
-        if not core.family.sight:
+        engine, focus = self._host.engine, values[self._focus]
+        if not engine.family.vision:
             return _TEXT_ONLY
-        pixels = self.resolution.pixels(core, values)
+        pixels = self.resolution.pixels(engine, values)
         paths = [file.path for file in values[self._conversation].attachments()]
         paths += [Path(file["path"]) for file in (values[self._box] or {}).get("files", [])]
         if not paths:
             return _EMPTY
         earlier = focus.seen
-        seen = {path: see(core, path, pixels, self._pictures, earlier.get(path)) for path in dict.fromkeys(paths)}
+        seen = {path: see(engine, path, pixels, self._pictures, earlier.get(path)) for path in dict.fromkeys(paths)}
         if focus.chosen not in seen or seen.keys() - earlier.keys():
             focus.chosen = paths[-1]
         focus.seen, chosen = seen, seen[focus.chosen]
-        shown = details(core, chosen, self._pictures, focus.spots.get(chosen.path))
-        return selector(list(seen.values()), chosen) + shown + cost(core, [seen[path] for path in paths])
+        shown = details(engine, chosen, self._pictures, focus.spots.get(chosen.path))
+        return selector(list(seen.values()), chosen) + shown + cost(engine, [seen[path] for path in paths])

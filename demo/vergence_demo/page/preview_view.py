@@ -4,15 +4,14 @@ import base64
 
 from PIL import Image
 
-from vergence import RequestError
-from vergence.core import Core
-from vergence.families.sight import ImagePlan
+from vergence import Engine, RequestError
+from vergence.inputs.vision import ImagePlan
 from vergence.limits import in_units
 
 from .attachments import Picture, Pictures, encoded, fitted
 from .magnifier import Box, Spot, busiest_spot, resized_part, window
 from .markup import banner, escaped
-from .seeing import Seen, next_step, sight_of
+from .seeing import Seen, next_step, vision_of
 
 _OVERVIEW_HEIGHT = 250
 
@@ -25,7 +24,7 @@ def selector(files: list[Seen], chosen: Seen) -> str:
     return f'<div class="files">{"".join(buttons)}</div>' if len(files) > 1 else ""
 
 
-def details(core: Core, seen: Seen, pictures: Pictures, spot: Spot | None) -> str:
+def details(engine: Engine, seen: Seen, pictures: Pictures, spot: Spot | None) -> str:
     if seen.fault:
         return banner("bad", seen.fault)
     if seen.kind != "image":
@@ -33,14 +32,14 @@ def details(core: Core, seen: Seen, pictures: Pictures, spot: Spot | None) -> st
         facts = f'<p><strong class="tokens">{seen.tokens:,} tokens</strong> · {seen.kind}</p>'
         return f'<div class="frames">{frames}</div>{facts}{_hint(list(seen.notices))}'
     try:
-        return _picture(core, seen, pictures.open(seen.path), spot)
+        return _picture(engine, seen, pictures.open(seen.path), spot)
     except RequestError as error:  # it has expired
         return banner("bad", str(error))
 
 
-def _picture(core: Core, seen: Seen, picture: Picture, spot: Spot | None) -> str:
-    sight = sight_of(core)
-    plan = sight.plan(seen.size, seen.pixels)
+def _picture(engine: Engine, seen: Seen, picture: Picture, spot: Spot | None) -> str:
+    vision = vision_of(engine)
+    plan = vision.plan(seen.size, seen.pixels)
     fed, (columns, rows) = plan.resizes[-1], plan.tiles
     in_original, in_fed = window(seen.size, fed, spot or busiest_spot(picture.small))
     sizes = "{:,} × {:,} → {:,} × {:,}".format(*seen.size, *fed)
@@ -48,19 +47,19 @@ def _picture(core: Core, seen: Seen, picture: Picture, spot: Spot | None) -> str
         sizes += f", in {columns} × {rows} tiles" + " and an overview" * (len(plan.views) > columns * rows)
     notes = [f"It {phrase}" for phrase in picture.notices]
     if plan.padding:  # there is nothing to magnify
-        shown = _overview(sight.resized(picture.whole, fed, plan.padding), plan, (0, 0, 0, 0))
+        shown = _overview(vision.resized(picture.whole, fed, plan.padding), plan, (0, 0, 0, 0))
         notes.append("It is too thin for the model, and is padded with white.")
     else:
         crops = {
             "Yours, at full size": picture.whole.crop(in_original),
-            "What the model gets": resized_part(picture.whole, plan.resizes, sight.filter, in_fed),
+            "What the model gets": resized_part(picture.whole, plan.resizes, vision.filter, in_fed),
         }
         figures = [
             f"<figure>{_image(crop, name)}<figcaption>{name}</figcaption></figure>" for name, crop in crops.items()
         ]
         shown = f'{_overview(picture.small, plan, in_fed)}<div class="crops">{"".join(figures)}</div>'
     facts = f'<p><strong class="tokens">{seen.tokens:,} tokens</strong> · {sizes}</p>'
-    return shown + facts + _hint([*notes, next_step(core, seen)])
+    return shown + facts + _hint([*notes, next_step(engine, seen)])
 
 
 def _overview(picture: Image.Image, plan: ImagePlan, magnified: Box) -> str:
@@ -76,14 +75,14 @@ def _overview(picture: Image.Image, plan: ImagePlan, magnified: Box) -> str:
     )
 
 
-def cost(core: Core, files: list[Seen]) -> str:
+def cost(engine: Engine, files: list[Seen]) -> str:
     """Of a request with these files."""
-    total, budget = sum(seen.tokens for seen in files), core.decisions.memory.budget
+    total, budget = sum(seen.tokens for seen in files), engine.decisions.memory.budget
     if not total:
         return ""
-    needed = core.decisions.planner.need(max(seen.largest_view for seen in files), total, core.max_length)
-    notes = [f"All files together take {total:,} of the context's {core.max_length:,} tokens."] * (len(files) > 1)
-    if total >= core.max_length:
+    needed = engine.decisions.planner.need(max(seen.largest_view for seen in files), total, engine.max_length)
+    notes = [f"All files together take {total:,} of the context's {engine.max_length:,} tokens."] * (len(files) > 1)
+    if total >= engine.max_length:
         notes.append("That is too many: lower the slider, or the oldest turns will be left out.")
     meter = f'<meter value="{needed / budget:.4f}" aria-label="Share of the memory budget"></meter>'
     return f'{_hint(notes)}<p class="memory">{meter}Needs up to {in_units(needed)} of {in_units(budget)}</p>'

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from vergence import RequestError
-from vergence.core import Core
-from vergence.families.sight import PixelRange, Sight, Size
-from vergence.media.sources import Access
-from vergence.runtime.protocol import View
+from vergence import Engine, RequestError
+from vergence.inputs.media.sources import Access
+from vergence.inputs.prompt import View
+from vergence.inputs.vision import PixelRange, Size, VisionProcessor
 
 from .attachments import Attachment, Pictures, fitted, kind_of
 from .resolution import Steps
@@ -23,7 +22,7 @@ class Seen:
     path: Path
     kind: str
     pixels: PixelRange
-    core: Core
+    engine: Engine
     tokens: int = 0
     largest_view: int = 0  # in tokens; of a picture, all its views
     size: Size = (0, 0)  # of a picture
@@ -32,29 +31,31 @@ class Seen:
     fault: str = ""
 
 
-def see(core: Core, path: Path, asked: tuple[int | None, int | None], pictures: Pictures, earlier: Seen | None) -> Seen:
+def see(
+    engine: Engine, path: Path, asked: tuple[int | None, int | None], pictures: Pictures, earlier: Seen | None
+) -> Seen:
     """`earlier` is the same file, perhaps under other limits, and saves reading it again."""
-    sight = sight_of(core)
-    pixels, _ = core.prompter.pixel_range(sight, *asked)
-    if earlier and earlier.core is core and (earlier.pixels == pixels or earlier.kind == "audio"):
+    vision = vision_of(engine)
+    pixels, _ = engine.input_processor.pixel_range(vision, *asked)
+    if earlier and earlier.engine is engine and (earlier.pixels == pixels or earlier.kind == "audio"):
         return earlier
-    seen = Seen(path, earlier.kind if earlier else kind_of(path), pixels, core)
+    seen = Seen(path, earlier.kind if earlier else kind_of(path), pixels, engine)
     try:
         if seen.kind != "image":
             return _prepared(seen)
         size = earlier.size if earlier and not earlier.fault else pictures.open(path).whole.size
     except RequestError as error:
         return replace(seen, fault=str(error))
-    tokens = sight.plan(size, pixels).tokens
+    tokens = vision.plan(size, pixels).tokens
     return replace(seen, tokens=tokens, largest_view=tokens, size=size)
 
 
-def next_step(core: Core, seen: Seen) -> str:
+def next_step(engine: Engine, seen: Seen) -> str:
     """A picture's shape allows only some grids, so a slider can move some way with no effect."""
-    sight, steps = sight_of(core), Steps.of(core)
+    vision, steps = vision_of(engine), Steps.of(engine)
 
     def tokens_at(count: int) -> int:
-        return sight.plan(seen.size, PixelRange(seen.pixels.least, count * steps.pixels)).tokens
+        return vision.plan(seen.size, PixelRange(seen.pixels.least, count * steps.pixels)).tokens
 
     above = range(seen.pixels.most // steps.pixels + 1, steps.most + 1)
     if (index := bisect_right(above, seen.tokens, key=tokens_at)) == len(above):
@@ -62,14 +63,14 @@ def next_step(core: Core, seen: Seen) -> str:
     return f"The next step up takes a maximum of {above[index] * steps.tokens:,} tokens." * (steps.tokens > 1)
 
 
-def sight_of(core: Core) -> Sight:
-    assert core.family.sight
-    return core.family.sight
+def vision_of(engine: Engine) -> VisionProcessor:
+    assert engine.family.vision
+    return engine.family.vision
 
 
 def _prepared(seen: Seen) -> Seen:
     message = {"role": "user", "content": [Attachment(seen.path, seen.kind).part()]}
-    prompt = seen.core.prompter.chat([message], Access(), *seen.pixels)
+    prompt = seen.engine.input_processor.chat([message], Access(), *seen.pixels)
     views = [span.item for span in prompt.spans if isinstance(span.item, View)]
     shown = views[:: -(-len(views) // _FRAMES_SHOWN) or 1]
     frames = [Image.fromarray(view.pixels[0] if view.pixels.ndim == 4 else view.pixels) for view in shown]

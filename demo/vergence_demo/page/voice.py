@@ -5,26 +5,25 @@ from typing import Any
 
 import gradio as gr
 
-from vergence import Audio
-from vergence.core import Core
+from vergence import Audio, Engine
 
 from .files import Files
 from .shared import Update, Values, carrier
 
 
 class Voice:
-    def __init__(self, core: Core) -> None:
-        self.switch = gr.Checkbox(label="Speak replies", container=False, scale=0, elem_id="speak", **_switch(core))
+    def __init__(self, engine: Engine) -> None:
+        self.switch = gr.Checkbox(label="Speak replies", container=False, scale=0, elem_id="speak", **_switch(engine))
         self.playlist = carrier()
         self.playlist.change(None, self.playlist, js="playlist => vergence.speaker.follow(playlist)")
 
-    def is_wanted(self, core: Core, values: Values) -> bool:
+    def is_wanted(self, engine: Engine, values: Values) -> bool:
         """A browser learns of a change of model only some seconds later."""
-        return bool(values[self.switch]) and core.family.speaks
+        return bool(values[self.switch]) and engine.family.speaks
 
-    def adapt(self, core: Core, kept: Values | None) -> Update:
-        choice = {"value": kept[self.switch] and core.speaks} if kept else {}
-        return {self.switch: gr.update(**_switch(core) | choice)}
+    def adapt(self, engine: Engine, kept: Values | None) -> Update:
+        choice = {"value": kept[self.switch] and engine.speaks} if kept else {}
+        return {self.switch: gr.update(**_switch(engine) | choice)}
 
 
 class Recital:
@@ -46,5 +45,10 @@ class Recital:
         return json.dumps({"rate": self._rate, "urls": self._urls}) if self._urls else ""
 
 
-def _switch(core: Core) -> dict[str, Any]:
-    return {"visible": core.family.speaks, "value": core.speaks, "interactive": core.speaks, "info": core.why_mute}
+def _switch(engine: Engine) -> dict[str, Any]:
+    return {
+        "visible": engine.family.speaks,
+        "value": engine.speaks,
+        "interactive": engine.speaks,
+        "info": engine.why_mute,
+    }

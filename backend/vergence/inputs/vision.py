@@ -1,0 +1,131 @@
+"""How a family sees pictures and video. All of it is pure and runs on the CPU."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from PIL import Image
+
+from ..models.encoders.vision_spec import VisionNames, VisionSpec
+from .text.chat_format import VIEW
+
+Size = tuple[int, int]  # width, height, as in Pillow
+
+
+class PixelRange(NamedTuple):
+    """Bounds on the area that the encoder is fed for one image."""
+
+    least: int
+    most: int
+
+
+@dataclass(frozen=True)
+class ImagePlan:
+    """How a picture of a given size will be shown to the model."""
+
+    resizes: tuple[Size, ...]  # applied in turn; the last is what `tiles` cuts
+    views: tuple[Size, ...]  # what the encoder gets, each on its own
+    tokens: int
+    tiles: tuple[int, int] = (1, 1)  # columns and rows
+    padding: Size | None = None  # a picture that is too thin first goes in the corner of a white one of this shape
+
+    @property
+    def pixels(self) -> int:
+        return sum(width * height for width, height in self.views)
+
+
+class Footage(Protocol):
+    size: Size
+    count: int  # frames
+    rate: float  # frames a second
+
+
+@dataclass(frozen=True)
+class VideoPlan:
+    indices: list[int]  # of the frames shown
+    frame: ImagePlan  # how each is cut
+    markup: str  # with VIEW for each view
+    together: int = 1  # frames that share a view
+    times: list[int] | None = None  # with M-RoPE: each view's place in time, where they all share one origin
+    settings: dict[str, object] = field(
+        default_factory=dict
+    )  # as `VisionProcessor.processor_settings`, for these frames
+
+    @property
+    def tokens(self) -> int:
+        return len(self.indices) // self.together * self.frame.tokens
+
+
+class VisionProcessor(ABC):
+    spec: VisionSpec
+    names: VisionNames
+    filter: Image.Resampling
+    placeholder: str | int  # the token, or the mere id, that stands in the prompt for each image token
+    video_placeholder: str | int | None = None  # None: it takes no video
+    own_range: PixelRange  # the checkpoint's
+    smallest_view: Size
+    rows_first: bool = True  # whether the published tower orders patches row by row, not token by token
+    tiled: bool = True  # whether every view counts as one of the smallest size
+
+    @abstractmethod
+    def plan(self, size: Size, pixels: PixelRange) -> ImagePlan:
+        """Never more tokens than `pixels.most` stands for, which is at least the smallest view."""
+
+    @abstractmethod
+    def cut(self, picture: Image.Image, plan: ImagePlan) -> list[Image.Image]:
+        """The views."""
+
+    @abstractmethod
+    def processor_settings(self, plan: ImagePlan, pixels: PixelRange) -> dict[str, object]:
+        """What tells the published preprocessing to keep to the same limits."""
+
+    def markup(self, plan: ImagePlan, number: int) -> str:
+        """What stands in the prompt for the conversation's image `number`, with VIEW for each view."""
+        return VIEW * len(plan.views)
+
+    def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:
+        """`pixels` bounds each frame. A family that can shrink its frames does so to keep within `tokens`."""
+        raise NotImplementedError
+
+    def cut_frame(self, frame: Image.Image, plan: ImagePlan) -> list[Image.Image]:
+        return self.cut(frame, plan)
+
+    @property
+    def least_pixels(self) -> int:
+        return self.smallest_view[0] * self.smallest_view[1]
+
+    @property
+    def token_pixels(self) -> int:
+        return self.least_pixels // self.spec.tokens(*self.smallest_view)
+
+    def tokens(self, pixels: int) -> int:
+        return pixels // self.token_pixels
+
+    def planned(
+        self, resizes: list[Size], views: list[Size], tiles: tuple[int, int] = (1, 1), padding: Size | None = None
+    ) -> ImagePlan:
+        return ImagePlan(tuple(resizes), tuple(views), sum(self.spec.tokens(*view) for view in views), tiles, padding)
+
+    def resized(self, picture: Image.Image, size: Size, padding: Size | None = None) -> Image.Image:
+        if padding is None:
+            return picture.resize(size, self.filter)
+        width, height = (max(1, round(n * o / w)) for n, o, w in zip(size, picture.size, padding, strict=True))
+        canvas = Image.new("RGB", size, "white")
+        canvas.paste(picture.resize((width, height), self.filter))
+        return canvas
+
+
+def padding_for(size: Size, most_aspect: int) -> Size | None:
+    thinnest = -(-max(size) // most_aspect)
+    return (max(size[0], thinnest), max(size[1], thinnest)) if min(size) < thinnest else None
+
+
+def tiles_of(picture: Image.Image, grid: tuple[int, int]) -> list[Image.Image]:
+    """Row by row."""
+    width, height = picture.width // grid[0], picture.height // grid[1]
+    corners = [(column * width, row * height) for row in range(grid[1]) for column in range(grid[0])]
+    return [picture.crop((x, y, x + width, y + height)) for x, y in corners]
+
+
+def once_a_second(video: Footage) -> range:
+    return range(0, video.count, max(1, round(video.rate)))

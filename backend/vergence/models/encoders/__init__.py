@@ -1,0 +1,1 @@
+"""The vision tower and the audio encoder: from an item to rows of embeddings."""

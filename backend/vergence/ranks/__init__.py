@@ -1,1 +1,0 @@
-"""Tensor parallelism: the rank processes, the wire to them, and their supervision."""

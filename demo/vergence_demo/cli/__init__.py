@@ -1,0 +1,5 @@
+"""The `vergence` command."""
+
+from .app import main
+
+__all__ = ["main"]

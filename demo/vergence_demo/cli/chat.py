@@ -1,0 +1,104 @@
+"""The `chat` command, and the question that it shares with `compare`. The engine is imported only when it runs."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from vergence import RequestError
+from vergence.options import Options
+
+from .flags import with_engine_flags
+
+log = logging.getLogger("vergence")
+
+Images = Annotated[list[str] | None, Option(help="A file or a web address; may be repeated.")]
+Recording = Annotated[str | None, Option(help="A spoken question or other sound: a file or a web address.")]
+Film = Annotated[str | None, Option(help="A file or a web address.")]
+System = Annotated[str | None, Option(help="A system prompt.")]
+
+
+@with_engine_flags
+def chat(
+    options: Options,
+    prompt: Annotated[str | None, Option(help="The question, unless --audio asks it.")] = None,
+    image: Images = None,
+    audio: Recording = None,
+    video: Film = None,
+    audio_out: Annotated[Path | None, Option(help="Also speak the answer, into this WAV file.")] = None,
+    system: System = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the checkpoint's.")] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+) -> None:
+    """Stream one answer to standard output."""
+    if prompt is None and audio is None:
+        raise RequestError("There is no question. Give --prompt, or a spoken one as --audio.")
+    if audio_out:
+        _check_target(audio_out, audio)
+    messages = question(system, image, prompt, audio, video)
+
+    from vergence import Engine
+    from vergence.inputs.media.sources import Access
+    from vergence.inputs.text.messages import parse_messages
+    from vergence.speech.service import Speech
+    from vergence.startup import choose_device, open_model
+
+    if audio or video or audio_out:  # what the model cannot do shows before its weights load
+        checkpoint, family = open_model(options, choose_device(options))
+        parse_messages(messages, family.takes)
+        if audio_out:
+            Speech(options, checkpoint, family).check("--audio-out")
+    engine = Engine.from_options(options)
+    try:
+        sampling = engine.sampling({"temperature": temperature, "seed": seed})
+        prepared = engine.input_processor.chat(messages, Access())
+        for notice in prepared.notices:
+            log.info("%s", notice)
+        for piece in engine.submit(prepared, sampling, speak=audio_out is not None):
+            print(piece.text, end="\n" if piece.reply else "", flush=True)
+    finally:
+        engine.close()
+    if audio_out and piece.reply and (speech := piece.reply.audio):
+        for notice in piece.reply.notices[len(prepared.notices) :]:
+            log.info("%s", notice)
+        try:
+            audio_out.write_bytes(speech.wav())
+        except OSError as error:
+            raise RequestError(f"{audio_out} cannot be written: {error.strerror}.") from error
+        log.info("Wrote %.1f s of speech to %s", speech.seconds, audio_out)
+
+
+def question(
+    system: str | None, images: list[str] | None, prompt: str | None, audio: str | None = None, video: str | None = None
+) -> list[dict[str, Any]]:
+    """Reads the files now, so that a slip shows before the model loads."""
+    from vergence.inputs.media.images import open_image
+    from vergence.inputs.media.sources import Access, read_source
+    from vergence.inputs.media.video import open_video
+
+    parts: list[Any] = []
+    for kind, source in (*(("image", image) for image in images or []), ("video", video), ("audio", audio)):
+        if source is None:
+            continue
+        try:
+            data = read_source(source, Access(), kind)
+            if kind != "audio":
+                (open_image if kind == "image" else open_video)(data)
+        except RequestError as error:
+            raise RequestError(f"The {kind} {source[:200]} {error}") from error
+        parts.append(data if kind == "image" else {"type": kind, kind: data})
+    # An empty prompt beside a recording asks nothing, and must not change the model's own format.
+    words = [prompt] if prompt or (prompt is not None and audio is None) else []
+    opening = [{"role": "system", "content": system}] if system else []
+    return [*opening, {"role": "user", "content": [*parts, *words]}]
+
+
+def _check_target(file: Path, recording: str | None) -> None:
+    if file.suffix.lower() not in (".wav", ".wave", ""):
+        raise RequestError(f"--audio-out writes WAV, not {file.suffix}. Name a .wav file.")
+    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+        raise RequestError(f"--audio-out {file} cannot be written. Name a file in a folder that exists.")
+    if recording and os.path.realpath(recording) == os.path.realpath(file):
+        raise RequestError("--audio-out would overwrite the recording in --audio. Name another file.")

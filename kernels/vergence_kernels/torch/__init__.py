@@ -1,0 +1,1 @@
+"""Each job in plain PyTorch: these run anywhere, document the signatures, and check the kernels."""

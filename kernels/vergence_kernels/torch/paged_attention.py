@@ -1,0 +1,119 @@
+"""Causal attention over the paged KV cache, with grouped queries."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_QUERIES_AT_ONCE = 256  # the causal mask is [these, context], never [context, context]
+_TILE, _SEGMENT = 16, 128  # the shapes of the fixed order
+FLOOR = -1e30  # the peak of a segment with nothing visible; finite, so that two of them subtract to zero
+
+
+def segment_length(dtype: torch.dtype) -> int:
+    """The tokens in one segment of the Triton kernels' context. Decode keeps a float32 head for each."""
+    return 64 if dtype == torch.float32 else 128
+
+
+class Grouping(NamedTuple):
+    """Query head `h` reads KV head `(h + offset) // size`. The offset is for a rank that starts inside a group."""
+
+    size: int
+    offset: int = 0
+
+
+class Extent(NamedTuple):
+    """One sequence of a batch."""
+
+    first_row: int
+    queries: int
+    length: int  # tokens in the cache, the queries' own included
+    first_block: int  # where its block table starts in `PagedBatch.blocks`
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """Where each sequence's queries and cache blocks are. Sequences with one query come first."""
+
+    extents: list[Extent]
+    table: Tensor  # the same on the device: int32 [sequences, 4]
+    blocks: Tensor  # int32: all block tables, end to end
+    block_size: int
+    decodes: int  # how many sequences have one query
+    max_length: int  # a bound on every length; a CUDA graph replays with other lengths below it
+
+    @functools.cached_property
+    def context_slots(self) -> list[Tensor]:
+        """For each sequence, the cache slot of every token."""
+        within = torch.arange(self.block_size, device=self.blocks.device)
+        tables = (self.blocks[e.first_block : e.first_block - (-e.length // self.block_size)] for e in self.extents)
+        return [
+            (table[:, None] * self.block_size + within).flatten()[: extent.length]
+            for table, extent in zip(tables, self.extents, strict=True)
+        ]
+
+
+def paged_attention(qkv: Tensor, heads: int, cache: Tensor, batch: PagedBatch, grouping: Grouping) -> Tensor:
+    """`[tokens, heads, head size]` for the first `heads` heads of `qkv`, whose keys are in `cache` already."""
+    return _by_sequence(_library, qkv[:, :heads], cache, batch, grouping)
+
+
+def fixed_order_attention(qkv: Tensor, heads: int, cache: Tensor, batch: PagedBatch, grouping: Grouping) -> Tensor:
+    """`paged_attention` in which a token's bits depend on its context alone, not on its chunk or its rank."""
+    return _by_sequence(_segmented, qkv[:, :heads], cache, batch, grouping)
+
+
+def _by_sequence(
+    attend: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor],
+    q: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    grouping: Grouping,
+) -> Tensor:
+    heads, kv_heads = q.shape[1], cache.shape[2]
+    # The heads of a group become extra query rows of their KV head, so that keys and values are never repeated.
+    whole_groups = F.pad(q, (0, 0, grouping.offset, kv_heads * grouping.size - grouping.offset - heads))
+    grouped = whole_groups.unflatten(1, (kv_heads, grouping.size)).transpose(0, 1)
+    out = torch.empty_like(grouped)
+    for extent, slot_mapping in zip(batch.extents, batch.context_slots, strict=True):
+        keys, values = (half.index_select(0, slot_mapping).transpose(0, 1) for half in cache)
+        for done in range(0, extent.queries, _QUERIES_AT_ONCE):
+            count = min(_QUERIES_AT_ONCE, extent.queries - done)
+            rows = slice(extent.first_row + done, extent.first_row + done + count)
+            seen = extent.length - extent.queries + done + count
+            last_visible = torch.arange(seen - count, seen, device=q.device).repeat_interleave(grouping.size)
+            mixed = attend(grouped[:, rows].flatten(1, 2), keys[:, :seen], values[:, :seen], last_visible)
+            out[:, rows] = mixed.unflatten(1, (count, grouping.size))
+    return out.transpose(0, 1).flatten(1, 2)[:, grouping.offset : grouping.offset + heads]
+
+
+def _library(q: Tensor, keys: Tensor, values: Tensor, last_visible: Tensor) -> Tensor:
+    visible = torch.arange(keys.shape[1], device=q.device) <= last_visible[:, None]
+    return F.scaled_dot_product_attention(q[None], keys[None], values[None], visible)[0]
+
+
+def _segmented(q: Tensor, keys: Tensor, values: Tensor, last_visible: Tensor) -> Tensor:
+    """A softmax for each fixed segment of the context, merged in order. BLAS sees one shape of tile only."""
+    kv_heads, rows, size = q.shape
+    tiles = F.pad(q.float(), (0, 0, 0, -rows % _TILE)).reshape(kv_heads, -1, _TILE, size)
+    limit = F.pad(last_visible, (0, -rows % _TILE)).view(-1, _TILE, 1)
+    keys, values = (F.pad(half.float(), (0, 0, 0, -half.shape[1] % _SEGMENT)) for half in (keys, values))
+
+    def product(left: Tensor, right: Tensor) -> Tensor:
+        copies = right[:, None].expand(-1, left.shape[1], -1, -1).contiguous()
+        return torch.bmm(left.flatten(0, 1), copies.flatten(0, 1)).unflatten(0, left.shape[:2])
+
+    peak = tiles.new_full((*tiles.shape[:3], 1), FLOOR)
+    mass, mixed = torch.zeros_like(peak), torch.zeros_like(tiles)
+    for start in range(0, keys.shape[1], _SEGMENT):
+        scores = product(tiles, keys[:, start : start + _SEGMENT].mT) * size**-0.5
+        scores.masked_fill_(torch.arange(start, start + _SEGMENT, device=q.device) > limit, -torch.inf)
+        raised = torch.maximum(peak, scores.amax(-1, keepdim=True))
+        weights, decay, peak = torch.exp(scores - raised), torch.exp(peak - raised), raised
+        mass = mass * decay + weights.sum(-1, keepdim=True)
+        mixed = mixed * decay + product(weights, values[:, start : start + _SEGMENT])
+    return (mixed / mass).flatten(1, 2)[:, :rows]

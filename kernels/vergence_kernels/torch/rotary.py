@@ -1,0 +1,46 @@
+"""Rotary positions, and the write of keys and values into the paged cache."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_ROWS_AT_ONCE = 4096  # bounds the float32 copies for a large image
+
+
+class HeadNorm(NamedTuple):
+    """An RMSNorm of each query and key head, before it is rotated."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    eps: float
+
+
+def rotate_and_cache(
+    qkv: Tensor,
+    query_heads: int,
+    cos_sin: Tensor | None,
+    cache: Tensor | None = None,
+    slot_mapping: Tensor | None = None,
+    norm: HeadNorm | None = None,
+) -> None:
+    """Rotates the queries and keys of `qkv` in place, then stores keys and values at `slots` of `cache`.
+
+    `qkv` is `[tokens, query heads + 2 * KV heads, head size]`. `cos_sin` is float32 `[tokens, head size]`, cosines
+    first, or None for a model without rotary positions. `cache` is `[2, slots, KV heads, head size]`.
+    A negative slot marks padding, which is not stored.
+    """
+    kv_heads = (qkv.shape[1] - query_heads) // 2
+    if cos_sin is not None:
+        turned = qkv[:, : query_heads + kv_heads]
+        for heads, angles in zip(turned.split(_ROWS_AT_ONCE), cos_sin.split(_ROWS_AT_ONCE), strict=True):
+            cos, sin = angles[:, None].chunk(2, dim=-1)
+            x = heads.float()
+            if norm:
+                weight = torch.cat((norm.query_weight.expand(query_heads, -1), norm.key_weight.expand(kv_heads, -1)))
+                x = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + norm.eps) * weight
+            low, high = x.chunk(2, dim=-1)
+            heads.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
+    if cache is not None and slot_mapping is not None:
+        real = slot_mapping >= 0
+        cache[:, slot_mapping[real]] = qkv[real, query_heads:].unflatten(1, (2, kv_heads)).transpose(0, 1)
