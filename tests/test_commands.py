@@ -13,11 +13,11 @@ from support.processes import ranks_of
 from support.requests import CAT, GPT2, ROOT, ask, data_url
 from support.servers import Command, app, client_of
 from support.tiny import edit_json
+from vergence import Options
 from vergence.checkpoint import Checkpoint
 from vergence.families import family_of
 from vergence.models.decoder.spec import shard
 from vergence.models.loading.weights import parameters
-from vergence.startup import DEFAULT_MODELS
 
 
 def test_chat_prints_the_answer_alone_on_standard_output(vergence, tiny, qwen):
@@ -49,7 +49,7 @@ def test_chat_prints_the_answer_alone_on_standard_output(vergence, tiny, qwen):
 )
 def test_a_mistake_gets_one_line_and_status_2(vergence, tiny, arguments, cause):
     status, out, err = vergence("chat", "--prompt", "Hi", "--model", tiny("qwen2_vl"), *arguments)
-    assert (status, out, len(err.splitlines())) == (2, "", 1)
+    assert (status, out, len(err.splitlines())) == (2, "", 1), err
     assert cause in err
 
 
@@ -86,7 +86,7 @@ def test_the_default_model_answers_about_a_photograph_on_two_cpu_ranks():
 
 
 @pytest.mark.real_weights
-@pytest.mark.parametrize("model", [GPT2, DEFAULT_MODELS["cpu"]])
+@pytest.mark.parametrize("model", [GPT2, Options.DEFAULT_MODELS["cpu"]])
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_each_of_two_ranks_holds_at_most_60_percent_of_the_decoder(model, deterministic):
     family = family_of(Checkpoint(model))

@@ -1,35 +1,100 @@
 """Vergence's inference engine. The names in `__all__` are its whole public interface; submodules are internal."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from .comparison.report import Comparison
-from .errors import ComparisonError, EngineError, Overloaded, RequestError, SetupError, VergenceError
+from . import limits
+from .comparison.report import Comparison, Stage
+from .errors import (
+    Cancelled,
+    ComparisonError,
+    ContextOverflow,
+    EngineError,
+    HostMemoryExceeded,
+    MediaError,
+    OutOfService,
+    Overloaded,
+    RequestError,
+    SetupError,
+    TooLarge,
+    VergenceError,
+)
+from .info import EngineInfo, Health, ModelInfo, Stats, Tokens, VisionInfo
+from .options import Options
 from .replies import Audio, Piece, Reply, Stream, TokenLogprob
 
 if TYPE_CHECKING:
+    from .comparison.endpoint import compare_endpoint
+    from .comparison.reference_side import ReferenceOptions
     from .engine import Engine
+    from .executor.cluster import Cluster, run_agent
+    from .inputs.files import media_kind, read_media
+    from .inputs.media.sources import Access
+    from .inputs.prompt import Prompt
+    from .inputs.vision import ImagePlan
+    from .runtime.request import Probe
+    from .sampling import Sampling
+
+# PyTorch takes seconds to import. `--help` should not wait for it, and a rank must watch its parent meanwhile.
+_ON_FIRST_USE = {
+    "Access": ".inputs.media.sources",
+    "Cluster": ".executor.cluster",
+    "Engine": ".engine",
+    "ImagePlan": ".inputs.vision",
+    "Probe": ".runtime.request",
+    "Prompt": ".inputs.prompt",
+    "ReferenceOptions": ".comparison.reference_side",
+    "Sampling": ".sampling",
+    "compare_endpoint": ".comparison.endpoint",
+    "media_kind": ".inputs.files",
+    "read_media": ".inputs.files",
+    "run_agent": ".executor.cluster",
+}
 
 __all__ = [
+    "Access",
     "Audio",
+    "Cancelled",
+    "Cluster",
     "Comparison",
     "ComparisonError",
+    "ContextOverflow",
     "Engine",
     "EngineError",
+    "EngineInfo",
+    "Health",
+    "HostMemoryExceeded",
+    "ImagePlan",
+    "MediaError",
+    "ModelInfo",
+    "Options",
+    "OutOfService",
     "Overloaded",
     "Piece",
+    "Probe",
+    "Prompt",
+    "ReferenceOptions",
     "Reply",
     "RequestError",
+    "Sampling",
     "SetupError",
+    "Stage",
+    "Stats",
     "Stream",
     "TokenLogprob",
+    "Tokens",
+    "TooLarge",
     "VergenceError",
+    "VisionInfo",
+    "compare_endpoint",
+    "limits",
+    "media_kind",
+    "read_media",
+    "run_agent",
 ]
 
 
 def __getattr__(name: str) -> Any:
-    # PyTorch takes seconds to import. `--help` should not wait for it, and a rank must watch its parent meanwhile.
-    if name == "Engine":
-        from .engine import Engine
-
-        return Engine
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_ON_FIRST_USE[name], __name__), name)

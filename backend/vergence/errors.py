@@ -8,6 +8,10 @@ class VergenceError(Exception):
 class SetupError(VergenceError):
     """The engine cannot start with these options, this checkpoint or this hardware."""
 
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause} {remedy}".strip())
+        self.cause, self.remedy = cause, remedy
+
 
 class RequestError(VergenceError, ValueError):
     """A request was refused before it ran. `param` names the field at fault, if one is."""
@@ -18,7 +22,51 @@ class RequestError(VergenceError, ValueError):
 
 
 class ContextOverflow(RequestError):
-    """The prompt leaves no room for a reply."""
+    """The prompt leaves no room for a reply. If it was refused before all was tokenised, counts are lower bounds."""
+
+    def __init__(
+        self,
+        message: str,
+        param: str | None = None,
+        *,
+        context: int = 0,
+        text_tokens: int = 0,
+        image_tokens: int = 0,
+        video_tokens: int = 0,
+        audio_tokens: int = 0,
+        remedy: str = "",
+    ) -> None:
+        super().__init__(f"{message} {remedy}".strip(), param)
+        self.cause, self.context = message, context  # `cause` is the message without its remedy
+        self.text_tokens, self.image_tokens = text_tokens, image_tokens
+        self.video_tokens, self.audio_tokens = video_tokens, audio_tokens
+
+
+class MediaError(RequestError):
+    """An image, a video or a recording cannot be used. `number` counts those of its `kind` from 1."""
+
+    def __init__(self, kind: str, number: int, phrase: str, param: str | None = None) -> None:
+        super().__init__(f"{kind.title()} {number} {phrase}", param)
+        self.kind, self.number, self.phrase = kind, number, phrase
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (self.kind, self.number, self.phrase, self.param)
+
+
+class TooLarge(RequestError):
+    """The request as a whole is past a limit on size."""
+
+
+class HostMemoryExceeded(TooLarge):
+    """The request needs more of the host's memory than it could get alone. Both sizes are in bytes."""
+
+    def __init__(self, message: str, param: str | None = None, *, needed: int = 0, limit: int = 0) -> None:
+        super().__init__(message, param)
+        self.needed, self.limit = needed, limit
+
+
+class Cancelled(VergenceError):
+    """The request was cancelled while it was being prepared."""
 
 
 class Overloaded(VergenceError):

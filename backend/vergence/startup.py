@@ -15,11 +15,10 @@ from .inputs.vision import PixelRange
 from .limits import in_units
 from .models.decoder.spec import shard
 from .models.loading import packed, weights
-from .options import Options
+from .options import DEFAULT_MODELS, Options
 from .runtime.memory import MemoryPlan, Planner
 from .runtime.protocol import Hardware, Setup
 
-DEFAULT_MODELS = {"cuda": "Qwen/Qwen2-VL-2B-Instruct", "cpu": "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"}
 _DEFAULT_SHARE = 0.9  # of the free memory
 _CEILING_CAUSES = {"memory": "the most that fits in memory", "context": "the most that fits in the context"}
 

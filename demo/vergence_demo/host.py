@@ -8,12 +8,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vergence import Engine, Overloaded, SetupError, VergenceError
-from vergence.checkpoint import Checkpoint
-from vergence.errors import OutOfService, one_line
-from vergence.families import family_of
-from vergence.options import Options
-from vergence.startup import open_model
+from vergence import Engine, Health, Options, OutOfService, Overloaded, SetupError, VergenceError
 from vergence_ckpt import refuse_faults
 
 log = logging.getLogger("vergence")
@@ -39,19 +34,23 @@ class Reload:
 
 
 class Host:
-    """Whoever runs something on the engine takes a `lease`. `core` may be read at any time, for its facts."""
+    """Whoever runs something on the engine takes a `lease`. `engine` may be read at any time, for its facts."""
 
     def __init__(self, engine: Engine, fixed: str = "") -> None:
         """`fixed`: why the engine cannot be replaced, if it cannot."""
-        self.engine, self.flags, self.fixed = engine, engine.options, fixed
-        self.first_model = engine.checkpoint.name
+        self.engine, self.flags, self.fixed = engine, engine.info.options, fixed
+        self.first_model = engine.info.model.name
         self.generation = 0  # counts the engines
         self.observers: list[Callable[[Engine], None]] = []  # told of a new engine before it serves
         self.reloading: Reload | None = None
         self.paused = False  # new requests wait
         self._leases = self._waiting = 0
         self._stopping = False
+        self._why_empty: str | None = None  # set while no model is loaded
         self._changed = threading.Condition()
+
+    def health(self) -> Health:
+        return Health(self._why_empty) if self._why_empty else self.engine.health()
 
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[Engine]:
@@ -88,7 +87,7 @@ class Host:
         """Ends open requests with an error that says why. Safe in a signal handler."""
         self._stopping = True
         self.cancel_reload()
-        self.engine.loop.stop()
+        self.engine.close(wait=False)
 
     def close(self) -> None:
         self.stop()
@@ -100,6 +99,8 @@ class Host:
         with self._changed:
             if self._stopping:
                 raise OutOfService("The engine is closed.")
+            if self._why_empty and not self.paused:
+                raise OutOfService(self._why_empty)
             self._leases += not self.paused
             return not self.paused
 
@@ -107,7 +108,7 @@ class Host:
         try:
             options = self._options_with(changes)
             refuse_faults(options)
-            open_model(options, self.engine.device_type)  # most faults show here, while the old engine still serves
+            Engine.inspect(options)  # most faults show here, while the old engine still serves
             self._drain(reload)
             self._replace(options, reload)
         except Exception as error:
@@ -120,19 +121,22 @@ class Host:
 
     def _options_with(self, changes: dict[str, Any]) -> Options:
         """Another model starts from the server's flags, less those that cannot apply to it."""
-        options = self.engine.options
-        if model := changes.get("model"):
-            options = replace(self.flags, attention=options.attention, deterministic=options.deterministic)
-        if model and model != self.first_model:
-            family = family_of(Checkpoint(model))
-            length = options.max_model_len and min(options.max_model_len, family.decoder.context)
-            options = replace(
-                options, max_model_len=length, audio_dither=options.audio_dither if family.audio else None
-            )
-            options = replace(options, random_weights=False, trust_remote_code=False)  # those were meant for the first
-            if family.vision is None:
-                options = replace(options, min_pixels=None, max_pixels=None, vision_dtype=None)
-        return Options.parse(**vars(options) | changes)
+        options = self.engine.info.options
+        if not (name := changes.get("model")):
+            return Options.parse(**vars(options) | changes)
+        options = replace(self.flags, attention=options.attention, deterministic=options.deterministic)
+        options = Options.parse(**vars(options) | changes)
+        if name == self.first_model:
+            return options
+        # These were meant for the first model.
+        options = replace(options, revision=None, chat_template=None, random_weights=False, trust_remote_code=False)
+        bare = Options(model=options.model, device=options.device)
+        refuse_faults(bare)
+        model = Engine.inspect(bare)
+        length = options.max_model_len and min(options.max_model_len, model.context)
+        dither = options.audio_dither if "audio" in model.takes else None
+        options = replace(options, max_model_len=length, audio_dither=dither)
+        return options if model.vision else replace(options, min_pixels=None, max_pixels=None, vision_dtype=None)
 
     def _drain(self, reload: Reload) -> None:
         with self._changed:
@@ -144,10 +148,10 @@ class Host:
 
     def _replace(self, options: Options, reload: Reload) -> None:
         """The old engine goes first, since the device may not hold both."""
-        earlier = self.engine.options
+        earlier = self.engine.info.options
         self.engine.close()
         try:
-            self._install(Engine.from_options(options, onlooker=reload.report))
+            self._install(Engine.from_options(options, progress=reload.report))
             return
         except Exception as error:
             failure = _cause(error)  # as text, since the traceback would keep the half-loaded weights
@@ -161,20 +165,20 @@ class Host:
 
         report("Loading the earlier model again")
         try:
-            self._install(Engine.from_options(earlier, onlooker=report))
+            self._install(Engine.from_options(earlier, progress=report))
         except Exception as error:
-            self.engine.loop.trouble = f"No model is loaded. {_cause(error)} Choose one on the page, or restart."
+            self._why_empty = f"No model is loaded. {_cause(error)} Choose one on the page, or restart."
             failure += f" The earlier model did not load either. {_cause(error)}"
         raise SetupError(failure)
 
     def _install(self, engine: Engine) -> None:
         for observe in self.observers:
             observe(engine)
-        self.engine, self.generation = engine, self.generation + 1
+        self.engine, self.generation, self._why_empty = engine, self.generation + 1, None
 
 
 def _cause(error: Exception) -> str:
     if isinstance(error, VergenceError):
         return str(error)
     log.error("Loading failed", exc_info=error)
-    return f"Loading failed with {type(error).__name__}: {one_line(error)}"
+    return f"Loading failed with {type(error).__name__}: {str(error).strip():.300}"

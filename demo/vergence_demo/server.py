@@ -14,17 +14,14 @@ from types import FrameType
 import uvicorn
 from starlette.types import Receive, Scope, Send
 
-from vergence import Engine, VergenceError
-from vergence.errors import OutOfService
-from vergence.executor.cluster import Cluster
-from vergence.options import Options
-from vergence_ckpt import refuse_faults
+from vergence import Cluster, Engine, Options, OutOfService, VergenceError
 
 from .api.errors import describe, error_response
 from .api.routes import build_api
 from .gate import Gate
 from .host import Host
 from .site import Site
+from .starting import start_engine
 
 log = logging.getLogger("vergence")
 
@@ -46,6 +43,8 @@ class FollowingApi:
                     await held.enter_async_context(self._host.lease())
                 elif scope.get("path") == "/health" and self._host.paused:
                     raise OutOfService("The model is being reloaded.")
+                elif scope.get("path") == "/health" and (trouble := self._host.health().trouble):
+                    raise OutOfService(trouble)
             except VergenceError as error:
                 return await error_response(*describe(error))(scope, receive, send)
             await self._api(scope, receive, send)
@@ -77,8 +76,7 @@ def serve_until_stopped(options: Options, site: Site, cluster: Cluster | None, o
     with site.bind() as listener:
         if site.is_open_to_strangers(listener):
             log.warning("Warning: anyone who can reach %s can use this model. Set --api-key or --auth.", site.host)
-        refuse_faults(options)
-        host = Host(Engine.from_options(options, cluster), fixed=_UNDER_TORCHRUN if cluster else "")
+        host = Host(start_engine(options, cluster), fixed=_UNDER_TORCHRUN if cluster else "")
         with closing(host), web_server(host, site, listener) as server:
             name, port = listener.getsockname()[:2]
             name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(name, name)

@@ -10,8 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from vergence.inputs.media.sources import Access
-from vergence.runtime.request import Probe
+from vergence import Probe
 
 ROOT = Path(__file__).parents[2]
 CAT, COFFEE, ROCKET = (ROOT / "assets" / "examples" / name for name in ("cat.png", "coffee.png", "rocket.jpg"))
@@ -56,9 +55,7 @@ class Started:
     def __init__(self, engine, messages, forced=(), max_pixels=None, **settings):
         self.probe = Probe(list(forced))
         sampling = engine.sampling({"temperature": 0, "ignore_eos": True, "max_tokens": 8, **settings})
-        self.stream = engine.submit(
-            engine.input_processor.chat(messages, Access(), None, max_pixels), sampling, self.probe
-        )
+        self.stream = engine.submit(engine.prepare(messages, max_pixels=max_pixels), sampling, self.probe)
 
     def result(self):
         reply = next(piece.reply for piece in self.stream if piece.reply)
@@ -78,8 +75,6 @@ def eventually(condition, seconds=30):
 
 
 def assert_no_block_lost(engine):
-    eventually(lambda: not engine.loop.open_requests)
-    pool = engine.loop.scheduler.pool
-    counts = pool.counts()
-    assert counts["used"] == 0
-    assert counts["free"] + counts["cached"] == pool.size
+    stats = eventually(lambda: (now := engine.stats()).waiting + now.running == 0 and now)
+    assert stats.kv_blocks["used"] == 0
+    assert stats.kv_blocks["free"] + stats.kv_blocks["cached"] == engine._loop.scheduler.pool.size

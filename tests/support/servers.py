@@ -31,7 +31,7 @@ def hosting(host, **site):
     """With the page. Gradio keeps its folder in the environment, so a process serves one page at a time."""
     from vergence_demo.server import web_server
 
-    site = Site(port=0, **site)
+    site = Site(**{"port": 0} | site)
     with (
         site.bind() as listener,
         web_server(host, site, listener) as server,
@@ -44,8 +44,7 @@ def hosting(host, **site):
 @contextmanager
 def showing(model, flags=None, **site):
     """The page, over an engine that it may replace. Yields the host and a client."""
-    from vergence import Engine
-    from vergence.options import Options
+    from vergence import Engine, Options
     from vergence_demo.host import Host
 
     options = Options.parse(**{"model": model, "dtype": "float32", "gpu_memory": "4GiB"} | (flags or {}))

@@ -5,14 +5,9 @@ from typing import Any
 
 from starlette.responses import Response
 
-from vergence import Overloaded, RequestError, VergenceError
-from vergence.errors import ContextOverflow, OutOfService
+from vergence import ContextOverflow, OutOfService, Overloaded, RequestError, TooLarge, VergenceError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-
-
-class TooLarge(RequestError):
-    pass
 
 
 class UnknownModel(RequestError):

@@ -6,9 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
 
-from vergence import Piece, Reply, TokenLogprob
-from vergence.inputs.prompt import Prompt
-from vergence.inputs.text.tokenizer import Tokenizer
+from vergence import Piece, Prompt, Reply, TokenLogprob, Tokens
 
 from .schemas import Generation
 
@@ -20,7 +18,7 @@ class Format(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request: Generation, model: str, prompts: list[Prompt], tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Generation, model: str, prompts: list[Prompt], tokenizer: Tokens) -> None:
         self.request, self._prompts, self._tokenizer = request, prompts, tokenizer
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._wants_logprobs = bool(request.settings()["logprobs"] or request.settings()["top_logprobs"])

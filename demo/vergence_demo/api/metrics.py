@@ -13,7 +13,7 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 class Metrics(Collector):
     def __init__(self, engine: Engine) -> None:
-        self._loop = engine.loop
+        self._engine = engine
         self.registry = registry = CollectorRegistry()
         self._replies = Counter("vergence_replies", "Replies, by how they ended", ["reason"], registry=registry)
         self._tokens = Counter("vergence_tokens", "Tokens of finished replies", ["kind"], registry=registry)
@@ -21,24 +21,26 @@ class Metrics(Collector):
         self._whole = Histogram("vergence_reply_seconds", "From the queue", buckets=_SECONDS, registry=registry)
         ProcessCollector(registry=registry)
         registry.register(self)
-        engine.loop.observers.append(self._observe)
+        engine.observe(self._observe)
 
     def collect(self) -> Iterator[Metric]:
-        loop, scheduler = self._loop, self._loop.scheduler
+        stats = self._engine.stats()
         for name, text, states in (
-            ("requests", "Open requests", {"running": len(scheduler.running), "waiting": len(scheduler.waiting)}),
-            ("kv_blocks", "Blocks of the KV cache", scheduler.pool.counts()),
+            ("requests", "Open requests", {"running": stats.running, "waiting": stats.waiting}),
+            ("kv_blocks", "Blocks of the KV cache", stats.kv_blocks),
         ):
             gauge = GaugeMetricFamily(f"vergence_{name}", text, labels=["state"])
             for state, count in states.items():
                 gauge.add_metric([state], count)
             yield gauge
-        yield GaugeMetricFamily("vergence_encoder_cache_tokens", "Image tokens kept encoded", scheduler.views.rows)
+        yield GaugeMetricFamily(
+            "vergence_encoder_cache_tokens", "Image tokens kept encoded", stats.encoder_cache_tokens
+        )
         for name, text, count in (
-            ("preemptions", "Requests sent back to the queue for lack of blocks", scheduler.totals["preemptions"]),
-            ("encoded_views", "Pictures and tiles that the encoder ran on", scheduler.totals["encoded_views"]),
-            ("failed_requests", "Accepted requests that failed", loop.totals["failed"]),
-            ("restarts", "Recoveries from a failed step or rank", loop.totals["restarts"]),
+            ("preemptions", "Requests sent back to the queue for lack of blocks", stats.preemptions),
+            ("encoded_views", "Pictures and tiles that the encoder ran on", stats.encoded_views),
+            ("failed_requests", "Accepted requests that failed", stats.failed_requests),
+            ("restarts", "Recoveries from a failed step or rank", stats.restarts),
         ):
             yield CounterMetricFamily(f"vergence_{name}", text, count)
 

@@ -10,8 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from vergence import Engine, VergenceError
-from vergence.errors import OutOfService
+from vergence import Engine, OutOfService, VergenceError
 
 from ..site import Site
 from .errors import UnknownModel, describe, error_response
@@ -30,7 +29,7 @@ def build_api(engine: Engine, site: Site) -> FastAPI:
     )
     intake, counters = Intake(engine, site), Metrics(engine)
     card = {"id": intake.model_name, "object": "model", "created": int(time.time()), "owned_by": "vergence"}
-    card["max_model_len"] = engine.max_length
+    card["max_model_len"] = engine.info.max_length
 
     @api.exception_handler(VergenceError)
     async def refusal(_: Request, error: VergenceError) -> Response:
@@ -68,7 +67,7 @@ def build_api(engine: Engine, site: Site) -> FastAPI:
     @api.get("/health")
     async def health() -> dict[str, str]:
         """200 only while requests can be served."""
-        if trouble := engine.loop.trouble:
+        if trouble := engine.health().trouble:
             raise OutOfService(trouble)
         return {"status": "ok"}
 

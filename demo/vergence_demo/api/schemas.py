@@ -5,9 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from vergence import RequestError
-
-from .errors import TooLarge
+from vergence import RequestError, TooLarge
 
 MOST_CHOICES = 128
 MOST_VALUES = 500_000

@@ -4,14 +4,14 @@ import json
 import logging
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from vergence import RequestError, VergenceError
-from vergence.options import Options
+from vergence import Options, RequestError, VergenceError
 
 from .bench import bench
 from .chat import Film, Images, Recording, System, chat, question
@@ -55,7 +55,7 @@ def serve(
     open_browser: Annotated[bool, Option("--open", help="Open the page in a browser once it is ready.")] = False,
 ) -> None:
     """Serve the page and the HTTP API on one port."""
-    from vergence.executor.cluster import Cluster, run_agent
+    from vergence import Cluster, run_agent
 
     cluster = Cluster.from_environment()
     if cluster:
@@ -130,12 +130,21 @@ def compare(
 app.command()(bench)
 
 
+class _ToStandardError(logging.Handler):
+    """To whatever that is at the moment: a progress bar takes it over, to print lines above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            sys.stderr.write(f"{self.format(record)}\n")
+            sys.stderr.flush()
+
+
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    log.addHandler(logging.StreamHandler())
+    log.addHandler(_ToStandardError())
     log.setLevel(logging.INFO)
     log.propagate = False
     try:

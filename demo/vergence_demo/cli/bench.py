@@ -10,8 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from vergence import RequestError
-from vergence.options import Options
+from vergence import Options, RequestError
 
 from ..bench.report import ROWS, Report, print_table
 from .flags import with_engine_flags

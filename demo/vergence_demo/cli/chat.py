@@ -2,13 +2,13 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from vergence import RequestError
-from vergence.options import Options
+from vergence import ModelInfo, Options, RequestError, SetupError
 
 from .flags import with_engine_flags
 
@@ -40,26 +40,19 @@ def chat(
     messages = question(system, image, prompt, audio, video)
 
     from vergence import Engine
-    from vergence.inputs.media.sources import Access
-    from vergence.inputs.text.messages import parse_messages
-    from vergence.speech.service import Speech
-    from vergence.startup import choose_device, open_model
+
+    from ..starting import start_engine
 
     if audio or video or audio_out:  # what the model cannot do shows before its weights load
-        checkpoint, family = open_model(options, choose_device(options))
-        parse_messages(messages, family.takes)
-        if audio_out:
-            Speech(options, checkpoint, family).check("--audio-out")
-    engine = Engine.from_options(options)
-    try:
+        with suppress(SetupError):  # starting names every fault
+            _check_abilities(Engine.inspect(options), {"audio": audio, "video": video}, speaks=audio_out is not None)
+    with start_engine(options) as engine:
         sampling = engine.sampling({"temperature": temperature, "seed": seed})
-        prepared = engine.input_processor.chat(messages, Access())
+        prepared = engine.prepare(messages)
         for notice in prepared.notices:
             log.info("%s", notice)
         for piece in engine.submit(prepared, sampling, speak=audio_out is not None):
             print(piece.text, end="\n" if piece.reply else "", flush=True)
-    finally:
-        engine.close()
     if audio_out and piece.reply and (speech := piece.reply.audio):
         for notice in piece.reply.notices[len(prepared.notices) :]:
             log.info("%s", notice)
@@ -74,18 +67,14 @@ def question(
     system: str | None, images: list[str] | None, prompt: str | None, audio: str | None = None, video: str | None = None
 ) -> list[dict[str, Any]]:
     """Reads the files now, so that a slip shows before the model loads."""
-    from vergence.inputs.media.images import open_image
-    from vergence.inputs.media.sources import Access, read_source
-    from vergence.inputs.media.video import open_video
+    from vergence import read_media
 
     parts: list[Any] = []
     for kind, source in (*(("image", image) for image in images or []), ("video", video), ("audio", audio)):
         if source is None:
             continue
         try:
-            data = read_source(source, Access(), kind)
-            if kind != "audio":
-                (open_image if kind == "image" else open_video)(data)
+            data = read_media(source, kind)
         except RequestError as error:
             raise RequestError(f"The {kind} {source[:200]} {error}") from error
         parts.append(data if kind == "image" else {"type": kind, kind: data})
@@ -93,6 +82,14 @@ def question(
     words = [prompt] if prompt or (prompt is not None and audio is None) else []
     opening = [{"role": "system", "content": system}] if system else []
     return [*opening, {"role": "user", "content": [*parts, *words]}]
+
+
+def _check_abilities(model: ModelInfo, files: dict[str, str | None], speaks: bool) -> None:
+    for kind, file in files.items():
+        if file is not None and kind not in model.takes:
+            raise RequestError(f"{model.family} takes {', '.join(['text', *model.takes])}; not {kind}.")
+    if speaks:
+        model.check_speaks("--audio-out")
 
 
 def _check_target(file: Path, recording: str | None) -> None:

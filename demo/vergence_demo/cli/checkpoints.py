@@ -4,13 +4,13 @@ import json
 import logging
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
+
+from ..progress import progress_bar
 
 log = logging.getLogger("vergence")
 Model = Annotated[str, Argument(help="A checkpoint's folder, or a hub id.")]
@@ -26,7 +26,7 @@ def check(
     """List every fault of a checkpoint, each with its remedy. Exit status 1 for an error."""
     import vergence_ckpt
 
-    with _progress_bar(shown=deep) as progress:
+    with progress_bar(shown=deep) as progress:
         report = vergence_ckpt.check(model, tp=tp, dtype=dtype, deep=deep, progress=progress)
     print(json.dumps(report.to_json(), indent=2) if as_json else report)
     raise typer.Exit(int(not report.ok))
@@ -51,28 +51,8 @@ def prepare(
     if dry_run:
         return
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that the partial copy is cleared away
-    with _progress_bar(shown=True) as progress:
+    with progress_bar() as progress:
         findings = vergence_ckpt.prepare(plan, progress=progress)
     for finding in findings:
         log.warning("Warning: %s", finding)
     print(f"Wrote {plan.target}")
-
-
-@contextmanager
-def _progress_bar(shown: bool) -> Iterator[Callable[[str, float], None]]:
-    """Where standard error is no terminal, a line for each tenth of the work."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
-
-    console, tenths = Console(stderr=True), set()
-    columns = (BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False))
-    with Progress(*columns, console=console, transient=True, disable=not (shown and console.is_terminal)) as bar:
-        task = bar.add_task("", total=1)
-
-        def report(activity: str, share: float) -> None:
-            bar.update(task, description=activity, completed=share)
-            if shown and not console.is_terminal and int(10 * share) not in tenths:
-                tenths.add(int(10 * share))
-                log.info("%3d%% %s", 100 * share, activity)
-
-        yield report

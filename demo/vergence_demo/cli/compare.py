@@ -1,12 +1,10 @@
 """What `vergence compare` does once its flags are read."""
 
 import logging
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from vergence import Comparison
-from vergence.options import Options
+from vergence import Comparison, Options
 
 log = logging.getLogger("vergence")
 
@@ -19,11 +17,10 @@ def reopen(paths: list[Path]) -> Comparison:
 def run_comparison(
     options: Options, messages: Any, reference_flags: tuple[Any, ...], endpoint: str | None, endpoint_model: str | None
 ) -> Comparison:
-    from vergence import Engine
-    from vergence.comparison.endpoint import compare_endpoint
+    from vergence import ReferenceOptions, compare_endpoint
     from vergence.comparison.question import reply_length
-    from vergence.comparison.reference_side import ReferenceOptions
-    from vergence.comparison.run import compare_engine
+
+    from ..starting import start_engine
 
     reference, length, said = ReferenceOptions(*reference_flags), reply_length(options.max_new_tokens), set()
 
@@ -34,5 +31,13 @@ def run_comparison(
 
     if endpoint:
         return compare_endpoint(endpoint, endpoint_model, messages, options, reference, watch)
-    with closing(Engine.from_options(options)) as engine:
-        return compare_engine(engine, messages, reference, length, watch=watch)
+    with start_engine(options) as engine:
+        return engine.compare(
+            messages,
+            max_tokens=length,
+            reference=reference.model,
+            reference_dtype=reference.dtype,
+            reference_attention=reference.attention,
+            reference_python=reference.python,
+            watch=watch,
+        )

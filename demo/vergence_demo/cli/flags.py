@@ -7,11 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from vergence.options import Options
+from vergence import Options
 
 _FLAGS: dict[str, tuple[type, str]] = {
     "model": (str, "Hub id or folder. Default: Qwen2-VL-2B-Instruct with a CUDA GPU, else SmolVLM2-500M."),
-    "device": (str, "auto, cpu or cuda."),
+    "revision": (str, "The hub's branch, tag or commit. Default: main."),
+    "chat_template": (str, "A file with a Jinja template, in place of the checkpoint's."),
+    "device": (str, "auto, cpu, cuda, or cuda:N to start at that GPU."),
     "tp": (int, "Ranks: processes that each hold a share of the model, one to a GPU."),
     "dtype": (str, "auto, float32, bfloat16 or float16."),
     "vision_dtype": (str, "The vision tower's dtype. Default: that of --dtype."),
@@ -20,6 +22,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "max_pixels": (int, "The most, summed over an image's views. Default: the checkpoint's."),
     "deterministic": (bool, "Equal bits whatever the batch, the caches and --tp."),
     "gpu_memory": (str, "A fraction (0.9) or a size (8GiB) of each GPU, or of RAM. Default: 90% of what is free."),
+    "host_memory": (str, "The RAM that requests may hold, such as 2GiB. Default: a share of what is free."),
     "max_model_len": (int, "Tokens of prompt and reply together. Default: the model's, if it fits."),
     "max_batch_size": (int, "Requests that run at once."),
     "max_new_tokens": (int, "The longest reply. Default: what the context has left."),

@@ -1,0 +1,127 @@
+"""Loads a model on the engine's own thread, which then runs the loop until it is stopped."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from .errors import SetupError, VergenceError, is_out_of_memory, one_line
+from .executor.cluster import Cluster
+from .executor.distributed import DistributedExecutor
+from .executor.local import LocalExecutor
+from .inputs.processor import InputProcessor
+from .inputs.text.tokenizer import Tokenizer
+from .loaded import LoadedModel
+from .options import Options
+from .runtime.loop import Loop
+from .runtime.protocol import Executor, Progress
+from .sampling import checkpoint_defaults
+from .speech.service import Speech
+from .startup import choose_device, decide, open_model
+
+log = logging.getLogger("vergence")
+
+
+class Launch:
+    """A running model and its threads. None of them holds the `Engine`, so a dropped one can be collected."""
+
+    model: LoadedModel
+    loop: Loop
+
+    def __init__(self, options: Options, cluster: Cluster | None, progress: Progress | None) -> None:
+        device_type = choose_device(options)
+        checkpoint, family = open_model(options, device_type)
+        self.sampling_defaults = checkpoint_defaults(checkpoint.fields("generation_config.json", optional=True))
+        self.sampling_defaults["penalises_prompt"] = family.chat_format.penalises_prompt
+        tokenizer = Tokenizer(checkpoint, family.chat_format)
+        self.speech = Speech(options, checkpoint, family)
+        self._progress, self._abandoned = progress or _log_each_activity(), False
+
+        def load(executor: Executor) -> None:
+            hardware = executor.gather()
+            decisions = decide(options, checkpoint, family, device_type, hardware, self.speech.bytes)
+            for note in decisions.notes:
+                log.warning("%s", note)
+            setup, memory = decisions.setup, decisions.memory
+            loaded = executor.load(setup, self._report)
+            inputs = InputProcessor(family, tokenizer, memory.max_length, decisions.pixels, options.audio_dither)
+            self.model = LoadedModel(
+                options, device_type, checkpoint, family, tokenizer, inputs, decisions, hardware, loaded
+            )
+            advice = _not_finite_advice(setup.dtype, setup.vision_dtype)
+            self.loop = Loop(executor, memory.capacity, options.max_queue, advice)
+
+        alone = options.tp == 1 and cluster is None
+        self._start(LocalExecutor(device_type) if alone else DistributedExecutor(options, device_type, cluster), load)
+        try:
+            self.speech.load(device_type, tokenizer.encode)
+        except BaseException as error:
+            self.stop()
+            raise _as_setup_error(error) from None
+
+    def stop(self) -> None:
+        self.loop.stop()
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+        self.speech.close()
+
+    def _start(self, executor: Executor, load: Callable[[Executor], None]) -> None:
+        started: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._serve, args=(executor, load, started), name="vergence", daemon=True
+        )
+        self._thread.start()
+        try:
+            started.result()
+        except BaseException:
+            self._abandoned = True  # an interrupt: the thread notices at its next report of progress
+            executor.interrupt()
+            if started.exception() is None:
+                self.loop.stop()
+            self._thread.join()
+            raise
+
+    def _serve(self, executor: Executor, load: Callable[[Executor], None], started: "Future[None]") -> None:
+        try:
+            try:
+                load(executor)
+            except BaseException as error:
+                started.set_exception(_as_setup_error(error))
+                return
+            started.set_result(None)
+            self.loop.run()
+        finally:
+            executor.close()
+
+    def _report(self, activity: str, share: float) -> None:
+        if self._abandoned:
+            raise SetupError("Loading was interrupted.")
+        self._progress(activity, share)
+
+
+def _log_each_activity() -> Progress:
+    logged = set()
+
+    def report(activity: str, share: float) -> None:
+        if activity not in logged:
+            logged.add(activity)
+            log.info("%s...", activity)
+
+    return report
+
+
+def _as_setup_error(error: BaseException) -> BaseException:
+    if is_out_of_memory(error):
+        return SetupError(f"Memory ran out while loading ({one_line(error)[:120]}). Lower --gpu-memory, or free some.")
+    if isinstance(error, VergenceError):
+        return SetupError(str(error))
+    return error
+
+
+def _not_finite_advice(dtype: str, vision_dtype: str) -> str:
+    if "float16" in (dtype, vision_dtype):
+        flag = "--dtype" if dtype == "float16" else "--vision-dtype"
+        return f"float16 overflows at 65,504: try {flag} bfloat16, or float32."
+    if "bfloat16" in (dtype, vision_dtype):
+        return "Try --dtype float32; if it happens there too, the weights are damaged."
+    return "No dtype is wider than this float32, so the weights are probably damaged."
