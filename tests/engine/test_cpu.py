@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 
 from support.reference import Reference, assert_same
 from support.requests import Started, ask, noise, run
+from vergence_kernels import toolchain
 from vergence_kernels.cpu import library as c_library
 from vergence_kernels.cpu.graph import CpuGraph
 
-needs_compiler = pytest.mark.skipif(c_library.compiler() is None, reason="needs a C compiler")
+needs_compiler = pytest.mark.skipif(toolchain.compiler() is None, reason="needs a C compiler")
 PICTURE = ask(noise(140, 90), "What is it?")
 
 
@@ -44,9 +45,9 @@ def test_16_bit_matrices_stay_so_in_float32_and_lose_nothing(on_cpu, tiny_copy, 
     logits, sizes = [], []
     for dtype in (stored, torch.float32):
         with on_cpu(store_as(folder, lambda _, dtype=dtype: dtype)) as engine:
-            assert ", C kernels" in engine.describe()[1]
+            assert ", C kernels" in engine.info.summary[1]
             logits.append(run(engine, messages)[1])
-            sizes.append(engine.decisions.memory.weights)
+            sizes.append(engine._model.decisions.memory.weights)
     assert np.array_equal(*logits)
     assert sizes[0] < 0.7 * sizes[1]
 
@@ -55,7 +56,7 @@ def test_16_bit_matrices_stay_so_in_float32_and_lose_nothing(on_cpu, tiny_copy, 
 def test_a_matrix_joined_from_several_types_is_not_rounded(on_cpu, tiny_copy):
     folder = store_as(tiny_copy("qwen2_vl"), lambda name: torch.float32 if "k_proj" in name else torch.bfloat16)
     with on_cpu(folder) as engine:
-        block = engine.loop.executor.worker.decoder.blocks[0]
+        block = engine._loop.executor.worker.decoder.blocks[0]
         assert (block.qkv.weight.values.dtype, block.mlp_in.weight.values.dtype) == (torch.float32, torch.bfloat16)
         assert_same(engine, Reference(folder), PICTURE)
 
@@ -64,7 +65,7 @@ def test_a_matrix_joined_from_several_types_is_not_rounded(on_cpu, tiny_copy):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_plan_counts_the_bytes_that_are_held(on_cpu, tiny_copy, dtype):
     with on_cpu(store_as(tiny_copy("gpt2"), lambda _: torch.float16), dtype=dtype) as engine:
-        assert engine.decisions.memory.weights == engine.loaded[0].decoder_bytes
+        assert engine._model.decisions.memory.weights == engine._model.loaded[0].decoder_bytes
 
 
 @needs_compiler
@@ -92,13 +93,13 @@ def test_replayed_steps_have_the_bits_of_plain_ones(on_cpu, tiny, monkeypatch, f
     ],
     ids=["none", "misnamed", "broken"],
 )
-def test_without_a_compiler_the_twins_serve(on_cpu, tiny, nothing_built, monkeypatch, compiler, reason):
+def test_without_a_compiler_pytorchs_kernels_serve(on_cpu, tiny, nothing_built, monkeypatch, compiler, reason):
     folder = tiny("qwen2_vl")
     monkeypatch.setenv("PATH", str(nothing_built))
     monkeypatch.setenv("CC", compiler)
     with on_cpu(folder) as engine:
-        assert any(reason in note for note in engine.decisions.notes)
-        assert "no C kernels" in engine.describe()[1]
+        assert any(reason in note for note in engine.info.notes)
+        assert "no C kernels" in engine.info.summary[1]
         assert_same(engine, Reference(folder), PICTURE)
 
 
@@ -108,7 +109,7 @@ def test_start_up_compiles_and_the_result_is_kept(on_cpu, tiny, nothing_built, m
         c_library.library.cache_clear()
         with on_cpu(tiny("gpt2")) as engine:
             monkeypatch.setenv("CC", "absent-cc")
-            assert engine.loaded[0].attention == {"prefill": "C", "decode": "C"}
+            assert engine.info.attention == {"prefill": "C", "decode": "C"}
             assert len(run(engine, "Go", max_tokens=3)[0].token_ids) == 3
     assert [file.suffix for file in (nothing_built / "vergence").iterdir()] == [".so"]
 

@@ -3,40 +3,28 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
 
-from torch import Tensor
+from .jobs import Call, i64, pointer, recorded_calls, run, struct
 
-from .library import library
+Replay = struct("Replay", kernels=pointer, jobs=pointer, count=i64, threads=i64)
 
 
 class CpuGraph:
     """Like a CUDA graph, it holds addresses: new inputs are copied into the old ones' place."""
 
-    def __init__(self) -> None:
-        self.calls: list[tuple[Any, bytes, Tensor | None]] = []  # a kernel, its job, and the output that it keeps alive
-
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Kernels run as usual meanwhile. Work that PyTorch does is not recorded."""
-        token = _current.set(self)
+        """Kernels run as usual meanwhile. Work that PyTorch does is not recorded, so none may lie between them."""
+        self._calls: list[Call] = []
+        token = recorded_calls.set(self._calls)
         try:
             yield
         finally:
-            _current.reset(token)
-        kernels, jobs, _ = zip(*self.calls, strict=True)
-        self._kernels = (ctypes.c_void_p * len(jobs))(*(ctypes.cast(kernel, ctypes.c_void_p) for kernel in kernels))
-        self._jobs = (ctypes.c_char_p * len(jobs))(*jobs)
+            recorded_calls.reset(token)
+        pointers = pointer * len(self._calls)
+        self._kernels = pointers(*(ctypes.cast(call.kernel, pointer) for call in self._calls))
+        self._jobs = pointers(*(ctypes.addressof(call.job) for call in self._calls))
 
     def replay(self) -> None:
-        library().replay(self._kernels, self._jobs, len(self._jobs))
-
-
-_current: ContextVar[CpuGraph | None] = ContextVar("tape", default=None)
-
-
-def call(kernel: Any, job: bytes, out: Tensor | None = None) -> None:
-    kernel(job)
-    if tape := _current.get():
-        tape.calls.append((kernel, job, out))
+        kernels, jobs = ctypes.addressof(self._kernels), ctypes.addressof(self._jobs)
+        run("replay", Replay(kernels=kernels, jobs=jobs, count=len(self._calls)))

@@ -6,22 +6,18 @@ import hashlib
 import os
 import platform
 import shlex
-import shutil
-import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-_SOURCES = Path(__file__).with_name("c")
+from ..toolchain import NotBuilt, compiler, run_compiler
+
+SOURCES = Path(__file__).with_name("c")
 _FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-strict-aliasing")
 # Never -march=native: a file's name must say all that it needs, since machines may share the folder.
 INSTRUCTIONS = {"AVX2": ("-mavx2", "-mfma", "-mf16c"), "AVX512": ("-mavx512f", "-mfma", "-mf16c")}
-
-
-class NotBuilt(Exception):
-    """The message says why."""
 
 
 @functools.cache
@@ -39,8 +35,8 @@ def why_not_c() -> str | None:
 
 
 def load(instructions: tuple[str, ...]) -> ctypes.CDLL:
-    flags = (*_FLAGS, *instructions)
-    sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]
+    flags = (*_FLAGS, *instructions, *shlex.split(os.environ.get("VERGENCE_CFLAGS", "")))
+    sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))]
     recipe = repr((sources, flags, platform.system(), platform.machine(), platform.libc_ver()))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "vergence")
     kept = folder / f"kernels-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
@@ -58,23 +54,7 @@ def load(instructions: tuple[str, ...]) -> ctypes.CDLL:
         raise NotBuilt(f"they could not be compiled and loaded ({error})") from error
 
 
-def compiler() -> list[str] | None:
-    """The command that `CC` names, or else the first of the usual ones."""
-    named = shlex.split(os.environ.get("CC", ""))
-    commands = [named] if named else [["cc"], ["gcc"], ["clang"]]
-    return next((command for command in commands if shutil.which(command[0])), None)
-
-
 def _compile(flags: tuple[str, ...], folder: Path) -> Path:
-    if not (cc := compiler()):
-        named = os.environ.get("CC")
-        raise NotBuilt(f"CC names {named}, which was not found" if named else "no C compiler was found")
     target = folder / "kernels.so"
-    command = [*cc, *flags, str(_SOURCES / "library.c"), "-o", str(target), "-lm"]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
-    if result.returncode:
-        complaint = next(
-            (line for line in result.stderr.splitlines() if "error" in line), f"status {result.returncode}"
-        )
-        raise NotBuilt(f"{cc[0]} failed ({complaint.strip()})")
+    run_compiler(compiler(), [*flags, str(SOURCES / "library.c"), "-o", str(target), "-lm"])
     return target

@@ -14,11 +14,11 @@ typedef struct {
 typedef struct {
     Array q, keys, values, out;  // each is [tokens or slots, heads, size]
     i64 q_stride, key_stride, value_stride;
-    i64 heads, kv_heads, size, group, group_offset;
+    i64 rows, heads, kv_heads, size, group, group_offset;
     const Extent *extents;
     i64 sequences, most_queries;
     const int32_t *blocks;  // with block tables attention is causal; without, a sequence's keys are in its own rows
-    i64 block_size, threads;
+    i64 block_entries, block_size, cache_slots, threads;
 } Attention;
 
 // out[i][v] = the sum over k of a[i * across + k * along] * b[k][v], for `count` values of i.
@@ -147,7 +147,24 @@ static void attention_task(const void *argument, i64 index) {
     }
 }
 
-void attention(const Attention *job) {
+static Refusal check_extent(const Attention *job, Extent extent) {
+    i64 first_row = extent.first_row, first_block = extent.first_block;
+    if (first_row < 0 || extent.queries < 0 || extent.queries > extent.length || first_row + extent.queries > job->rows)
+        return "A sequence's rows lie outside the batch.";
+    if (!job->block_size) return NULL;
+    i64 stop = first_block + pieces(extent.length, job->block_size), cache_blocks = job->cache_slots / job->block_size;
+    if (first_block < 0 || stop > job->block_entries) return "A sequence is longer than its block table.";
+    for (i64 entry = first_block; entry < stop; entry++)
+        if (job->blocks[entry] < 0 || job->blocks[entry] >= cache_blocks) return "A block id lies outside the KV cache.";
+    return NULL;
+}
+
+Refusal attention(const Attention *job) {
+    for (i64 sequence = 0; sequence < job->sequences; sequence++) {
+        Refusal refusal = check_extent(job, job->extents[sequence]);
+        if (refusal) return refusal;
+    }
     i64 parts = pieces(job->most_queries * job->group, TASK_QUERIES);
     share(attention_task, job, job->sequences * job->kv_heads * parts, job->threads);
+    return NULL;
 }

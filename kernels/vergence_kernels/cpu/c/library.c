@@ -1,11 +1,22 @@
 // The one file that is compiled, so that all kernels share one set of threads.
-// Each kernel takes a struct of 8-byte fields, which `c_kernels.py` packs in the same order.
+// Each kernel takes one struct, which the Python file of the same name declares too. A test holds the two together.
+#include "activation.c"
 #include "attention.c"
 #include "matmul.c"
-#include "rowwise.c"
+#include "norm.c"
+#include "pick.c"
+#include "rotary.c"
 
-typedef void Kernel(const void *job);
+typedef Refusal Kernel(const void *job);
 
-void replay(Kernel *const *kernels, const void *const *jobs, int count) {
-    for (int index = 0; index < count; index++) kernels[index](jobs[index]);
+typedef struct {
+    Kernel *const *kernels;
+    const void *const *jobs;
+    i64 count, threads;
+} Replay;
+
+Refusal replay(const Replay *job) {
+    Refusal refusal = NULL;
+    for (i64 index = 0; index < job->count && !refusal; index++) refusal = job->kernels[index](job->jobs[index]);
+    return refusal;
 }

@@ -14,19 +14,19 @@ typedef struct {
     Array values;
     i64 panels, outputs, depth;  // an even number of panels; a gated weight has two rows for each output
     i64 gated;                   // then a panel's first vector is of gates, and its second of what they multiply
-} Panels;
+} Weight;
 
 i64 lanes(void) { return LANES; }
 
 // Only whole huge pages can be had, so the rest of the span is left out.
-void prefer_huge_pages(const i64 span[2]) {
+void prefer_huge_pages(intptr_t address, i64 bytes) {
 #ifdef MADV_HUGEPAGE
-    const i64 page = 2 << 20, start = pieces(span[0], page) * page, stop = span[1] / page * page;
+    const i64 page = 2 << 20, start = pieces(address, page) * page, stop = (address + bytes) / page * page;
     if (start < stop) madvise((void *)start, stop - start, MADV_HUGEPAGE);
 #endif
 }
 
-INLINE i64 first_output(const Panels *weight, i64 panel, i64 half) {
+INLINE i64 first_output(const Weight *weight, i64 panel, i64 half) {
     return (weight->gated ? panel : 2 * panel + half) * LANES;
 }
 
@@ -39,14 +39,14 @@ INLINE void copy_strided(char *to, i64 to_step, const char *from, i64 from_step,
 }
 
 typedef struct {
-    Panels weight;
+    Weight weight;
     char *matrix;
     i64 threads;
 } Arranging;
 
 static void arrange_panel(const void *argument, i64 panel) {
     const Arranging *job = argument;
-    const Panels *weight = &job->weight;
+    const Weight *weight = &job->weight;
     i64 type = weight->values.type, size = size_of(type), depth = weight->depth;
     char *target = weight->values.start + panel * depth * 2 * LANES * size;
     memset(target, 0, depth * 2 * LANES * size);
@@ -57,28 +57,30 @@ static void arrange_panel(const void *argument, i64 panel) {
         }
 }
 
-void arrange(const Arranging *job) { share(arrange_panel, job, job->weight.panels, job->threads); }
-
-typedef struct {
-    Panels weight;
-    char *out;
-    const i64 *rows;
-    i64 count;
-} LookUp;
-
-// Returns whether the weight has all of those rows.
-i64 look_up(const LookUp *job) {
-    i64 type = job->weight.values.type, size = size_of(type), depth = job->weight.depth;
-    for (i64 index = 0; index < job->count; index++) {
-        i64 row = job->rows[index], at = row / (2 * LANES) * depth * 2 * LANES + place(type, row / LANES % 2, row % LANES);
-        if (row < 0 || row >= job->weight.outputs) return 0;
-        copy_strided(job->out + index * depth * size, 1, job->weight.values.start + at * size, 2 * LANES, depth, type);
-    }
-    return 1;
+Refusal arrange(const Arranging *job) {
+    share(arrange_panel, job, job->weight.panels, job->threads);
+    return NULL;
 }
 
 typedef struct {
-    Panels weight;
+    Weight weight;
+    char *out;
+    const i64 *rows;
+    i64 count, threads;
+} LookUp;
+
+Refusal look_up(const LookUp *job) {
+    i64 type = job->weight.values.type, size = size_of(type), depth = job->weight.depth;
+    for (i64 index = 0; index < job->count; index++) {
+        i64 row = job->rows[index], at = row / (2 * LANES) * depth * 2 * LANES + place(type, row / LANES % 2, row % LANES);
+        if (row < 0 || row >= job->weight.outputs) return "A token id lies outside the embedding.";
+        copy_strided(job->out + index * depth * size, 1, job->weight.values.start + at * size, 2 * LANES, depth, type);
+    }
+    return NULL;
+}
+
+typedef struct {
+    Weight weight;
     const float *x;  // [rows, depth]
     Array bias, out;
     i64 rows, start, stop;  // only this span of the depth is summed
@@ -141,7 +143,7 @@ static __attribute__((noinline)) void any_tile(i64 rows, const Product *job, con
 }
 
 static void finish(const Product *job, i64 row, i64 panel, const vec *sums) {
-    const Panels *weight = &job->weight;
+    const Weight *weight = &job->weight;
     for (i64 half = 0; half < 2 - weight->gated; half++) {
         i64 output = first_output(weight, panel, half), count = weight->outputs - output;
         if (count <= 0) return;
@@ -171,6 +173,7 @@ static void product_task(const void *argument, i64 index) {
     }
 }
 
-void product(const Product *job) {
+Refusal product(const Product *job) {
     if (job->rows) share(product_task, job, pieces(job->rows, band_rows(job)) * (job->weight.panels / 2), job->threads);
+    return NULL;
 }

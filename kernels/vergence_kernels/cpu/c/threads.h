@@ -11,19 +11,21 @@
 #include "vectors.h"
 
 typedef void Task(const void *job, i64 index);
+typedef const char *Refusal;  // what a kernel returns: null, or which of its indices is out of range
 
+enum { WORTH_SHARING = 1 << 15 };  // numbers
 enum { PATIENCE_NS = 500000, STACK_BYTES = 8 << 20 };  // an idle helper looks for work this long, and then sleeps
 
 static struct {
-    pthread_mutex_t in_use, bed;
-    pthread_cond_t alarm;
+    pthread_mutex_t in_use, sleeping;
+    pthread_cond_t wake;
     Task *task;
     const void *job;
     i64 count, helpers;
     _Atomic i64 threads, sleepers;
     _Alignas(128) _Atomic i64 untaken;
     _Alignas(128) _Atomic i64 unfinished;
-} pool = {.in_use = PTHREAD_MUTEX_INITIALIZER, .bed = PTHREAD_MUTEX_INITIALIZER, .alarm = PTHREAD_COND_INITIALIZER};
+} pool = {.in_use = PTHREAD_MUTEX_INITIALIZER, .sleeping = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
 
 // Takes runs of neighbouring tasks, ever shorter, so that memory is read in long streams and all end together.
 static void take_tasks(void) {
@@ -47,11 +49,11 @@ static void *help(void *number) {
     for (i64 helper = (intptr_t)number;; take_tasks()) {
         for (i64 since = nanoseconds(); !has_work(helper) && nanoseconds() - since < PATIENCE_NS;) sched_yield();
         if (has_work(helper)) continue;
-        pthread_mutex_lock(&pool.bed);
+        pthread_mutex_lock(&pool.sleeping);
         pool.sleepers++;
-        if (!has_work(helper)) do pthread_cond_wait(&pool.alarm, &pool.bed); while (helper >= pool.threads);
+        if (!has_work(helper)) do pthread_cond_wait(&pool.wake, &pool.sleeping); while (helper >= pool.threads);
         pool.sleepers--;
-        pthread_mutex_unlock(&pool.bed);
+        pthread_mutex_unlock(&pool.sleeping);
     }
     return NULL;
 }
@@ -77,12 +79,17 @@ static void share(Task *task, const void *job, i64 count, i64 threads) {
     pool.unfinished = count;
     pool.untaken = count;
     if (pool.sleepers) {
-        pthread_mutex_lock(&pool.bed);
-        pthread_mutex_unlock(&pool.bed);
-        pthread_cond_broadcast(&pool.alarm);
+        pthread_mutex_lock(&pool.sleeping);
+        pthread_mutex_unlock(&pool.sleeping);
+        pthread_cond_broadcast(&pool.wake);
     }
     take_tasks();
     for (i64 since = nanoseconds(); pool.unfinished;)
         if (nanoseconds() - since > PATIENCE_NS / 10) sched_yield();  // perhaps to the helper that is waited for
     pthread_mutex_unlock(&pool.in_use);
+}
+
+// A task for each row, shared only if there is enough to do.
+INLINE void share_rows(Task *task, const void *job, i64 rows, i64 width, i64 threads) {
+    share(task, job, rows, rows * width < WORTH_SHARING ? 1 : threads);
 }

@@ -1,0 +1,42 @@
+// Adds a branch to the residual stream, and normalises the sum.
+#include "threads.h"
+
+typedef struct {
+    Array residual, weight, bias, branch, branch_bias, branch_scale, out;
+    i64 rows, width, k_splits, centered, threads;
+    double eps;
+} AddNorm;
+
+static void add_norm_row(const void *argument, i64 row) {
+    const AddNorm *job = argument;
+    i64 width = job->width, at = row * width;
+    vec sum = {0}, squares = {0};
+    for (i64 i = 0; i < width; i += LANES) {
+        i64 count = width - i;
+        if (job->branch.start) {
+            vec total = load(job->branch, at + i, count);
+            for (i64 split = 1; split < job->k_splits; split++)
+                total += load(job->branch, split * job->rows * width + at + i, count);
+            if (job->branch_bias.start) total += load(job->branch_bias, i, count);
+            if (job->branch_scale.start) total *= load(job->branch_scale, i, count);
+            store(job->residual, at + i, count, load(job->residual, at + i, count) + total);
+        }
+        sum += load(job->residual, at + i, count);
+    }
+    float mean = job->centered ? sum_of_lanes(sum) / width : 0;
+    for (i64 i = 0; i < width; i += LANES) {
+        vec x = load(job->residual, at + i, width - i) - mean;
+        for (i64 lane = width - i; lane < LANES; lane++) x[lane] = 0;
+        squares = mad(x, x, squares);
+    }
+    float scale = 1 / sqrtf(sum_of_lanes(squares) / width + (float)job->eps);
+    for (i64 i = 0; i < width; i += LANES) {
+        vec y = (load(job->residual, at + i, width - i) - mean) * scale * load(job->weight, i, width - i);
+        store(job->out, at + i, width - i, job->bias.start ? y + load(job->bias, i, width - i) : y);
+    }
+}
+
+Refusal add_norm(const AddNorm *job) {
+    share_rows(add_norm_row, job, job->rows, job->width, job->threads);
+    return NULL;
+}

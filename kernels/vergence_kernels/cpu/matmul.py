@@ -1,0 +1,135 @@
+"""Products with a weight that is packed for the CPU's registers."""
+
+import functools
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..torch.activation import Activation
+from . import jobs
+from .activation import KINDS, activate
+from .jobs import Array, address, array, i64, pointer, run, struct
+
+Weight = struct("Weight", values=Array, panels=i64, outputs=i64, depth=i64, gated=i64)
+Arranging = struct("Arranging", weight=Weight, matrix=pointer, threads=i64)
+LookUp = struct("LookUp", weight=Weight, out=pointer, rows=pointer, count=i64, threads=i64)
+Product = struct(
+    "Product",
+    weight=Weight,
+    x=pointer,
+    bias=Array,
+    out=Array,
+    rows=i64,
+    start=i64,
+    stop=i64,
+    activation=i64,
+    threads=i64,
+)
+
+
+@dataclass(frozen=True)
+class PackedWeight:
+    """A weight in the order that `c/matmul.c` reads it, in any of the three dtypes."""
+
+    values: Tensor  # [panels, depth, two vectors' lanes]
+    outputs: int
+    gated: bool
+
+    @functools.cached_property
+    def in_c(self) -> Any:
+        panels, depth, _ = self.values.shape
+        return Weight(values=array(self.values), panels=panels, outputs=self.outputs, depth=depth, gated=self.gated)
+
+    def __len__(self) -> int:
+        return self.outputs
+
+    def look_up(self, rows: Tensor) -> Tensor:
+        """Those rows of the plain matrix, for an embedding that is also the head."""
+        rows, out = rows.long().contiguous(), self.values.new_empty(len(rows), self.values.shape[1])
+        run("look_up", LookUp(weight=self.in_c, out=out.data_ptr(), rows=rows.data_ptr(), count=len(rows)), out)
+        return out
+
+
+def padded_rows(rows: int) -> int:
+    """Whole pairs of the widest panels, so that a weight takes the same bytes on every CPU."""
+    return rows + -rows % 64
+
+
+def room_for_packed(sizes: list[int]) -> tuple[Tensor, ...]:
+    """Spans of so many bytes, cut from one allocation. On huge pages, which that allows, they are read faster."""
+    room = torch.empty(sum(sizes), dtype=torch.uint8)
+    jobs.library().prefer_huge_pages(pointer(room.data_ptr()), i64(len(room)))
+    return room.split(sizes)
+
+
+def arrange(weight: Tensor, gated: bool = False, room: Tensor | None = None) -> PackedWeight:
+    weight, height = weight.contiguous(), 2 * jobs.library().lanes()
+    shape = padded_rows(len(weight)) // height, weight.shape[1], height
+    values = weight.new_empty(shape) if room is None else room.view(weight.dtype).view(shape)
+    packed = PackedWeight(values, len(weight) // (1 + gated), gated)
+    run("arrange", Arranging(weight=packed.in_c, matrix=weight.data_ptr()))
+    return packed
+
+
+def linear(
+    x: Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+    gated: bool = False,
+) -> Tensor:
+    assert gated == weight.gated
+    out = torch.empty(x.shape[0], weight.outputs, dtype=x.dtype)
+    _product(x, weight, bias, out, 0, x.shape[1], activation)
+    return out
+
+
+def k_splits(x: Tensor, weight: PackedWeight, split_bounds: tuple[int, ...]) -> Tensor:
+    out = torch.empty(len(split_bounds) - 1, x.shape[0], weight.outputs, dtype=torch.float32)
+    for split, (start, stop) in zip(out, pairwise(split_bounds), strict=True):
+        _product(x, weight, None, split, start, stop)
+    return out
+
+
+def one_split(x: Tensor, weight: PackedWeight, split_bounds: tuple[int, ...]) -> Tensor:
+    """`k_splits` for callers that need only their sum."""
+    out = torch.empty(1, x.shape[0], weight.outputs, dtype=torch.float32)
+    _product(x, weight, None, out, 0, x.shape[1])
+    return out
+
+
+def library_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None, gated: bool = False
+) -> Tensor:
+    """For a plain weight: PyTorch's product, and an activation that makes no float32 copies."""
+    y = F.linear(x, weight, bias)
+    return activate(y, activation, gated) if activation else y
+
+
+def _product(
+    x: Tensor,
+    weight: PackedWeight,
+    bias: Tensor | None,
+    out: Tensor,
+    start: int,
+    stop: int,
+    activation: Activation | None = None,
+) -> None:
+    x = x.contiguous() if x.dtype is torch.float32 else activate(x, None, dtype=torch.float32)
+    rows, depth = x.shape
+    assert stop <= depth == weight.in_c.depth
+    job = Product(
+        weight=weight.in_c,
+        x=address(x, torch.float32),
+        bias=array(bias),
+        out=array(out),
+        rows=rows,
+        start=start,
+        stop=stop,
+        activation=KINDS[activation],
+    )
+    run("product", job, out)

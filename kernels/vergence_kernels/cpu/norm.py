@@ -1,0 +1,42 @@
+import torch
+from torch import Tensor
+
+from ..torch import norm as torch_norm
+from ..torch.norm import Norm
+from .jobs import Array, array, double, i64, run, struct
+
+AddNorm = struct(
+    "AddNorm",
+    residual=Array, weight=Array, bias=Array, branch=Array, branch_bias=Array, branch_scale=Array, out=Array,
+    rows=i64, width=i64, k_splits=i64, centered=i64, threads=i64, eps=double,
+)  # fmt: skip
+
+
+def add_norm(
+    residual: Tensor,
+    norm: Norm,
+    branch: Tensor | None = None,
+    branch_bias: Tensor | None = None,
+    branch_scale: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    if not residual.is_contiguous():
+        return torch_norm.add_norm(residual, norm, branch, branch_bias, branch_scale, out)
+    rows, width = residual.shape
+    out = torch.empty(rows, width, dtype=norm.weight.dtype) if out is None else out
+    job = AddNorm(
+        residual=array(residual),
+        weight=array(norm.weight),
+        bias=array(norm.bias),
+        branch=array(branch),
+        branch_bias=array(branch_bias),
+        branch_scale=array(branch_scale),
+        out=array(out),
+        rows=rows,
+        width=width,
+        k_splits=0 if branch is None else branch.shape[0],
+        centered=norm.centered,
+        eps=norm.eps,
+    )
+    run("add_norm", job, out)
+    return out
