@@ -6,13 +6,15 @@ from functools import partial
 
 import torch
 
+from . import machine
 from .checkpoint import Checkpoint
 from .errors import SetupError
 from .families import family_of
 from .families.family import Family
+from .hardware import usable_gpu
 from .inputs.processor import PixelLimits
 from .inputs.vision import PixelRange
-from .limits import in_units
+from .limits import GIB, MIB, in_units
 from .models.decoder.spec import shard
 from .models.loading import packed, weights
 from .options import DEFAULT_MODELS, Options
@@ -20,6 +22,7 @@ from .runtime.memory import MemoryPlan, Planner
 from .runtime.protocol import Hardware, Setup
 
 _DEFAULT_SHARE = 0.9  # of the free memory
+_HOST_SHARE, _LEAST_HOST_BYTES, _MOST_HOST_BYTES = 0.25, 512 * MIB, 16 * GIB  # the default of --host-memory
 _CEILING_CAUSES = {"memory": "the most that fits in memory", "context": "the most that fits in the context"}
 
 
@@ -30,13 +33,36 @@ class Decisions:
     pixels: PixelLimits | None
     notes: list[str]  # where the outcome is not what a user might assume
     planner: Planner
+    host_bytes: int  # the RAM that requests may hold
+    wider_range: str  # the dtype to advise where float16 overflows
+
+    @property
+    def not_finite_advice(self) -> str:
+        dtypes = self.setup.dtype, self.setup.vision_dtype
+        if "float16" in dtypes:
+            flag = "--dtype" if self.setup.dtype == "float16" else "--vision-dtype"
+            both = self.pixels and dtypes == ("float16", "float16")
+            cheaper = f" With a picture, --vision-dtype {self.wider_range} may be enough." if both else ""
+            return f"float16 overflows at 65,504: try {flag} {self.wider_range}.{cheaper}"
+        if "bfloat16" in dtypes:
+            return "Try --dtype float32; if it happens there too, the weights are damaged."
+        return "No dtype is wider than this float32, so the weights are probably damaged."
+
+
+def select_device(options: Options) -> torch.device:
+    """The CPU, or the first GPU to use."""
+    if options.device_type == "cpu" or not torch.cuda.is_available():
+        if options.device_type == "cuda":
+            raise SetupError(
+                f"--device {options.device} was asked for, but PyTorch finds no CUDA GPU. Use --device cpu."
+            )
+        return torch.device("cpu")
+    follows_caller = ":" not in options.device and options.tp == 1 and torch.cuda.is_initialized()
+    return usable_gpu(torch.cuda.current_device() if follows_caller else options.first_gpu)
 
 
 def choose_device(options: Options) -> str:
-    has_gpu = options.device != "cpu" and torch.cuda.is_available()
-    if options.device == "cuda" and not has_gpu:
-        raise SetupError("--device cuda was asked for, but PyTorch finds no CUDA GPU. Use --device cpu.")
-    return "cuda" if has_gpu else "cpu"
+    return select_device(options).type
 
 
 def open_model(options: Options, device_type: str) -> tuple[Checkpoint, Family]:
@@ -103,7 +129,14 @@ def decide(
         memory_cap=budget if options.gpu_memory else None,
         c_kernels=c_kernels,
     )
-    return Decisions(setup, memory, pixels, list(dict.fromkeys(notes + memory.notes)), planner)
+    host_bytes = _host_budget(options, 0 if on_gpu else devices[0].sharers * planner.weights, notes)
+    notes = list(dict.fromkeys(notes + memory.notes))
+    return Decisions(setup, memory, pixels, notes, planner, host_bytes, wider_range(devices))
+
+
+def wider_range(devices: list[Hardware]) -> str:
+    """The cheapest dtype that these devices compute in and that reaches past float16's 65,504."""
+    return "bfloat16" if all("bfloat16" in device.native_dtypes for device in devices) else "float32"
 
 
 def _uses_c_kernels(options: Options, devices: list[Hardware], notes: list[str]) -> bool:
@@ -156,3 +189,12 @@ def _budget(options: Options, device: Hardware, notes: list[str]) -> int:
     if asked is None or asked > device.free_bytes:
         asked = int(_DEFAULT_SHARE * device.free_bytes)
     return asked // device.sharers
+
+
+def _host_budget(options: Options, weights_in_ram: int, notes: list[str]) -> int:
+    free, asked = max(0, machine.memory().available - weights_in_ram), options.host_memory_bytes
+    usual = min(max(int(_HOST_SHARE * free), _LEAST_HOST_BYTES), _MOST_HOST_BYTES)
+    if asked is None or asked <= max(free, usual):
+        return asked or usual
+    notes.append(f"--host-memory is {in_units(asked)}, but only {in_units(free)} is free; using less.")
+    return max(int(_DEFAULT_SHARE * free), usual)

@@ -5,7 +5,6 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..checkpoint import Checkpoint
 from ..errors import ComparisonError, SetupError
@@ -15,7 +14,7 @@ from ..inputs.text.chat_format import ChatFormat, TypedParts
 from ..inputs.text.tokenizer import Tokenizer
 from ..options import Options
 from ..sampling import checkpoint_defaults
-from ..startup import choose_device
+from ..startup import select_device
 from .defaults import differing_defaults
 from .measures import BAND, best, first_difference, log_softmax, penalised, rounding_shift
 from .question import Question, read_question
@@ -36,7 +35,7 @@ def compare_endpoint(
             raise SetupError(f"--{option.replace('_', '-')} does not apply with --endpoint: the server has its own.")
     if not (model := reference_options.model or options.model):
         raise SetupError("--endpoint needs --model: the checkpoint that the server runs.")
-    checkpoint, device = Checkpoint(model), choose_device(options)
+    checkpoint, device = Checkpoint(model), select_device(options)
     tokenizer = Tokenizer(checkpoint, _dialect(checkpoint))
     penalty = checkpoint_defaults(checkpoint.fields("generation_config.json", optional=True)).get(
         "repetition_penalty", 1.0
@@ -55,7 +54,7 @@ def compare_endpoint(
     )
     if not all(0 <= token < vocabulary for token in answer.token_ids or ()):
         raise ComparisonError(f"The server wrote token ids that {model} does not have. Check --model.")
-    settings = {"device": device, "memory": int(0.9 * inspect_device(torch.device(device)).free_bytes), "pillow": False}
+    settings = {"device": str(device), "memory": int(0.9 * inspect_device(device).free_bytes), "pillow": False}
     settings |= {"trust_remote_code": options.trust_remote_code, "vocabulary": vocabulary}
     with TemporaryDirectory(prefix="vergence-") as folder:
         copy = for_reference(checkpoint, Path(folder, "checkpoint"), options.trust_remote_code)
@@ -156,7 +155,7 @@ def _positions(
     forced, prompt = reference.forced, reference.facts["prompt_token_ids"]
     shown, narrow, wide = (stages["logits"] for stages in (reference.shown, reference.narrow, reference.wide))
     if not all(np.isfinite(logits).all() for logits in (shown, narrow, wide)):
-        raise ComparisonError("No verdict: transformers' logits are not finite. Try --dtype bfloat16.")
+        raise ComparisonError("No verdict: transformers' logits are not finite. Try --dtype float32.")
     stopped = forced[-1] in question.stop_ids
     told = answer.logprobs if len(answer.logprobs or ()) in (len(forced), len(forced) - stopped) else None
     positions, errors = [], []

@@ -2,10 +2,11 @@
 
 import platform
 import secrets
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,21 +14,33 @@ import torch
 from ..errors import NotFinite
 from ..inputs.prompt import Prompt, View
 from ..inputs.vision import VisionProcessor
+from ..loaded import LoadedModel
 from ..models.encoders.patches import PatchOrder
-from ..replies import Reply
+from ..replies import Reply, Stream
 from ..runtime.request import Probe
+from ..sampling import Sampling
 from .question import Question
 from .reference_side import Stages, Watch, describe_views
 from .report import Side
 
-if TYPE_CHECKING:
-    from ..engine import Engine
+
+class Submitter(Protocol):
+    """The part of `Engine` that a comparison calls."""
+
+    def prepare(self, messages: Any, *, min_pixels: int | None = None, max_pixels: int | None = None) -> Prompt: ...
+
+    def prepare_completion(self, text_or_ids: list[int]) -> Prompt: ...
+
+    def sampling(self, settings: Mapping[str, Any] | None = None) -> Sampling: ...
+
+    def submit(self, prompt: Prompt, sampling: Sampling | None = None, probe: Probe | None = None) -> Stream: ...
 
 
 class EngineRun:
-    def __init__(self, engine: "Engine", prompt: Prompt, question: Question, watch: Watch) -> None:
+    def __init__(self, engine: Submitter, model: LoadedModel, prompt: Prompt, question: Question, watch: Watch) -> None:
         """Starts with the free reply."""
-        self.engine, self.prompt, self._question, self._watch = engine, prompt, question, watch
+        self.model, self.prompt = model, prompt
+        self._engine, self._question, self._watch = engine, question, watch
         self.token_ids: list[int] = []
         probe = Probe()
         self._reply = self._run(probe, question.max_tokens, self.token_ids)
@@ -38,8 +51,9 @@ class EngineRun:
         self.views: list[np.ndarray] = []
 
     def force(self, tokens: list[int]) -> None:
-        engine, graphs = self.engine, "graph-captured" if self.engine.loaded[0].graphs else "serving"
-        tokens = [min(token, engine.family.decoder.vocabulary - 1) for token in tokens]  # another checkpoint's last
+        engine, model = self._engine, self.model
+        graphs = "graph-captured" if model.loaded[0].graphs else "serving"
+        tokens = [min(token, model.family.decoder.vocabulary - 1) for token in tokens]  # another checkpoint's last
         self._watch("Recording the engine's stages", [])
         recorded = Probe(tokens, record=True)
         self._run(recorded, len(tokens))
@@ -53,33 +67,31 @@ class EngineRun:
         self._watch("Running the engine's batched path", [])
         batched = Probe(tokens)
         with ExitStack() as company:
-            if engine.options.max_batch_size > 1:
-                chunks = len(self.prompt.token_ids) // engine.decisions.memory.capacity.step_tokens
+            if model.options.max_batch_size > 1:
+                chunks = len(self.prompt.token_ids) // model.decisions.memory.capacity.step_tokens
                 length = len(tokens) + len(self.prompt.spans) + chunks + 64
                 other = engine.sampling({"max_tokens": length, "ignore_eos": True})
-                company.enter_context(
-                    engine.submit(engine.input_processor.completion(self.prompt.token_ids[-1:]), other)
-                )
+                company.enter_context(engine.submit(engine.prepare_completion(self.prompt.token_ids[-1:]), other))
             self._run(batched, len(tokens))
         self.paths[f"{graphs}, batched"] = self._logits(batched)
 
     def side(self) -> Side:
-        engine, setup, memory = self.engine, self.engine.decisions.setup, self.engine.decisions.memory
-        attention = ", ".join(dict.fromkeys(engine.loaded[0].attention.values()))
-        settings = {"model": engine.checkpoint.name, "dtype": setup.dtype, "attention": attention}
+        model, setup, memory = self.model, self.model.decisions.setup, self.model.decisions.memory
+        attention = ", ".join(dict.fromkeys(model.loaded[0].attention.values()))
+        settings = {"model": model.checkpoint.name, "dtype": setup.dtype, "attention": attention}
         if views := [span.item.pixels for span in self.prompt.spans if isinstance(span.item, View)]:
             settings |= {"vision dtype": setup.vision_dtype, "resize": "Pillow", "views": describe_views(views)}
-        settings |= {"ranks": str(engine.options.tp), "deterministic": str(setup.deterministic)}
-        settings |= {"hardware": engine.hardware[0].name, "python": platform.python_version()}
+        settings |= {"ranks": str(model.options.tp), "deterministic": str(setup.deterministic)}
+        settings |= {"hardware": model.hardware[0].name, "python": platform.python_version()}
         blocks = -(-(len(self.prompt.token_ids) + len(self.token_ids)) // setup.block_size)
         return Side(
             name="Vergence",
             token_ids=self.token_ids,
-            pieces=engine.tokenizer.pieces(self.token_ids),
+            pieces=model.tokenizer.pieces(self.token_ids),
             prompt_tokens=len(self.prompt.token_ids),
             first_token_seconds=self._reply.first_token_seconds if self._reply else None,
             seconds=self._reply.seconds if self._reply else None,
-            memory_bytes=engine.options.tp * (memory.weights + blocks * memory.block_bytes),
+            memory_bytes=model.options.tp * (memory.weights + blocks * memory.block_bytes),
             memory_measure="weights and this request's cache",
             settings=settings | _versions("torch", "triton", "transformers", "vergence"),
         )
@@ -92,9 +104,9 @@ class EngineRun:
             for index, span in enumerate(self.prompt.spans)
         ]
         settings = {"temperature": 0, "repetition_penalty": self._question.repetition_penalty, "max_tokens": length}
-        sampling = self.engine.sampling(settings | {"ignore_eos": bool(probe.forced)})
+        sampling = self._engine.sampling(settings | {"ignore_eos": bool(probe.forced)})
         try:
-            with self.engine.submit(replace(self.prompt, spans=spans), sampling, probe) as stream:
+            with self._engine.submit(replace(self.prompt, spans=spans), sampling, probe) as stream:
                 for piece in stream:
                     if tokens is not None:
                         tokens += piece.token_ids
@@ -104,12 +116,12 @@ class EngineRun:
             return None
 
     def _logits(self, probe: Probe) -> np.ndarray:
-        return np.stack(probe.logits) if probe.logits else np.empty((0, self.engine.family.decoder.vocabulary))
+        return np.stack(probe.logits) if probe.logits else np.empty((0, self.model.family.decoder.vocabulary))
 
     def _gather(self, probe: Probe) -> None:
         """Puts each stage's rows in the order that the published model has them."""
         vision, items = (
-            self.engine.family.vision,
+            self.model.family.vision,
             {f"{probe.salt}-{n}": s.item for n, s in enumerate(self.prompt.spans)},
         )
         for stage, parts in probe.stages.items():

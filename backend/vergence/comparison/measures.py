@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from .report import Candidate, Position
+from .report import Candidate, Comparison, Position
 
-BAND = 4  # an error of up to this many times the reference's own is rounding
+BAND = Comparison.BAND
 EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _CANDIDATES = 5
 _ROWS_AN_OUTLIER = 256

@@ -14,9 +14,9 @@ from ..inputs.processor import about
 from ..inputs.text.chat_format import SLOT, with_media_on_lines
 from ..inputs.text.messages import MediaPart, Turn, media_of, parse_messages
 from ..inputs.text.tokenizer import Tokenizer
-from .report import Inputs
+from .report import Comparison, Inputs
 
-USUAL_TOKENS, MOST_TOKENS = 64, 512
+USUAL_TOKENS, MOST_TOKENS = Comparison.USUAL_TOKENS, Comparison.MOST_TOKENS
 MOST_PIXELS = 256_000_000  # all of a question's pictures are held decoded
 _MARKS = ("<image>", "<audio>", "<AI>", "<用户>")  # no tokens, but some models' own code obeys them
 

@@ -1,9 +1,9 @@
 """The folder that the reference loads: links to a checkpoint's files, with stand-ins for what it could not read."""
 
 import json
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -12,27 +12,26 @@ from safetensors.torch import save_file
 from ..checkpoint import Checkpoint
 from ..errors import ComparisonError, one_line
 from ..families.quantization import quantization_of
+from ..loaded import LoadedModel
 from ..models.decoder.spec import shard
 from ..models.loading import weights
-
-if TYPE_CHECKING:
-    from ..engine import Engine
+from ..startup import select_device
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 _NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
-def for_reference(checkpoint: Checkpoint, folder: Path, trusted: bool, engine: "Engine | None" = None) -> Checkpoint:
-    """`core` is the engine that runs this same checkpoint, if one does.
+def for_reference(checkpoint: Checkpoint, folder: Path, trusted: bool, model: LoadedModel | None = None) -> Checkpoint:
+    """`model` is this same checkpoint as the engine has loaded it, if it has.
 
     `folder` should have a plain name: transformers makes a module's name of it, which a dot would break.
     """
     if trusted:
         checkpoint.fetch(["*.py"])
     tensors = None
-    if engine and engine.decisions.setup.random_weights:
-        draw = weights.random_reader(torch.device(engine.device_type))
-        tables = engine.family.tables(shard(engine.family.decoder, 0, 1, False))
+    if model and model.decisions.setup.random_weights:
+        draw = weights.random_reader(select_device(model.options))
+        tables = model.family.tables(shard(model.family.decoder, 0, 1, False))
         whole = {s.name: weights.Source(s.name, s.shape, role=s.role) for t in tables for ss in t.values() for s in ss}
         tensors = _dequantized(whole, lambda name: draw(whole[name]).cpu())
     elif (stored := checkpoint.tensors) and quantization_of(checkpoint):
@@ -56,7 +55,7 @@ def _stage(checkpoint: Checkpoint, folder: Path, tensors: Tensors | None) -> Non
             values = json.loads(json.dumps(checkpoint.fields(file.name).values), object_hook=_unquantized)
             (folder / file.name).write_text(json.dumps(values))
         elif tensors is None or not (".safetensors" in file.name or file.suffix == ".bin"):
-            (folder / file.name).symlink_to(file)
+            _link(file, folder / file.name)
     if checkpoint.has("origin_config.json"):  # VITA's, after its demo's copy steps
         (folder / "origin_config.json").replace(folder / "config.json")
     if tensors is not None:
@@ -65,6 +64,13 @@ def _stage(checkpoint: Checkpoint, folder: Path, tensors: Tensors | None) -> Non
             files[name] = f"{index}.safetensors"
             save_file({name: tensor.contiguous()}, folder / files[name], {"format": "pt"})
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+
+
+def _link(source: Path, link: Path) -> None:
+    try:
+        link.symlink_to(source)
+    except OSError:  # Windows grants links only to some accounts
+        (shutil.copytree if source.is_dir() else shutil.copyfile)(source, link)
 
 
 def _unquantized(section: dict[str, object]) -> dict[str, object]:

@@ -10,6 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
+
+from .. import machine
 from ..errors import ComparisonError
 from . import reference
 
@@ -45,7 +48,7 @@ class ReferenceProcess:
             except BaseException:
                 self._stop()
                 raise
-            if job["device"] == "cuda" or job["trust_remote_code"]:
+            if job["device"] != "cpu" or job["trust_remote_code"]:
                 self._stop()  # its context, or a checkpoint's modules, would stay
             timer = threading.Timer(_IDLE_SECONDS, self._stop_if_idle, (self._jobs,))
             timer.daemon = True
@@ -63,13 +66,14 @@ class ReferenceProcess:
         # transformers copies a checkpoint's code there, under its folder's name, which is the same for all of ours.
         self._modules = tempfile.TemporaryDirectory(prefix="vergence-")
         quiet = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        threads = {"OMP_NUM_THREADS": str(min(machine.cpus(), psutil.cpu_count(logical=False) or 1))}
         try:
             self._process = subprocess.Popen(
                 [python, "-c", _START, str(Path(reference.__file__).parent)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self._complaints,
-                env=os.environ | quiet | {"HF_MODULES_CACHE": self._modules.name},
+                env=threads | dict(os.environ) | quiet | {"HF_MODULES_CACHE": self._modules.name},
                 text=True,
                 start_new_session=True,
             )

@@ -15,14 +15,14 @@ from ..options import DTYPES, dtype_name
 from .environments import how_to_run, own_code_of
 from .question import Question
 from .reference_process import REFERENCE, ReferenceFailed
-from .report import Side
+from .report import Comparison, Side
 from .sharing import intern_tiles
 
 Stages = dict[str, np.ndarray]
 Dtypes = tuple[str, str]  # the decoder's and the vision tower's
 Watch = Callable[[str, list[int]], None]  # a side's name and its tokens so far; or a status, with no tokens
 
-ATTENTIONS = ("auto", "sdpa", "eager", "flash-attn")
+ATTENTIONS = Comparison.ATTENTIONS
 _SHARED = ("max_tokens", "repetition_penalty", "stop_ids", "image_settings", "view_sizes", "most_pixels", "video")
 
 

@@ -8,7 +8,7 @@ import os
 import types
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, get_args, get_origin, get_type_hints
 
 from ..errors import ComparisonError
 from ..limits import MIB, in_units
@@ -72,6 +72,12 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Comparison:
+    USUAL_TOKENS: ClassVar[int] = 64  # of a reply
+    MOST_TOKENS: ClassVar[int] = 512
+    ATTENTIONS: ClassVar[tuple[str, ...]] = ("auto", "sdpa", "eager", "flash-attn")  # that the reference can use
+    BAND: ClassVar[int] = 4  # an error of up to this many times the reference's own is rounding
+    KEY_VARIABLE: ClassVar[str] = "VERGENCE_ENDPOINT_KEY"  # holds the API key of a server that is compared
+
     verdict: str  # "identical", "rounding" or "mismatch"
     first_stage: str | None
     summary: str
@@ -99,6 +105,12 @@ class Comparison:
         from .markdown import to_markdown
 
         return to_markdown(self)
+
+    def side_by_side(self) -> list[list[str]]:
+        """What each side used and how it fared: rows of a name, the engine's value and the reference's."""
+        from .markdown import side_by_side
+
+        return side_by_side(self)
 
     def against(self, other: "Comparison") -> "Comparison":
         """This comparison's engine set against another's, on the same inputs."""
@@ -159,7 +171,8 @@ def _build(kind: Any, value: Any, where: str) -> Any:
     if origin is dict and isinstance(value, dict):
         return {key: _build(inner[1], item, where) for key, item in value.items()}
     if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
-        return kind(**{name: _build(hint, value.get(name), name) for name, hint in get_type_hints(kind).items()})
+        hints = get_type_hints(kind)
+        return kind(**{f.name: _build(hints[f.name], value.get(f.name), f.name) for f in dataclasses.fields(kind)})
     if kind is float and type(value) in (int, float) and math.isfinite(value):
         return float(value)
     if kind is not float and type(value) is kind:

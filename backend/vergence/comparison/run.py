@@ -4,23 +4,25 @@ import base64
 import hashlib
 import io
 import math
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from .. import machine
 from ..checkpoint import Checkpoint
 from ..families.quantization import quantization_of
-from ..hardware import inspect_device
-from ..inputs.media.sources import Access
 from ..inputs.prompt import Prompt
 from ..limits import GIB
+from ..loaded import LoadedModel
+from ..startup import select_device
 from .defaults import differing_defaults
-from .engine_side import EngineRun
+from .engine_side import EngineRun, Submitter
 from .question import read_question
 from .reference.fingerprint import fingerprint
 from .reference_files import for_reference
@@ -29,50 +31,54 @@ from .report import Comparison
 from .sharing import share_settings
 from .verdict import Judge
 
-if TYPE_CHECKING:
-    from ..engine import Engine
-
 _KEPT_ROWS = 48  # of each stage, in a saved file
 _ACTIVATIONS = 2 * GIB
 _CUDA_CONTEXT = 0.6 * GIB
 
 
 def compare_engine(
-    engine: "Engine",
+    engine: Submitter,
     messages: Any,
     options: ReferenceOptions,
     max_tokens: int | None = None,
     pixels: tuple[int | None, int | None] = (None, None),
     watch: Watch = lambda what, tokens: None,
+    *,
+    model: Any = None,
+    lend_memory: Any = None,
 ) -> Comparison:
-    penalty, trust = engine.sampling({}).repetition_penalty, engine.options.trust_remote_code
-    question = read_question(messages, engine.family.takes, max_tokens, penalty, engine.tokenizer)
-    prompt = engine.input_processor.chat(question.messages(), Access(), *pixels)
-    room = engine.max_length - prompt.length
-    question.max_tokens = min(question.max_tokens, room, engine.options.max_new_tokens or room)
-    share_settings(engine, question, pixels)
+    if model is None:  # LEGACY
+        model, lend_memory = engine._model, engine.lending_memory  # type: ignore[attr-defined]
+    penalty, trust = engine.sampling({}).repetition_penalty, model.options.trust_remote_code
+    question = read_question(messages, model.family.takes, max_tokens, penalty, model.tokenizer)
+    prompt = engine.prepare(question.messages(), min_pixels=pixels[0], max_pixels=pixels[1])
+    room = model.decisions.memory.max_length - prompt.length
+    question.max_tokens = min(question.max_tokens, room, model.options.max_new_tokens or room)
+    share_settings(model, question, pixels)
     other = Checkpoint(options.model) if options.model else None
-    refuse_untrusted(other or engine.checkpoint, trust)
+    refuse_untrusted(other or model.checkpoint, trust)
 
-    ours = EngineRun(engine, prompt, question, watch)
+    ours = EngineRun(engine, model, prompt, question, watch)
     with TemporaryDirectory(prefix="vergence-") as folder, ExitStack() as loan:
-        setup = engine.decisions.setup
+        setup = model.decisions.setup
         checkpoint = for_reference(
-            other or engine.checkpoint, Path(folder, "checkpoint"), trust, None if other else engine
+            other or model.checkpoint, Path(folder, "checkpoint"), trust, None if other else model
         )
         dtypes = (setup.dtype, setup.vision_dtype if prompt.spans else setup.dtype)
-        grant = _grant_memory(engine, checkpoint, wider_than(dtypes), loan)
-        settings = grant | {"trust_remote_code": trust, "vocabulary": engine.family.decoder.vocabulary}
+        grant = _grant_memory(model, checkpoint, wider_than(dtypes), lambda size: loan.enter_context(lend_memory(size)))
+        settings = grant | {"trust_remote_code": trust, "vocabulary": model.family.decoder.vocabulary}
         reference = ReferenceRun(checkpoint, options, question, dtypes, watch, Path(folder), **settings)
     ours.force(reference.forced)
 
     judge = Judge(ours, reference, question)
     verdict, first_stage, summary = judge.verdict()
     if other and verdict == "mismatch":
-        summary += _what_else_differs(engine, other)
+        summary += _what_else_differs(model, other)
     pixels_differ = any(finding.fault and finding.stage.name == "pixels" for finding in judge.findings)
-    moved = ["The GPU had no room to spare, so transformers ran on the CPU."] * (grant["device"] != engine.device_type)
-    unpacked = ["The reference ran the 4-bit weights, dequantized."] * bool(quantization_of(other or engine.checkpoint))
+    moved = ["The GPU had no room to spare, so transformers ran on the CPU."] * (
+        grant["device"] == "cpu" != select_device(model.options).type
+    )
+    unpacked = ["The reference ran the 4-bit weights, dequantized."] * bool(quantization_of(other or model.checkpoint))
     return Comparison(
         verdict=verdict,
         first_stage=first_stage,
@@ -80,7 +86,7 @@ def compare_engine(
         stages=[finding.stage for finding in judge.findings],
         parting=judge.parting,
         engine=ours.side(),
-        reference=reference.side(engine.tokenizer.pieces),
+        reference=reference.side(model.tokenizer.pieces),
         positions=judge.positions,
         defaults=differing_defaults(reference, question),
         notes=prompt.notices + moved + unpacked + reference.facts["notes"],
@@ -90,25 +96,27 @@ def compare_engine(
     )
 
 
-def _grant_memory(engine: "Engine", checkpoint: Checkpoint, wide: str, loan: ExitStack) -> dict[str, Any]:
+def _grant_memory(
+    model: LoadedModel, checkpoint: Checkpoint, wide: str, borrow: Callable[[int], int]
+) -> dict[str, Any]:
     """On a GPU: what the plan leaves unused, and as much of the KV pool as the reference needs besides."""
-    if engine.device_type == "cuda":
+    if select_device(model.options).type == "cuda":
         sizes = [math.prod(tensor.shape) * getattr(torch, wide).itemsize for tensor in checkpoint.tensors.values()]
-        plan = engine.decisions.memory
+        plan = model.decisions.memory
         room, wanted = plan.budget - plan.used - _CUDA_CONTEXT, 2 * sum(sizes) + _ACTIVATIONS
         if room < wanted:
-            room += loan.enter_context(engine.lending_memory(int(wanted - room)))
+            room += borrow(int(wanted - room))
         if room > 3 * max(sizes) + _ACTIVATIONS / 2:  # the embedding and the head stay while blocks come and go
-            return {"device": "cuda", "memory": int(room)}
-    return {"device": "cpu", "memory": inspect_device(torch.device("cpu")).free_bytes}
+            return {"device": str(select_device(model.options)), "memory": int(room)}
+    return {"device": "cpu", "memory": machine.memory().available}
 
 
-def _what_else_differs(engine: "Engine", other: Checkpoint) -> str:
-    if engine.decisions.setup.random_weights:
+def _what_else_differs(model: LoadedModel, other: Checkpoint) -> str:
+    if model.decisions.setup.random_weights:
         return " The engine runs random weights."
-    if bool(quantization_of(engine.checkpoint)) != bool(quantization_of(other)):
+    if bool(quantization_of(model.checkpoint)) != bool(quantization_of(other)):
         return " Only one side is quantized, so this is expected: the errors and the KL divergence show what it costs."
-    ours, theirs = ({name: t.shape for name, t in engine.family.stored(c).items()} for c in (engine.checkpoint, other))
+    ours, theirs = ({name: t.shape for name, t in model.family.stored(c).items()} for c in (model.checkpoint, other))
     if differing := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
         name = differing[0]
         return f" The checkpoints differ in shape: {name} is {list(ours[name])} here and {list(theirs[name])} there."
@@ -121,7 +129,7 @@ def _most_different_views(engine: EngineRun, reference: ReferenceRun) -> list[st
     def gap(pair: tuple[np.ndarray, np.ndarray]) -> float:
         return float(np.abs(pair[0] - pair[1]).mean()) if pair[0].shape == pair[1].shape else math.inf
 
-    vision = engine.engine.family.vision
+    vision = engine.model.family.vision
     assert vision
     ours = (vision.spec.mean, vision.spec.std)  # for code that does not tell
     mean, std = (np.array(theirs or own) for theirs, own in zip(reference.facts["mean_and_std"], ours, strict=True))

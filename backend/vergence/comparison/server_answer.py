@@ -12,8 +12,9 @@ import httpx
 
 from ..errors import ComparisonError, one_line
 from .question import Question
+from .report import Comparison
 
-KEY_VARIABLE = "VERGENCE_ENDPOINT_KEY"
+KEY_VARIABLE = Comparison.KEY_VARIABLE
 _TIMEOUT = httpx.Timeout(600, connect=10)
 
 
@@ -75,7 +76,9 @@ def _read(reply: dict[str, Any], seconds: float, limit: int) -> Answer:
     text.encode()  # JSON can hold half of a surrogate pair
     logprobs = numbers([entry["logprob"] for entry in (choice.get("logprobs") or {}).get("content") or []], float)
     if logprobs and not all(map(math.isfinite, logprobs)):
-        raise ComparisonError("No verdict: the server's log-probabilities are not finite. Run it in bfloat16.")
+        raise ComparisonError(
+            "No verdict: the server's log-probabilities are not finite. Run it in bfloat16 or float32."
+        )
     return Answer(
         text=text,
         seconds=seconds,

@@ -1,7 +1,5 @@
 """Gives the reference the engine's limits and settings, and the media that it has no reader for."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from PIL import Image
 
@@ -12,26 +10,24 @@ from ..inputs.media.video import open_video
 from ..inputs.media.views import plan_video
 from ..inputs.processor import about
 from ..inputs.vision import PixelRange, VisionProcessor
+from ..loaded import LoadedModel
 from ..models.encoders.fbank import DITHER_SEED
 from .question import Question, check_pixels
 
-if TYPE_CHECKING:
-    from ..engine import Engine
 
-
-def share_settings(engine: "Engine", question: Question, asked: tuple[int | None, int | None]) -> None:
-    question.penalises_prompt = engine.family.chat_format.penalises_prompt
-    if vision := engine.family.vision:
-        pixels, _ = engine.input_processor.pixel_range(vision, *asked)
+def share_settings(model: LoadedModel, question: Question, asked: tuple[int | None, int | None]) -> None:
+    question.penalises_prompt = model.family.chat_format.penalises_prompt
+    if vision := model.family.vision:
+        pixels, _ = model.input_processor.pixel_range(vision, *asked)
         if question.pictures:
             _share_pixel_limits(vision, question, pixels)
         for file in question.files_of("video"):
             with about("video", 1):
-                _share_frames(vision, question, file, pixels, engine.input_processor.video_tokens(1))
-    if audio := engine.family.audio:
+                _share_frames(vision, question, file, pixels, model.input_processor.video_tokens(1))
+    if audio := model.family.audio:
         for file in question.files_of("audio"):
             samples, rate = read_samples(file, audio.most_seconds, [])
-            dither = audio.dither if engine.options.audio_dither is None else engine.options.audio_dither
+            dither = audio.dither if model.options.audio_dither is None else model.options.audio_dither
             question.sound = {"samples": samples, "rate": rate, "dither": dither, "seed": DITHER_SEED}
 
 

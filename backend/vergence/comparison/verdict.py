@@ -29,7 +29,8 @@ class Finding:
 class Judge:
     def __init__(self, engine: EngineRun, reference: ReferenceRun, question: Question) -> None:
         self._engine, self._reference, self._question = engine, reference, question
-        self._setup, self._tokenizer = engine.engine.decisions.setup, engine.engine.tokenizer
+        self._setup, self._tokenizer = engine.model.decisions.setup, engine.model.tokenizer
+        self._wider_range = engine.model.decisions.wider_range
         self._last_noise = 0.0
         self.aligned = engine.prompt.token_ids == reference.facts["prompt_token_ids"]
         self.parting = first_difference(engine.token_ids, reference.facts["token_ids"])
@@ -54,7 +55,8 @@ class Judge:
         ours, theirs = self._engine.token_ids[index], self._reference.facts["token_ids"][index]
         return (
             f", where {self._tokenizer.spelling(ours)!r} and {self._tokenizer.spelling(theirs)!r} are "
-            f"{abs(self._lead(index)):.2g} apart and rounding moves logits by {self.positions[index].rounding:.2g}"
+            f"{abs(self._lead(index)):.2g} apart in {self._reference.wide_dtype}, "
+            f"and rounding moves logits by {self.positions[index].rounding:.2g}"
         )
 
     def _lead(self, index: int) -> float:
@@ -177,11 +179,13 @@ class Judge:
         stage = Stage(name, error if math.isfinite(error) else None, self._last_noise)
         half = "the vision tower (--vision-dtype)" if in_tower else "the language model (--dtype)"
         if stage.error is None and dtype == "float16":
-            return Finding(stage, f"float16 overflows in {_title(name)}: choose bfloat16 for {half}.")
+            return Finding(stage, f"float16 overflows in {_title(name)}: choose {self._wider_range} for {half}.")
         if stage.error is None:
             return Finding(stage, f"Vergence gives NaN or infinity in {_title(name)}, where transformers does not.")
         if not np.isfinite(shown).all():
-            return Finding(stage, f"transformers overflows in {_title(name)}: choose --reference-dtype bfloat16.")
+            return Finding(
+                stage, f"transformers overflows in {_title(name)}: choose --reference-dtype {self._wider_range}."
+            )
         return Finding(stage)
 
     def _logits(self) -> Finding:

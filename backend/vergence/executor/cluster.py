@@ -8,6 +8,7 @@ import os
 import secrets
 import select
 import socket
+import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ class Cluster:
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
         if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["WORLD_SIZE"] == "1":
             return None
+        if sys.platform != "linux":  # the socket options that notice a lost machine
+            raise SetupError("Ranks under torchrun need Linux. On one machine, start without torchrun and give --tp.")
         rank, ranks, local_rank, local_ranks = (int(os.environ[name]) for name in names)
         return cls(rank, ranks, local_rank, local_ranks, os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
 
@@ -62,7 +65,7 @@ class Cluster:
         return store, f"{_KEY}/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
 
 
-class Door:
+class AgentListener:
     """Where the app receives the agents' connections."""
 
     def __init__(self, cluster: Cluster) -> None:

@@ -1,19 +1,22 @@
 """The executor of rank processes: starts them, passes steps on, and names the one that died or stalled."""
 
+import os
 import socket
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ..errors import EngineError, OutOfService, SetupError
 from ..options import Options
 from ..runtime.protocol import Hardware, Loaded, Progress, Reset, Setup, Step, StepOutput
 from . import wire
-from .cluster import Cluster, Door
+from .cluster import AgentListener, Cluster
 from .link import Link
 from .process import spawn
 from .rank_main import check_gpu_count
@@ -29,14 +32,18 @@ _START_ADVICE = (
 
 
 class DistributedExecutor:
-    def __init__(self, options: Options, device_type: str, cluster: Cluster | None) -> None:
+    def __init__(self, options: Options, device: torch.device | str, cluster: Cluster | None) -> None:
+        """`device` is that of each machine's first rank."""
+        device = torch.device(device)
+        if os.name != "posix":  # a rank inherits its connection as a file descriptor
+            raise SetupError("--tp above 1 needs Linux or macOS. On Windows, run Vergence under WSL 2.")
         if cluster:
             cluster.check(options.tp)
-        if device_type == "cuda":
-            check_gpu_count(cluster.local_ranks if cluster else options.tp)
+        if device.type == "cuda":
+            check_gpu_count(device.index or 0, cluster.local_ranks if cluster else options.tp)
         self.links: list[Link] = []
-        self._ranks, self._timeout, self._device_type = options.tp, options.rank_timeout, device_type
-        self._cluster, self._door = cluster, Door(cluster) if cluster else None
+        self._ranks, self._timeout, self._device = options.tp, options.rank_timeout, device
+        self._cluster, self._listener = cluster, AgentListener(cluster) if cluster else None
         self._news = threading.Event()
         self._allowances: deque[float] = deque()  # seconds, for each step in flight
         self._encoder_work = 0.0  # of its latest job, in usual views
@@ -54,7 +61,7 @@ class DistributedExecutor:
         listener = socket.create_server(("127.0.0.1" if loopback else "", 0))
         host, port = cluster.app_host if cluster else "127.0.0.1", listener.getsockname()[1]
         self._store = dist.TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
-        self._broadcast(Join(self._ranks, self._device_type, host, port))
+        self._broadcast(Join(self._ranks, str(self._device), host, port))
         return self._await_all(_START_PATIENCE * self._timeout)
 
     def load(self, setup: Setup, progress: Progress) -> list[Loaded]:
@@ -71,19 +78,19 @@ class DistributedExecutor:
 
     def launch(self, step: Step) -> None:
         # An encoder reports no progress, and its time grows with the square of a view's area.
-        usual = 2**19 if self._device_type == "cpu" else 2**24
+        usual = 2**19 if self._device.type == "cpu" else 2**24
         if step.encode:
             self._encoder_work = sum((view.nbytes / 3 / usual) ** 2 for view in step.encode)
         self._allowances.append(self._timeout * (1 + self._encoder_work * bool(step.encode_share)))
         self._broadcast(step)
 
     def ready(self) -> bool:
-        return self._device_type == "cpu" or all(link.replies for link in self.links)
+        return self._device.type == "cpu" or all(link.replies for link in self.links)
 
     def collect(self) -> StepOutput:
-        outcomes: list[StepOutput] = self._await_all(self._allowances.popleft())
-        unencoded = [key for outcome in outcomes for key in outcome.unencoded]
-        return StepOutput(outcomes[0].drawn, unencoded, [record for outcome in outcomes for record in outcome.records])
+        outputs: list[StepOutput] = self._await_all(self._allowances.popleft())
+        unencoded = [key for output in outputs for key in output.unencoded]
+        return StepOutput(outputs[0].drawn, unencoded, [record for output in outputs for record in output.records])
 
     def check(self) -> None:
         self._raise_for_trouble(self._timeout)
@@ -93,7 +100,8 @@ class DistributedExecutor:
             self._stop_ranks()
             try:
                 self.gather()
-                self.load(self._setup, lambda activity, share: None)
+                # At the size asked for now: the pool that it started with may no longer fit.
+                self.load(replace(self._setup, blocks=order.blocks), lambda activity, share: None)
             except BaseException:
                 self._stop_ranks()
                 raise
@@ -107,8 +115,8 @@ class DistributedExecutor:
         self._news.set()
 
     def close(self) -> None:
-        if self._door:
-            self._door.close()
+        if self._listener:
+            self._listener.close()
         self._stop_ranks()
 
     def _stop_ranks(self) -> None:
@@ -122,13 +130,13 @@ class DistributedExecutor:
 
     def _admit_agents(self) -> None:
         deadline = time.monotonic() + _START_PATIENCE * self._timeout
-        while self._door and (absent := set(range(self._ranks)) - {link.rank for link in self.links}):
+        while self._listener and (absent := set(range(self._ranks)) - {link.rank for link in self.links}):
             if self._interrupted or time.monotonic() > deadline:
                 raise EngineError(
                     f"Rank {min(absent)} did not connect within {_START_PATIENCE * self._timeout:g} s. "
                     "Check that its node runs the same command and can reach this one, or raise --rank-timeout."
                 )
-            if (arrival := self._door.admit(_POLL_SECONDS)) and arrival[0] in absent:
+            if (arrival := self._listener.admit(_POLL_SECONDS)) and arrival[0] in absent:
                 self.links.append(Link(*arrival, None, self._news))
         self.links.sort(key=lambda link: link.rank)
 

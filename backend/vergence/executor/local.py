@@ -5,20 +5,21 @@ from collections import deque
 
 import torch
 
-from ..hardware import inspect_device
+from ..hardware import fit_threads, inspect_device, use_device
 from ..models.collectives import Collectives
 from ..runtime.protocol import Hardware, Loaded, Progress, Reset, Setup, Step, StepOutput
 from ..worker.worker import Launched, Worker
 
 
 class LocalExecutor:
-    def __init__(self, device_type: str) -> None:
-        on_gpu = device_type == "cuda"
-        self._device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    def __init__(self, device: torch.device | str) -> None:
+        self._device = torch.device(device)
         self._in_flight: deque[Launched] = deque()
         self._capped = False
 
     def gather(self) -> list[Hardware]:
+        use_device(self._device)
+        fit_threads()
         return [inspect_device(self._device)]
 
     def load(self, setup: Setup, progress: Progress) -> list[Loaded]:

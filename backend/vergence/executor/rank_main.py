@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from ..errors import SetupError, one_line
-from ..runtime.protocol import Reset, Setup
+from ..runtime.protocol import Hardware, Reset, Setup
 from . import wire
 from .process import SHARE_GPU, shares_gpu
 from .wire import Failure, Heartbeat, Join
@@ -49,14 +49,20 @@ class Rank:
         threading.Event().wait()  # the app ends every rank; leaving now would look like a second failure
 
     def _serve(self) -> None:
-        from ..hardware import inspect_device
+        from ..hardware import inspect_device, use_device
         from ..models.collectives import Collectives
         from ..worker.worker import Worker
 
         join: Join = self._next_order()
         device = self._join(join)
         sharers = self.local_ranks if device.type == "cpu" or shares_gpu() else 1
-        self._send(inspect_device(device, sharers))
+        hardware = inspect_device(device, sharers)
+
+        def first_reply() -> Hardware:
+            use_device(device)  # the replying thread waits for the device, and frees its tensors
+            return hardware
+
+        self._replies.put(first_reply)
 
         setup: Setup = self._next_order()
         self._peers = Collectives(self.rank, join.ranks, setup.deterministic)
@@ -75,13 +81,15 @@ class Rank:
         import torch
         import torch.distributed as dist
 
+        from ..hardware import fit_threads, usable_gpu, use_device
+
         self._report("Opening its device", 0.0)
-        device = torch.device("cpu")
-        if join.device_type == "cuda":
-            check_gpu_count(self.local_ranks)
-            device = torch.device("cuda", 0 if shares_gpu() else self.local_rank)
-            torch.cuda.set_device(device)
-        torch.set_num_threads(max(1, torch.get_num_threads() // self.local_ranks))
+        device = torch.device(join.first_device)
+        if device.type == "cuda":
+            check_gpu_count(first := device.index or 0, self.local_ranks)
+            device = usable_gpu(first if shares_gpu() else first + self.local_rank)
+        use_device(device)
+        fit_threads(self.local_ranks)
         self._orders += 1  # so that a rank which never got here counts as behind
         self._report("Joining the group", 0.0)
         store = dist.TCPStore(join.store_host, join.store_port, is_master=False, timeout=_NO_TIMEOUT)
@@ -127,12 +135,13 @@ class Rank:
             os._exit(0)  # at once: the main thread may be inside a collective that will never end
 
 
-def check_gpu_count(ranks: int) -> None:
+def check_gpu_count(first: int, ranks: int) -> None:
     import torch
 
-    if ranks > (gpus := torch.cuda.device_count()) and not (gpus and shares_gpu()):
+    if first + (1 if shares_gpu() else ranks) > (gpus := torch.cuda.device_count()):
+        where = f" from cuda:{first} on" if first else ""
         raise SetupError(
-            f"{ranks} ranks need {ranks} GPUs on this machine, and PyTorch finds {gpus}. "
+            f"{ranks} ranks need {ranks} GPUs on this machine{where}, and PyTorch finds {gpus}. "
             f"Lower --tp, or use --device cpu. For tests, {SHARE_GPU}=1 puts all ranks on one GPU."
         )
 

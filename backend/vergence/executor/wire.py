@@ -27,7 +27,7 @@ class Hello:
 @dataclass(frozen=True)
 class Join:
     ranks: int
-    device_type: str
+    first_device: str  # of each machine: "cpu" or "cuda:N"
     store_host: str
     store_port: int
 

@@ -1,7 +1,6 @@
 """One comparison's work on the reference side: a free reply, then one reply traced in each dtype."""
 
 import platform
-import resource
 import sys
 import time
 from collections.abc import Callable
@@ -42,8 +41,9 @@ class Timer:
 def run_job(job: Job, emit: Emit) -> dict[str, Any]:
     """Arrays go to files in the job's `out` folder; all else is returned."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False  # float32 must mean float32
-    if job["device"] == "cuda":
-        total = torch.cuda.get_device_properties(0).total_memory
+    if job["device"] != "cpu":
+        torch.cuda.set_device(job["device"])
+        total = torch.cuda.get_device_properties(job["device"]).total_memory
         torch.cuda.set_per_process_memory_fraction(min(1.0, job["memory"] / total))
     emit(status="Loading the reference")
     reference = own_code(job) if job["own_code"] else BuiltIn(job)
@@ -98,17 +98,24 @@ def _reply(job: Job, reference: ReferenceModel, network: Network, emit: Emit) ->
     )
     began = time.perf_counter()
     reference.generate(timer)
-    if network.device.type == "cuda":
-        memory, measure = torch.cuda.max_memory_allocated(), "peak allocated"
-    else:
-        unit = 1 if sys.platform == "darwin" else 1024
-        memory, measure = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, "peak of its process"
     return {
         "token_ids": timer.tokens,
         "first_token_seconds": timer.times[1] - began,
         "seconds": timer.times[-1] - began,
-        "memory": [memory, measure],
+        "memory": _peak_memory(network.device),
         "used": dict(network.used),
         "attention": reference.decoder.config._attn_implementation,
         "hardware": torch.cuda.get_device_name() if network.device.type == "cuda" else f"{platform.machine()} CPU",
     }
+
+
+def _peak_memory(device: torch.device) -> tuple[int | None, str]:
+    """The bytes, and what they count."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(), "peak allocated"
+    try:
+        import resource
+    except ImportError:  # Windows
+        return None, ""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, "peak of its process"

@@ -19,7 +19,7 @@ _WEIGHT_SHARE = 0.6  # of the memory granted; the rest is for activations
 
 class Network:
     def __init__(self, reference: ReferenceModel) -> None:
-        self._speaker, self.model, self.device = reference, reference.model, reference.device
+        self._reference, self.model, self.device = reference, reference.model, reference.device
         self._memory, self._notes = reference.job["memory"], reference.notes
         self._stored = {name: weight.data for name, weight in self.model.named_parameters()}
         for buffer in self.model.buffers():
@@ -65,7 +65,7 @@ class Network:
 
     def scoring(self, last_rows: int) -> Any:
         """Inside, the head sees only these rows; a whole prompt's logits would take gigabytes."""
-        head = self._speaker.decoder.get_output_embeddings()
+        head = self._reference.decoder.get_output_embeddings()
         return head.register_forward_pre_hook(lambda _, args: args[0][:, -last_rows:])
 
     def trace(self, reply: list[int], widest: bool) -> dict[str, np.ndarray]:
@@ -96,10 +96,12 @@ class Network:
         with ExitStack() as cleanup:
             for hook in (*hooks, self.scoring(len(reply))):
                 cleanup.enter_context(hook)
-            logits = self._speaker.forward(reply[:-1], widest)[-len(reply) :]
+            logits = self._reference.forward(reply[:-1], widest)[-len(reply) :]
         stages = {stage: np.concatenate(parts) for stage, parts in seen.items()}
-        stages |= {stage: self._speaker.in_order(rows) for stage, rows in stages.items() if stage.startswith("vision")}
-        if (features := self._speaker.audio_features()) is not None:
+        stages |= {
+            stage: self._reference.in_order(rows) for stage, rows in stages.items() if stage.startswith("vision")
+        }
+        if (features := self._reference.audio_features()) is not None:
             stages["audio_features"] = fingerprint(features)
         return stages | {"logits": (logits if logits.dtype == torch.float64 else logits.float()).cpu().numpy()}
 

@@ -197,10 +197,10 @@ class Vita(OwnCode):
 
 
 def own_code(job: Job) -> OwnCode:
-    speakers: dict[str, Any] = {
+    references: dict[str, Any] = {
         "MiniCPM-V 2": MiniCPMV2,
         "MiniCPM-V 2.6": MiniCPMV26,
         "InternVL2": InternVL,
         "VITA-1.5": Vita,
     }
-    return speakers[job["own_code"]](job)
+    return references[job["own_code"]](job)
