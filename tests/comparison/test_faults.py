@@ -29,7 +29,7 @@ def assert_placed(engine, stage, words="", **options):
 
 
 def worker_of(engine):
-    return engine.loop.executor.worker
+    return engine._loop.executor.worker
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_a_doubled_opening_token_or_a_stray_newline(engine, monkeypatch, right, 
 
 
 def test_bilinear_resizing(engine):
-    engine.family.vision.filter = Image.Resampling.BILINEAR
+    engine._model.family.vision.filter = Image.Resampling.BILINEAR
     ours, theirs = (
         Image.open(io.BytesIO(base64.b64decode(png))) for png in assert_placed(engine, "pixels", "filter").pixels
     )
@@ -111,7 +111,8 @@ def test_an_overflow_in_the_vision_tower(start, tiny_copy):
         weights[f"visual.blocks.1.mlp.{layer}.weight"] *= 3000
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     with start(folder, dtype="float16") as engine:
-        assert_placed(engine, "vision.1", "float16 overflows in vision block 1: choose bfloat16 for the vision tower")
+        wider = "bfloat16" if "bfloat16" in engine.info.native_dtypes else "float32"
+        assert_placed(engine, "vision.1", f"float16 overflows in vision block 1: choose {wider} for the vision tower")
 
 
 def test_fused_qkv_split_wrongly_across_ranks(start, tiny, with_fault):

@@ -79,7 +79,8 @@ def test_real_smolvlm_in_bfloat16_parts_from_float32_by_rounding(start):
     print(comparison.summary)
     assert comparison.verdict == "rounding"
     assert re.match(
-        rf"They part at token {comparison.parting + 1}, where .* apart and rounding moves", comparison.summary
+        rf"They part at token {comparison.parting + 1}, where .* apart in float\d\d, and rounding moves",
+        comparison.summary,
     )
     assert comparison.positions[comparison.parting].margin <= 4 * comparison.positions[comparison.parting].rounding
 

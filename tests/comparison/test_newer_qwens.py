@@ -56,7 +56,7 @@ def test_video_times_from_the_nominal_frame_rate(start, tiny, monkeypatch):
 
 def test_deepstack_planes_dropped(start, tiny):
     with start(tiny("qwen3_vl")) as engine:
-        decoder = engine.loop.executor.worker.decoder
+        decoder = engine._loop.executor.worker.decoder
         forward = decoder.forward
         decoder.forward = lambda residual, batch, *others: forward(
             residual, replace(batch, deepstack_features=()), *others

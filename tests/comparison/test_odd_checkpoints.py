@@ -69,7 +69,7 @@ def test_a_reference_of_another_family(qwen, tiny):
 
 def test_a_limit_that_does_not_bind_hides_no_fault(qwen, monkeypatch):
     assert qwen.compare(MESSAGES, max_tokens=2, max_pixels=100_000).verdict == "identical"
-    vision = qwen.family.vision
+    vision = qwen._model.family.vision
     plan = vision.plan
     monkeypatch.setattr(vision, "plan", lambda size, pixels: plan((size[0] + 28, size[1]), pixels))
     assert qwen.compare(ask(noise(91, 90), "What?"), max_tokens=2, max_pixels=100_000).first_stage == "tokens"

@@ -56,7 +56,7 @@ def test_it_agrees_and_its_beams_are_named(start, folder, dtype, tp):
 
 def test_a_fault_in_the_resampler_is_placed(start, folder):
     with start(folder, trust_remote_code=True) as engine:
-        connector = engine.loop.executor.worker.encoder.tower.connector
+        connector = engine._loop.executor.worker.encoder.tower.connector
         connector.out_norm = connector.out_norm._replace(centered=False)
         comparison = engine.compare(MESSAGES, max_tokens=2)
     assert (comparison.verdict, comparison.first_stage) == ("mismatch", "projector")

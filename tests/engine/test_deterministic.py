@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support.determinism import differing_requests, results_alone
+from support.forks import forked_ranks  # noqa: F401
 from support.workloads import mixed_requests
 from vergence import SetupError
 from vergence.models.decoder import spec as decoder_spec
@@ -27,11 +28,11 @@ def test_equal_bits_whatever_the_batch_the_chunks_the_caches_and_the_ranks(start
         varied = {"block_size": block_size, "num_blocks": 320 // block_size, "max_step_tokens": chance.randrange(9, 90)}
         with start(tiny(family), tp=tp, max_batch_size=chance.randrange(8, 13), **options, **varied) as engine:
             assert differing_requests(engine, requests, expected, chance) == []
-            preemptions += engine.loop.scheduler.totals["preemptions"]
+            preemptions += engine.stats().preemptions
     assert preemptions
 
 
-def test_the_twins_give_equal_bits_too(start, tiny):
+def test_pytorchs_kernels_give_equal_bits_too(start, tiny):
     chance = random.Random(1)
     requests = mixed_requests(5, chance, side=130, longest=20)
     options = {"device": "cpu", "attention": "sdpa", "deterministic": True}
@@ -59,6 +60,6 @@ def test_it_computes_the_same_model(start, tiny, qwen):
             assert np.abs(fixed[1] - fast[1]).max() <= 1e-3
 
 
-def test_more_ranks_than_leaves_are_refused(start, tiny):
+def test_more_ranks_than_k_splits_are_refused(start, tiny):
     with pytest.raises(SetupError, match=r"--deterministic.*--tp 4 or less"):
         start(tiny("qwen2_vl"), tp=5, deterministic=True)

@@ -57,7 +57,7 @@ def test_auto_gives_way_where_the_hardware_lacks_the_type(skeleton, device, nati
 def test_an_image_beyond_the_plan_is_scaled_with_a_notice(start, tiny):
     with start(tiny("qwen2_vl"), device="cpu", gpu_memory="45MiB", max_batch_size=2, max_pixels=10**7) as engine:
         reply, _ = run(engine, ask(noise(2000, 1500), "?"))
-        assert 256 < reply.image_tokens <= engine.decisions.memory.image_tokens < 3000
+        assert 256 < reply.image_tokens <= engine._model.decisions.memory.image_tokens < 3000
         assert "the most that fits in memory" in reply.notices[-1]
 
 
@@ -75,10 +75,10 @@ def test_the_pool_grows_on_demand_and_keeps_what_it_held(start, tiny, qwen, monk
     with start(tiny("qwen2_vl"), device="cpu") as engine:
         _, logits = run(engine, "Grow.", max_tokens=150)
         assert np.abs(logits - run(qwen, "Grow.", max_tokens=150)[1]).max() <= 1e-3
-        grown = engine.loop.scheduler.pool.size
+        grown = engine._loop.scheduler.pool.size
         for index in range(30):
             run(engine, f"{index} is another prompt, which takes blocks that were only cached.")
-        assert 11 <= grown == engine.loop.scheduler.pool.size == engine.loop.executor.worker.blocks < 20
+        assert 11 <= grown == engine._loop.scheduler.pool.size == engine._loop.executor.worker.blocks < 20
 
 
 def test_the_pool_shrinks_and_regrows_while_serving(start, tiny, qwen):
@@ -87,10 +87,10 @@ def test_the_pool_shrinks_and_regrows_while_serving(start, tiny, qwen):
         running = [Started(engine, prompt, max_tokens=150) for prompt in prompts]
         next(running[-1].stream)
         with engine.lending_memory(GIB) as lent:
-            assert lent == 180 * engine.decisions.memory.block_bytes
-            assert engine.loop.executor.worker.cache[0].shape[1] == 320
+            assert lent == 180 * engine._model.decisions.memory.block_bytes
+            assert engine._loop.executor.worker.cache[0].shape[1] == 320
             results = [running[0].result()]
-        assert engine.loop.executor.worker.cache[0].shape[1] == 3200
+        assert engine._loop.executor.worker.cache[0].shape[1] == 3200
         results += [started.result() for started in running[1:]]
         for prompt, (reply, _) in zip(prompts, results, strict=True):
             assert reply.token_ids == run(qwen, prompt, max_tokens=150)[0].token_ids
@@ -106,7 +106,7 @@ def test_a_failed_allocation_fails_only_the_request_involved(qwen, monkeypatch, 
     bystander = Started(qwen, "Go on.", max_tokens=200)
     next(bystander.stream)
     with monkeypatch.context() as patch:
-        patch.setattr(place, lambda *_: torch.empty(2**50, device=qwen.device_type))
+        patch.setattr(place, lambda *_: torch.empty(2**50, device=qwen.info.device_type))
         with pytest.raises(EngineError, match="Memory ran out"):
             qwen.chat(messages)
     assert bystander.result()[0].token_ids == expected
@@ -121,7 +121,7 @@ def test_a_failed_allocation_while_recomputing_leaves_nothing_in_the_cache(start
         next(running)
         with monkeypatch.context() as patch:
             patch.setattr(vision.Tower, "encode", lambda *_: np.empty(2**50))
-            engine.loop.resize(engine.decisions.memory.capacity.most_blocks)
+            engine._loop.resize(engine._model.decisions.memory.capacity.most_blocks)
             with pytest.raises(EngineError, match="Memory ran out"):
                 list(running)
         assert np.isfinite(run(engine, messages)[1]).all()
@@ -133,8 +133,8 @@ def test_caches_stay_bounded_over_ever_new_images(start, tiny, qwen, monkeypatch
     with start(tiny("qwen2_vl")) as engine:
         for index in range(200):
             run(engine, ask(saved(noise(30 + index, 250 - index, index)), "?"), max_tokens=1)
-        assert engine.loop.scheduler.views.rows <= 300
-        assert sum(image.size for image in engine.input_processor._views._recent.values()) <= 500_000
+        assert engine._loop.scheduler.views.rows <= 300
+        assert sum(image.size for image in engine._model.input_processor._views._recent.values()) <= 500_000
         several = ask(*(noise(440, 440, seed) for seed in range(5)), "Each fits; together they do not.")
         assert np.abs(run(engine, several)[1] - run(qwen, several)[1]).max() <= 1e-3
 

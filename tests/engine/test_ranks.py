@@ -1,4 +1,3 @@
-import os
 import pickle
 import signal
 import socket
@@ -10,7 +9,8 @@ import psutil
 import pytest
 import torch
 
-from support.processes import alive, listening, ranks_of
+from support.forks import forked_ranks, living_ranks  # noqa: F401
+from support.processes import alive, listening
 from support.requests import Started, ask, eventually, noise, run
 from support.servers import Command
 from vergence import EngineError, SetupError
@@ -27,7 +27,7 @@ def test_greedy_tokens_at_every_tp_equal_those_at_one(start, tiny, family):
     requests = ["A bare prompt", "Another one" if family == "gpt2" else PICTURES]
     with start(tiny(family)) as engine:
         expected = [run(engine, messages, max_tokens=24) for messages in requests]
-        all_bytes = engine.loaded[0].decoder_bytes
+        all_bytes = engine._model.loaded[0].decoder_bytes
     for tp in (2, 3, 4):
         with start(tiny(family), tensor_parallel_size=tp) as engine:
             running = [Started(engine, messages, max_tokens=24) for messages in requests]
@@ -36,15 +36,15 @@ def test_greedy_tokens_at_every_tp_equal_those_at_one(start, tiny, family):
                 assert reply.token_ids == expected_reply.token_ids
                 assert np.abs(logits - expected_logits).max() <= 1e-3
             if family != "gpt2":  # the tiny one's table of positions, which no rank can share, is a fifth of it
-                assert max(rank.decoder_bytes for rank in engine.loaded) <= 0.6 * all_bytes
-    assert not ranks_of(os.getpid())
+                assert max(rank.decoder_bytes for rank in engine._model.loaded) <= 0.6 * all_bytes
+    assert not living_ranks()
 
 
 def test_more_ranks_than_heads_or_gpus_are_refused(start, tiny, monkeypatch):
     with pytest.raises(SetupError, match="--tp 7 is more than the model's 6 attention heads"):
         start(tiny("qwen2_vl"), tp=7)
     monkeypatch.delenv("VERGENCE_SHARE_GPU")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr("vergence.launch.select_device", lambda _: torch.device("cuda:0"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     with pytest.raises(SetupError, match=r"2 ranks need 2 GPUs.*finds 1"):
         start(tiny("qwen2_vl"), tp=2)
@@ -56,7 +56,7 @@ def test_a_rank_that_stalls_with_its_heart_beating_is_named_and_replaced(start, 
         launch = Worker.launch
         Worker.launch = lambda self, step: time.sleep(1e6) if len(step.runs[0].tokens) == 5 else launch(self, step)
     """)
-    with start(tiny("gpt2"), tp=2, rank_timeout=6) as engine:
+    with start(tiny("gpt2"), tp=2, rank_timeout=3) as engine:
         expected = engine.chat("Fine", max_tokens=4).token_ids
         with pytest.raises(EngineError, match="Rank 1 stalled"):
             engine.chat("Stall")
@@ -69,9 +69,9 @@ def test_a_rank_that_hangs_while_the_group_forms_is_named(start, tiny, with_faul
         torch.distributed.init_process_group = lambda *_, **__: time.sleep(1e6)
     """)
     monkeypatch.setattr(group, "_START_PATIENCE", 1)
-    with pytest.raises(SetupError, match=r"[Rr]ank 1 stalled for 12 s while joining the group.*--rank-timeout"):
-        start(tiny("gpt2"), tp=2, rank_timeout=12)
-    assert not ranks_of(os.getpid())
+    with pytest.raises(SetupError, match=r"[Rr]ank 1 stalled for 4 s while joining the group.*--rank-timeout"):
+        start(tiny("gpt2"), tp=2, rank_timeout=4)
+    assert not living_ranks()
 
 
 def test_memory_running_out_on_one_rank_fails_only_the_request_involved(start, tiny, with_fault):
@@ -86,7 +86,7 @@ def test_memory_running_out_on_one_rank_fails_only_the_request_involved(start, t
         with pytest.raises(EngineError, match="Memory ran out"):
             engine.chat(ask(noise(28, 28), noise(28, 28, 1)), min_pixels=1)
         assert bystander.result()[0].token_ids == run(engine, "Go on.", max_tokens=100)[0].token_ids
-        assert engine.loop.totals["restarts"] == 0
+        assert engine.stats().restarts == 0
 
 
 def test_two_groups_run_side_by_side_on_loopback_only(start, tiny):
@@ -94,7 +94,7 @@ def test_two_groups_run_side_by_side_on_loopback_only(start, tiny):
         first, second = threads.map(lambda _: start(tiny("gpt2"), tp=2), range(2))
     with first, second:
         assert first.chat("Hello", max_tokens=5).token_ids == second.chat("Hello", max_tokens=5).token_ids
-        assert listening([psutil.Process(), *ranks_of(os.getpid())]) == {"127.0.0.1"}
+        assert listening([psutil.Process(), *living_ranks()]) == {"127.0.0.1"}
 
 
 @pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), signal.SIGKILL)"], ids=["exit", "SIGKILL"])

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from support.forks import forked_ranks  # noqa: F401
 from support.requests import Started, ask, assert_no_block_lost, eventually, noise, run, turn
 from support.workloads import mixed_requests
 from vergence import EngineError, Overloaded
@@ -28,7 +29,7 @@ def test_sixteen_requests_under_preemption_give_what_they_give_alone(qwen, cramp
         reply, logits = started.result()
         assert reply.token_ids == expected.token_ids
         assert np.abs(logits - expected_logits).max() <= 1e-3
-    assert cramped.loop.scheduler.totals["preemptions"] > 0
+    assert cramped.stats().preemptions > 0
     assert_no_block_lost(cramped)
 
 
@@ -59,7 +60,7 @@ def test_a_closed_stream_ends_with_what_it_had(qwen):
 
 def test_a_dropped_stream_is_cancelled(qwen):
     replies = []
-    qwen.loop.observers.append(replies.append)
+    qwen.observe(replies.append)
     next(qwen.stream("Go on.", ignore_eos=True))
     gc.collect()
     assert eventually(lambda: replies)[-1].finish_reason == "cancelled"
@@ -79,11 +80,11 @@ def test_a_follow_up_pays_for_neither_its_image_nor_its_history(start, tiny, qwe
     first = ask(noise(200, 200, 41), "What is this?")
     second = [*first, turn("assistant", "Noise."), turn("user", "Sure?")]
     reply, _ = run(qwen, first)
-    encoded = qwen.loop.scheduler.totals["encoded_views"]
+    encoded = qwen.stats().encoded_views
     follow_up, logits = run(qwen, second)
     assert follow_up.cached_tokens >= len(reply.prompt_token_ids) - 16
     run(qwen, ask("Other words first.", noise(200, 200, 41)))
-    assert qwen.loop.scheduler.totals["encoded_views"] == encoded
+    assert qwen.stats().encoded_views == encoded
     with start(tiny("qwen2_vl")) as cold:
         assert np.abs(logits - run(cold, second)[1]).max() <= 1e-3
 
@@ -118,15 +119,15 @@ def slicing(start, tiny, request):
 
 def in_slices(engine, tokens=64):
     """By default, a 256-token view then takes 16."""
-    engine.loop.scheduler.views.slice_tokens = tokens
-    engine.loop.scheduler.capacity = replace(engine.loop.scheduler.capacity, slice_tokens=tokens)
+    engine._loop.scheduler.views.slice_tokens = tokens
+    engine._loop.scheduler.capacity = replace(engine._loop.scheduler.capacity, slice_tokens=tokens)
 
 
 def test_replies_flow_while_a_large_view_is_encoded_and_its_answer_is_the_same(slicing, monkeypatch):
     messages = ask(noise(60, 60, 80), noise(448, 448, 81), noise(448, 448, 82), noise(60, 60, 83), "?")
     in_slices(slicing, 256)
     _, expected = run(slicing, messages)
-    loop, steps = slicing.loop, []
+    loop, steps = slicing._loop, []
     in_slices(slicing)
     loop.resize(loop.scheduler.capacity.most_blocks)  # empties the caches
     launch = loop.executor.launch
@@ -145,7 +146,7 @@ def test_a_view_that_is_left_half_encoded_is_never_read(slicing, monkeypatch):
     first, second = (ask(noise(448, 448, seed), "?") for seed in (84, 85))
     in_slices(slicing, 256)
     expected = [run(slicing, messages)[1] for messages in (first, second)]
-    loop, launch = slicing.loop, slicing.loop.executor.launch
+    loop, launch = slicing._loop, slicing._loop.executor.launch
     in_slices(slicing)
 
     def cancel_halfway(step):
@@ -167,7 +168,7 @@ def test_a_prompt_taken_token_by_token_in_one_step_gives_the_same_logits(start, 
     first = ask(noise(100, 150, 86), "What is this, in a few words?")
     second = [*first, turn("assistant", "Noise."), turn("user", "Sure?")]
     with start(tiny("qwen2_vl")) as engine:
-        worker, widths = engine.loop.executor.worker, []
+        worker, widths = engine._loop.executor.worker, []
         run(engine, first)
         if not worker.graphs:
             worker.graphs = SimpleNamespace(replay=lambda runs: worker._forward(runs, Recording()))
