@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .inputs.media.sources import Access
     from .inputs.prompt import Prompt
     from .inputs.vision import ImagePlan
+    from .random_checkpoint import write_random_checkpoint
     from .runtime.request import Probe
     from .sampling import Sampling
 
@@ -49,6 +50,7 @@ _ON_FIRST_USE = {
     "media_kind": ".inputs.files",
     "read_media": ".inputs.files",
     "run_agent": ".executor.cluster",
+    "write_random_checkpoint": ".random_checkpoint",
 }
 
 __all__ = [
@@ -91,6 +93,7 @@ __all__ = [
     "media_kind",
     "read_media",
     "run_agent",
+    "write_random_checkpoint",
 ]
 
 

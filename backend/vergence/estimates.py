@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .costs import Costs
 from .errors import RequestError, SetupError
 from .inputs.vision import ImagePlan, PixelRange, Size, VisionProcessor
 from .loaded import LoadedModel
@@ -14,7 +15,7 @@ from .worker.worker import ops_for
 
 class Estimator:
     def __init__(self, model: LoadedModel) -> None:
-        self._model = model
+        self._model, self.costs = model, Costs(model)
 
     def image(self, size: Size, min_pixels: int | None = None, max_pixels: int | None = None) -> ImagePlan:
         """How a picture of this width and height would be resized and cut, and the tokens that it would take."""
