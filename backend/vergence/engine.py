@@ -28,7 +28,7 @@ from .runtime.request import Probe, Request
 from .sampling import Sampling
 from .speech.service import Speech
 from .speech.speaker import SpokenReply
-from .startup import choose_device, open_model
+from .startup import open_model, select_device
 
 log = logging.getLogger("vergence")
 
@@ -60,7 +60,7 @@ class Engine:
     @staticmethod
     def inspect(options: Options) -> ModelInfo:
         """Reads a checkpoint without loading it. Raises `SetupError` for the faults that show so early."""
-        checkpoint, family = open_model(options, choose_device(options))
+        checkpoint, family = open_model(options, select_device(options).type)
         return model_info(checkpoint, family, Speech(options, checkpoint, family).why_mute)
 
     def chat(self, messages: Messages, **settings: Any) -> Reply:
@@ -157,7 +157,16 @@ class Engine:
         """
         model, python = (None if path is None else os.fspath(path) for path in (reference, reference_python))
         options = ReferenceOptions(model, reference_dtype, reference_attention, python)
-        return compare_engine(self, messages, options, max_tokens, (min_pixels, max_pixels), watch)
+        return compare_engine(
+            self,
+            messages,
+            options,
+            max_tokens,
+            (min_pixels, max_pixels),
+            watch,
+            model=self._model,
+            lend_memory=self.lending_memory,
+        )
 
     def stats(self) -> Stats:
         scheduler, totals, memory = self._loop.scheduler, self._loop.totals, self._model.decisions.memory
@@ -204,7 +213,7 @@ class Engine:
         for line in self.info.summary:
             log.info("%s", line)
         model = self._model  # LEGACY: the attributes from here on go once their users have moved
-        self.options, self.device_type, self.checkpoint = model.options, model.device_type, model.checkpoint
+        self.options, self.device_type, self.checkpoint = model.options, model.device.type, model.checkpoint
         self.family, self.input_processor, self.decisions = model.family, model.input_processor, model.decisions
         self.hardware, self.loaded, self.loop = model.hardware, model.loaded, self._loop
         self.max_length, self.why_mute = self.info.max_length, self.info.model.why_mute

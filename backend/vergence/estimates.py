@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from .costs import Costs
 from .errors import RequestError, SetupError
 from .inputs.vision import ImagePlan, PixelRange, Size, VisionProcessor
@@ -37,9 +35,9 @@ class Estimator:
         model = self._model
         try:
             options = replace(model.options, **changes)
-            setup = decide(options, model.checkpoint, model.family, model.device_type, model.hardware).setup
+            setup = decide(options, model.checkpoint, model.family, model.device.type, model.hardware).setup
             for dtype in (setup.dtype, setup.vision_dtype):
-                ops_for(setup, dtype, torch.device(model.device_type))
+                ops_for(setup, dtype, model.device)
         except SetupError as error:
             return f"{str(error.__cause__ or error).rstrip('.')}."
         return None

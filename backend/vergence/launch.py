@@ -7,8 +7,7 @@ from concurrent.futures import Future
 
 from .errors import SetupError, VergenceError, is_out_of_memory, one_line
 from .executor.cluster import Cluster
-from .executor.distributed import DistributedExecutor
-from .executor.local import LocalExecutor
+from .executor.create import create_executor
 from .inputs.processor import InputProcessor
 from .inputs.text.tokenizer import Tokenizer
 from .loaded import LoadedModel
@@ -17,7 +16,7 @@ from .runtime.loop import Loop
 from .runtime.protocol import Executor, Progress
 from .sampling import checkpoint_defaults
 from .speech.service import Speech
-from .startup import choose_device, decide, open_model
+from .startup import decide, open_model, select_device
 
 log = logging.getLogger("vergence")
 
@@ -29,8 +28,8 @@ class Launch:
     loop: Loop
 
     def __init__(self, options: Options, cluster: Cluster | None, progress: Progress | None) -> None:
-        device_type = choose_device(options)
-        checkpoint, family = open_model(options, device_type)
+        device = select_device(options)
+        checkpoint, family = open_model(options, device.type)
         self.sampling_defaults = checkpoint_defaults(checkpoint.fields("generation_config.json", optional=True))
         self.sampling_defaults["penalises_prompt"] = family.chat_format.penalises_prompt
         tokenizer = Tokenizer(checkpoint, family.chat_format)
@@ -39,22 +38,20 @@ class Launch:
 
         def load(executor: Executor) -> None:
             hardware = executor.gather()
-            decisions = decide(options, checkpoint, family, device_type, hardware, self.speech.bytes)
+            decisions = decide(options, checkpoint, family, device.type, hardware, self.speech.bytes)
             for note in decisions.notes:
                 log.warning("%s", note)
             setup, memory = decisions.setup, decisions.memory
             loaded = executor.load(setup, self._report)
             inputs = InputProcessor(family, tokenizer, memory.max_length, decisions.pixels, options.audio_dither)
             self.model = LoadedModel(
-                options, device_type, checkpoint, family, tokenizer, inputs, decisions, hardware, loaded
+                options, device, checkpoint, family, tokenizer, inputs, decisions, hardware, loaded
             )
-            advice = _not_finite_advice(setup.dtype, setup.vision_dtype)
-            self.loop = Loop(executor, memory.capacity, options.max_queue, advice)
+            self.loop = Loop(executor, memory.capacity, options.max_queue, decisions.not_finite_advice)
 
-        alone = options.tp == 1 and cluster is None
-        self._start(LocalExecutor(device_type) if alone else DistributedExecutor(options, device_type, cluster), load)
+        self._start(create_executor(options, device, cluster), load)
         try:
-            self.speech.load(device_type, tokenizer.encode)
+            self.speech.load(str(device), tokenizer.encode)
         except BaseException as error:
             self.stop()
             raise _as_setup_error(error) from None
@@ -116,12 +113,3 @@ def _as_setup_error(error: BaseException) -> BaseException:
     if isinstance(error, VergenceError):
         return SetupError(str(error))
     return error
-
-
-def _not_finite_advice(dtype: str, vision_dtype: str) -> str:
-    if "float16" in (dtype, vision_dtype):
-        flag = "--dtype" if dtype == "float16" else "--vision-dtype"
-        return f"float16 overflows at 65,504: try {flag} bfloat16, or float32."
-    if "bfloat16" in (dtype, vision_dtype):
-        return "Try --dtype float32; if it happens there too, the weights are damaged."
-    return "No dtype is wider than this float32, so the weights are probably damaged."

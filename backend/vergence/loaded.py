@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import torch
+
 from .checkpoint import Checkpoint
 from .families.family import Family
 from .info import EngineInfo, ModelInfo, VisionInfo
@@ -15,7 +17,7 @@ from .startup import Decisions
 @dataclass(frozen=True)
 class LoadedModel:
     options: Options
-    device_type: str
+    device: torch.device  # of the first rank
     checkpoint: Checkpoint
     family: Family
     tokenizer: Tokenizer
@@ -47,7 +49,7 @@ def engine_info(model: LoadedModel, why_mute: str | None) -> EngineInfo:
     info = EngineInfo(
         model=model_info(model.checkpoint, model.family, why_mute),
         options=options,
-        device_type=model.device_type,
+        device_type=model.device.type,
         device_name=model.hardware[0].name,
         native_dtypes=tuple(model.hardware[0].native_dtypes),
         dtype=decisions.setup.dtype,
