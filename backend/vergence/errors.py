@@ -43,14 +43,14 @@ class ContextOverflow(RequestError):
 
 
 class MediaError(RequestError):
-    """An image, a video or a recording cannot be used. `number` counts those of its `kind` from 1."""
+    """An image, a video or a recording cannot be used. `number` counts its `kind` from 1, and `index` all from 0."""
 
-    def __init__(self, kind: str, number: int, phrase: str, param: str | None = None) -> None:
+    def __init__(self, kind: str, number: int, index: int, phrase: str, param: str | None = None) -> None:
         super().__init__(f"{kind.title()} {number} {phrase}", param)
-        self.kind, self.number, self.phrase = kind, number, phrase
+        self.kind, self.number, self.index, self.phrase = kind, number, index, phrase
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return type(self), (self.kind, self.number, self.phrase, self.param)
+        return type(self), (self.kind, self.number, self.index, self.phrase, self.param)
 
 
 class TooLarge(RequestError):
