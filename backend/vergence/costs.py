@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from .ceilings import Ceilings, measure_ceilings
 from .inputs.prompt import Prompt, View
 from .loaded import LoadedModel
 
@@ -12,16 +13,19 @@ class Cost(NamedTuple):
     bytes: float  # read from the device's memory
     flop: float  # in matrix products
 
-    def seconds(self, bytes_a_second: float, flop_a_second: float) -> float:
+    def seconds(self, ceilings: Ceilings) -> float:
         """A device reads while it computes, so only the slower of the two counts."""
-        return max(self.bytes / bytes_a_second, self.flop / flop_a_second)
+        return max(self.bytes / ceilings.bytes_a_second, self.flop / ceilings.flop_a_second)
 
 
 class Costs:
     """For a model on one rank. What is left out (norms, the softmax, activations) only adds to the real cost."""
 
     def __init__(self, model: LoadedModel) -> None:
-        spec, size = model.family.decoder, getattr(torch, model.decisions.setup.dtype).itemsize
+        spec, setup = model.family.decoder, model.decisions.setup
+        self._device = torch.device(model.options.device if model.options.first_gpu else model.device_type)
+        self._dtypes = {getattr(torch, name) for name in (setup.dtype, setup.vision_dtype)}
+        size = getattr(torch, setup.dtype).itemsize
         attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
         embedding = spec.vocabulary * spec.width
         self._vision, self._memory = model.family.vision, model.decisions.memory
@@ -30,6 +34,10 @@ class Costs:
         self._token_flop = 2 * spec.layers * spec.width * (attention + (3 if spec.gated else 2) * spec.mlp_width)
         self._pair_flop = 4 * spec.layers * spec.heads * spec.head_size  # of one query with one key
         self._head_flop = 2 * embedding
+
+    def ceilings(self) -> Ceilings:
+        """Measures the device, in two seconds and a GiB of its memory. Close the engine first, if that is scarce."""
+        return measure_ceilings(self._device, self._dtypes)
 
     def prefill(self, prompt: Prompt, requests: int = 1) -> Cost:
         """Of so many prompts like this one, with their pictures, up to their first tokens."""

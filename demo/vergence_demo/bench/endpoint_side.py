@@ -1,27 +1,30 @@
 """Times any OpenAI-compatible server. The clock starts when an encoded request is sent.
 
-The client parses events only once a reply has ended, so that it keeps up with many fast streams.
+With many streams the client only gathers bytes, and parses them once the clock has stopped, so that it keeps up.
 """
 
 import base64
 import json
 import threading
 import time
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from itertools import count, pairwise, repeat
 from typing import Any
 from urllib.parse import urlsplit
 
 from vergence import RequestError, SetupError
-from vergence.comparison.server_answer import KEY_VARIABLE
-from vergence.errors import one_line
 
-from .trials import Trial
-from .workload import Messages, Workload
+from .trials import WARM_UP_TOKENS, Trial
+from .workload import GREEDY, TOP_P, Messages, Workload, text_request
 
+KEY_VARIABLE = "VERGENCE_ENDPOINT_KEY"
+_BUSY_CLIENT = 0.8  # of one core
+_NOTICEABLE_SECONDS = 0.2  # a shorter run is mostly the making of connections
 _TIMEOUT_SECONDS = 600
 _RUNNING_TOKENS = 8192  # for a reply that must outlast the intake of a large image
 _ADVICE = {401: f" Put its key in {KEY_VARIABLE}.", 404: " Check the address and --endpoint-model."}
@@ -35,9 +38,17 @@ class Streamed:
 
 
 class EndpointSide:
-    def __init__(self, url: str, key: str | None, model: str | None, workload: Workload, fresh: bool = False) -> None:
+    def __init__(
+        self,
+        url: str,
+        key: str | None,
+        model: str | None,
+        workload: Workload,
+        note: Callable[[str], None],
+        fresh: bool = False,
+    ) -> None:
         """A `fresh` server has seen no request, so it gets the very files that the engine's side got."""
-        self.workload, self.notes = workload, list[str]()
+        self.workload, self._note = workload, note
         self._crowds = count() if fresh else repeat(None)
         self._headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
         try:
@@ -55,9 +66,12 @@ class EndpointSide:
         runs = {"decode": self.decode, "first_token": self.first_token, "http": self.crowd}
         if self.workload.picture:
             runs["follow_up"] = self.follow_up
+        if self.workload.small_picture:
+            runs["small_first_token"] = lambda: self._first_token_ms(self._body(self.workload.small(), 1))
         if self.workload.large_picture:
             runs |= {"large_first_token": self.large_first_token, "large_pause": self.large_pause}
-        return {name: Trial(run) for name, run in runs.items()}
+        text = Trial(partial(self.text, self.workload.text_reply_tokens), partial(self.text, WARM_UP_TOKENS))
+        return {name: Trial(run) for name, run in runs.items()} | {"text_http": text}
 
     def decode(self) -> float:
         reply = self._stream(self._body(self.workload.usual(), self.workload.reply_tokens))
@@ -69,10 +83,12 @@ class EndpointSide:
         return self._first_token_ms(self._body(self.workload.usual(), 1))
 
     def crowd(self) -> float:
-        bodies = [self._body(one, self.workload.reply_tokens) for one in self.workload.crowd(next(self._crowds))]
-        with ThreadPoolExecutor(len(bodies)) as clients:
-            began = time.perf_counter()
-            return sum(reply.tokens for reply in clients.map(self._stream, bodies)) / (time.perf_counter() - began)
+        crowd = self.workload.crowd(self.workload.batch, next(self._crowds))
+        return self._tokens_a_second([self._body(messages, self.workload.reply_tokens) for messages in crowd])
+
+    def text(self, tokens: int) -> float:
+        crowd = [text_request(self._text_words) for _ in range(self.workload.text_batch)]
+        return self._tokens_a_second([self._body(messages, tokens, sampling=TOP_P) for messages in crowd])
 
     def follow_up(self) -> float:
         self._stream(self._body(first := self.workload.usual(), 1))
@@ -98,6 +114,31 @@ class EndpointSide:
             raise SetupError("The running reply ended before the large image was taken in.")
         return 1000 * max(later - earlier for earlier, later in pairwise(arrivals))
 
+    @cached_property
+    def _text_words(self) -> int:
+        def tokens_of(messages: Messages) -> int:
+            reported = self._stream(self._body(messages, 1)).prompt_tokens
+            return reported or sum(len(message["content"].split()) for message in messages)
+
+        return self.workload.text_words(tokens_of)
+
+    def _tokens_a_second(self, bodies: list[bytes]) -> float:
+        """Each body has a thread and a connection of its own. The clock starts once all the threads have."""
+        began: list[float] = []
+        gate = threading.Barrier(len(bodies), lambda: began.extend((time.perf_counter(), time.process_time())))
+
+        def gather(body: bytes) -> bytes:
+            gate.wait()
+            with self._reply(body) as response:
+                return response.read()
+
+        with ThreadPoolExecutor(len(bodies)) as clients:
+            replies = list(clients.map(gather, bodies))
+            seconds, busy = time.perf_counter() - began[0], time.process_time() - began[1]
+        if seconds > _NOTICEABLE_SECONDS and busy > _BUSY_CLIENT * seconds:
+            self._note("The benchmark's own client was busy most of the time, so the server may be faster than shown.")
+        return sum(_read([(seconds, line) for line in reply.splitlines()]).tokens for reply in replies) / seconds
+
     def _first_token_ms(self, body: bytes) -> float:
         return 1000 * self._stream(body).arrivals[0]
 
@@ -111,7 +152,8 @@ class EndpointSide:
     def _settle_extensions(self) -> Streamed:
         """Asks for vLLM's extensions, and for fewer each time that the server refuses."""
         ladder: list[dict[str, Any]] = [{"ignore_eos": True}, {}]
-        ladder.insert(0, ladder[0] | {"repetition_penalty": 1, "return_token_ids": True, "mm_processor_kwargs": {}})
+        more = {"repetition_penalty": 1, "top_k": -1, "return_token_ids": True, "mm_processor_kwargs": {}}
+        ladder.insert(0, ladder[0] | more)
         for self._extensions in ladder:
             try:
                 reply = self._stream(self._body(self.workload.usual(), 1))
@@ -120,12 +162,14 @@ class EndpointSide:
                 if not self._extensions:
                     raise
         if refused := [name for name in ladder[0] if name not in self._extensions]:
-            self.notes.append(f"The server took the requests only without {', '.join(refused)}.")
+            self._note(f"The server took the requests only without {', '.join(refused)}.")
         if reply.prompt_tokens is None:
-            self.notes.append("The server reports no usage, so each event counts as one token.")
+            self._note("The server reports no usage, so each event counts as one token.")
         return reply
 
-    def _body(self, messages: Messages, tokens: int, large: bool = False) -> bytes:
+    def _body(
+        self, messages: Messages, tokens: int, large: bool = False, sampling: Mapping[str, Any] = GREEDY
+    ) -> bytes:
         def part(given: dict[str, Any]) -> dict[str, Any]:
             if given["type"] == "text":
                 return given
@@ -133,7 +177,8 @@ class EndpointSide:
             return {"type": "image_url", "image_url": {"url": url}}
 
         turns = [m if isinstance(m["content"], str) else m | {"content": [*map(part, m["content"])]} for m in messages]
-        body = {"model": self.model, "messages": turns, "max_tokens": tokens, "temperature": 0, **self._extensions}
+        body = {"model": self.model, "messages": turns, "max_tokens": tokens, **self._extensions}
+        body |= {name: value for name, value in sampling.items() if name != "top_k" or name in body}
         if "mm_processor_kwargs" in body and self.workload.max_pixels and not large:
             body["mm_processor_kwargs"] = {"max_pixels": self.workload.max_pixels}
         return json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}}).encode()
@@ -142,18 +187,23 @@ class EndpointSide:
         self, body: bytes, flowing: threading.Event | None = None, enough: threading.Event | None = None
     ) -> Streamed:
         lines, began = [], time.perf_counter()
+        with self._reply(body) as response:
+            for line in response:
+                if line.startswith(b"data:"):
+                    lines.append((time.perf_counter() - began, line))
+                if flowing and len(lines) > 2:
+                    flowing.set()
+                if enough and enough.is_set():
+                    break
+        return _read(lines)
+
+    @contextmanager
+    def _reply(self, body: bytes) -> Iterator[HTTPResponse]:
         with closing(self._ask("POST", "/chat/completions", body)) as response:
             try:
-                for line in response:
-                    if line.startswith(b"data:"):
-                        lines.append((time.perf_counter() - began, line[5:].strip()))
-                    if flowing and len(lines) > 2:
-                        flowing.set()
-                    if enough and enough.is_set():
-                        break
+                yield response
             except (OSError, HTTPException) as error:
-                raise SetupError(f"The server's reply broke off: {one_line(error)}") from error
-        return _read(lines)
+                raise SetupError(f"The server's reply broke off: {error!r:.200}") from error
 
     def _ask(self, method: str, path: str, body: bytes | None = None) -> HTTPResponse:
         try:
@@ -175,7 +225,8 @@ def _read(lines: list[tuple[float, bytes]]) -> Streamed:
     arrivals, usage, pieces = [], dict[str, int](), 0
     try:
         for seconds, line in lines:
-            event = {} if line == b"[DONE]" else json.loads(line)
+            field, _, data = line.partition(b":")
+            event = json.loads(data) if field == b"data" and data.strip() != b"[DONE]" else {}
             if "error" in event:
                 raise SetupError(f"The server's reply ended with an error: {event['error']!s:.300}")
             usage = event.get("usage") or usage

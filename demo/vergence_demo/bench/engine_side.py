@@ -1,59 +1,177 @@
-"""Times our engine. The clock starts when a prepared prompt is queued, unless a row is about the files."""
+"""Times our engine. With a picture the clock starts when a prepared prompt is queued, unless a row is about the files.
 
+With text alone it starts from the messages, as it must for `Engine.chat` and through HTTP.
+"""
+
+import threading
 import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from itertools import count, pairwise
+from typing import Any, NamedTuple
 
 import torch
 
-from vergence import Engine, Reply, Stream
-from vergence.inputs.media.sources import Access
-from vergence.inputs.prompt import Prompt
-from vergence.limits import GIB
+from vergence import ContextOverflow, Engine, Prompt, Reply, Stream, limits
 
-from .trials import Trial
-from .workload import Messages, Workload
+from .rows import ROWS
+from .trials import WARM_UP_TOKENS, Trial
+from .workload import GREEDY, LOGPROBS, PENALTY, TOP_P, Messages, Workload, text_request
+
+
+class Load(NamedTuple):
+    """What a row asks of the engine at once."""
+
+    prompt: Prompt
+    requests: int = 1
+    reply_tokens: int = 1
 
 
 class EngineSide:
     def __init__(self, engine: Engine, workload: Workload) -> None:
-        self.engine, self.workload = engine, workload
+        self.engine, self.workload, self.costs = engine, workload, engine.estimate.costs
         self._crowds = count()
 
     def trials(self) -> dict[str, Trial]:
-        runs = {"decode": self.decode, "first_token": self.first_token, "batch": self.batch, "files": self.files}
-        if self.workload.picture:
-            runs |= {"follow_up": self.follow_up, "prepare": self.prepare}
-        if self.workload.large_picture:
-            runs |= {"large_first_token": self.large_first_token, "large_pause": self.large_pause}
-        trials = {name: Trial(run) for name, run in runs.items()}
-        if self.workload.large_picture and self.engine.options.tp == 1:  # other processes' allocators are out of sight
-            trials["large_memory"] = Trial(self.large_memory, exact=True)
+        work = self.workload
+
+        def long(run: Callable[..., float], tokens: int, *arguments: Any) -> Trial:
+            return Trial(partial(run, *arguments, tokens), warm_up=partial(run, *arguments, WARM_UP_TOKENS))
+
+        trials = {
+            "decode": Trial(self.decode),
+            "first_token": Trial(lambda: self._first_token_ms(self.usual())),
+            "batch": Trial(partial(self.batch, work.batch, work.reply_tokens)),
+            "files": Trial(self.files),
+            "text_threads": long(self.threads, work.text_reply_tokens),
+        }
+        for row, requests, settings in (
+            ("text", work.text_batch, GREEDY),
+            ("text_top_p", work.text_batch, TOP_P),
+            ("text_penalty", work.text_batch, PENALTY),
+            ("text_logprobs", work.text_batch, LOGPROBS),
+            ("wide_text", work.wide_batch, GREEDY),
+            ("wide_top_p", work.wide_batch, TOP_P),
+        ):
+            if requests:
+                trials[row] = long(self.streams, work.text_reply_tokens, requests, settings)
+        if work.long_batch:
+            trials["long_batch"] = long(self.batch, work.long_reply_tokens, work.long_batch)
+        if work.picture:
+            trials |= {"follow_up": Trial(self.follow_up), "prepare": Trial(self.prepare)}
+        if work.small_picture:
+            trials["small_first_token"] = Trial(lambda: self._first_token_ms(self._prepare(work.small())))
+        if work.large_picture:
+            trials["large_first_token"] = Trial(lambda: self._first_token_ms(self.large()))
+            trials["large_pause"] = Trial(self.large_pause)
+            if self.engine.info.options.tp == 1:  # other processes' allocators are out of sight
+                trials["large_memory"] = Trial(self.large_memory, exact=True)
         return trials
+
+    def load(self, row: str) -> Load | None:
+        """For the rows that have a limit."""
+        work = self.workload
+        match row:
+            case "decode":
+                return Load(self.usual(), 1, work.reply_tokens)
+            case "first_token":
+                return Load(self.usual())
+            case "small_first_token":
+                return Load(self._prepare(work.small()))
+            case "large_first_token":
+                return Load(self.large())
+            case "batch":
+                return Load(self.usual(), work.batch, work.reply_tokens)
+            case "long_batch" if work.long_batch:
+                return Load(self.usual(), work.long_batch, work.long_reply_tokens)
+            case "text":
+                return Load(self.text(), work.text_batch, work.text_reply_tokens)
+            case "wide_text" if work.wide_batch:
+                return Load(self.text(), work.wide_batch, work.text_reply_tokens)
+        return None
+
+    def why_not(self, row: str, load: Load) -> str | None:
+        """Why the engine, as it was started, would not do what the row's title says."""
+        info, (prompt, requests, tokens) = self.engine.info, load
+        if prompt.length + tokens > info.max_length:
+            return f"the context must have {prompt.length + tokens:,} tokens, not {info.max_length:,}"
+        if tokens > (info.options.max_new_tokens or tokens):
+            return f"--max-new-tokens must be at least {tokens}"
+        if row == "batch":  # its requests may take turns
+            return None
+        if requests > info.options.max_batch_size:
+            return f"--max-batch-size must be at least {requests}"
+        blocks = requests * self.costs.blocks(len(prompt.token_ids) + tokens)
+        if blocks > self.costs.most_blocks:
+            return f"the KV cache must have {blocks:,} blocks, not {self.costs.most_blocks:,}"
+        return None
+
+    def limits(self, loads: Mapping[str, Load]) -> tuple[dict[str, float], dict[str, float]]:
+        """The device's ceilings, and what each row would show if its prompts, and then its steps, ran at those."""
+        ceilings = self.costs.ceilings()
+        found = {}
+        for row, (prompt, requests, tokens) in loads.items():
+            prefill = self.costs.prefill(prompt, requests).seconds(ceilings)
+            step = self.costs.step(len(prompt.token_ids) + tokens / 2, requests).seconds(ceilings)
+            seconds = prefill + (tokens - 1) * step
+            in_units = {"ms": 1000 * seconds, "s": seconds, "tok/s": requests * tokens / seconds}
+            found[row] = 1 / step if row == "decode" else in_units[ROWS[row].unit]
+        return ceilings._asdict(), found if self.engine.info.options.tp == 1 else {}
 
     def usual(self) -> Prompt:
         return self._prepare(self.workload.usual())
 
     def large(self) -> Prompt:
-        return self.engine.input_processor.chat(self.workload.large(), Access())
+        return self.engine.prepare(self.workload.large())
+
+    def text(self) -> Prompt:
+        return self.engine.prepare(text_request(self.text_words))
+
+    @cached_property
+    def text_words(self) -> int:
+        def tokens_of(messages: Messages) -> int:
+            try:
+                return len(self.engine.prepare(messages).token_ids)
+            except ContextOverflow:
+                return self.workload.text_prompt_tokens
+
+        return self.workload.text_words(tokens_of)
 
     def decode(self) -> float:
         reply = _finish(self._start(self.usual(), self.workload.reply_tokens))
         return (len(reply.token_ids) - 1) / (reply.seconds - reply.first_token_seconds)
 
-    def first_token(self) -> float:
-        return self._first_token_ms(self.usual())
-
-    def batch(self) -> float:
-        prompts = list(map(self._prepare, self.workload.crowd()))
+    def batch(self, requests: int, tokens: int) -> float:
+        with ThreadPoolExecutor() as decoders:
+            prompts = list(decoders.map(self._prepare, self.workload.crowd(requests)))
         began = time.perf_counter()
-        for stream in [self._start(prompt, self.workload.reply_tokens) for prompt in prompts]:
+        for stream in [self._start(prompt, tokens) for prompt in prompts]:
             _finish(stream)
         return time.perf_counter() - began
 
+    def streams(self, requests: int, settings: Mapping[str, Any], tokens: int) -> float:
+        """One thread starts all the text requests, and then reads every piece of every stream."""
+        crowd = [text_request(self.text_words) for _ in range(requests)]
+        began = time.perf_counter()
+        streams = [self.engine.stream(messages, **_settings(tokens), **settings) for messages in crowd]
+        return sum(len(_finish(stream).token_ids) for stream in streams) / (time.perf_counter() - began)
+
+    def threads(self, tokens: int) -> float:
+        """Each text request has a thread that waits in `Engine.chat`. The clock starts once all the threads have."""
+        crowd, began = [text_request(self.text_words) for _ in range(self.workload.text_batch)], list[float]()
+        gate = threading.Barrier(len(crowd), lambda: began.append(time.perf_counter()))
+
+        def chat(messages: Messages) -> int:
+            gate.wait()
+            return len(self.engine.chat(messages, **_settings(tokens), **GREEDY).token_ids)
+
+        with ThreadPoolExecutor(len(crowd)) as callers:
+            return sum(callers.map(chat, crowd)) / (time.perf_counter() - began[0])
+
     def files(self) -> float:
         """What the HTTP row is held against: the same files, each decoded and queued by a thread of its own."""
-        crowd = self.workload.crowd(next(self._crowds))
+        crowd = self.workload.crowd(self.workload.batch, next(self._crowds))
 
         def start(messages: Messages) -> Stream:
             return self._start(self._prepare(messages), self.workload.reply_tokens)
@@ -74,17 +192,12 @@ class EngineSide:
         self._prepare(messages)
         return 1000 * (time.perf_counter() - began)
 
-    def large_first_token(self) -> float:
-        return self._first_token_ms(self.large())
-
     def large_memory(self) -> float:
-        prompt, memory = self.large(), self.engine.decisions.memory
-        torch.cuda.reset_peak_memory_stats()
-        resting = torch.cuda.memory_allocated()
+        prompt, gpu = self.large(), self.engine.info.options.first_gpu
+        torch.cuda.reset_peak_memory_stats(gpu)
+        resting = torch.cuda.memory_allocated(gpu)
         self._first_token_ms(prompt)
-        own_blocks = -(-len(prompt.token_ids) // memory.capacity.block_size) * memory.block_bytes
-        own_rows = prompt.image_tokens * memory.encoder_cache / memory.capacity.encoder_rows
-        return (torch.cuda.max_memory_allocated() - resting + own_blocks + own_rows) / GIB
+        return (torch.cuda.max_memory_allocated(gpu) - resting + self.costs.cache_bytes(prompt)) / limits.GIB
 
     def large_pause(self) -> float:
         large = self.large()
@@ -95,14 +208,18 @@ class EngineSide:
         return 1000 * max(later - earlier for earlier, later in pairwise(arrivals.result()))
 
     def _prepare(self, messages: Messages) -> Prompt:
-        return self.engine.input_processor.chat(messages, Access(), max_pixels=self.workload.max_pixels)
+        return self.engine.prepare(messages, max_pixels=self.workload.max_pixels)
 
     def _start(self, prompt: Prompt, tokens: int | None) -> Stream:
-        settings = {"max_tokens": tokens, "temperature": 0, "repetition_penalty": 1, "ignore_eos": True}
-        return self.engine.submit(prompt, self.engine.sampling(settings))
+        return self.engine.submit(prompt, self.engine.sampling(_settings(tokens) | GREEDY))
 
     def _first_token_ms(self, prompt: Prompt) -> float:
         return 1000 * _finish(self._start(prompt, 1)).first_token_seconds
+
+
+def _settings(tokens: int | None) -> dict[str, Any]:
+    """A reply of just that length, without the penalty that a checkpoint may ask for."""
+    return {"max_tokens": tokens, "repetition_penalty": 1, "ignore_eos": True}
 
 
 def _finish(stream: Stream) -> Reply:

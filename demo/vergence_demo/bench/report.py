@@ -4,41 +4,17 @@ import json
 import logging
 import statistics
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from .rows import ROWS, share
+
 FORMAT = 1
 log = logging.getLogger("vergence")
 Json = dict[str, Any]
-
-
-class Row(NamedTuple):
-    title: str
-    unit: str
-
-
-ROWS = {
-    "decode": Row("decode, one request", "tok/s"),
-    "first_token": Row("first token", "ms"),
-    "batch": Row("{batch} requests at once, {reply_tokens} tokens each", "s"),
-    "follow_up": Row("first token of a follow-up", "ms"),
-    "prepare": Row("decoding and resizing the file", "ms"),
-    "large_first_token": Row("first token, 16,384-token image", "ms"),
-    "large_memory": Row("its working memory and own caches", "GiB"),
-    "large_pause": Row("longest pause that it causes another reply", "ms"),
-    "files": Row("{batch} requests from files, in process", "tok/s"),
-    "http": Row("{batch} streaming clients through HTTP", "tok/s"),
-    "ready": Row("from the command to ready", "s"),
-}
-
-
-def share(figure: float | None, limit: float | None, unit: str) -> float | None:
-    if not (figure and limit):
-        return None
-    return figure / limit if unit == "tok/s" else limit / figure
 
 
 class Report:
@@ -46,9 +22,9 @@ class Report:
 
     def __init__(self, file: Path | None) -> None:
         self.facts: Json = {}
-        self.limits: dict[str, float] = {}
         self.runs: dict[str, list[float]] = {}
         self.failed = False  # one of our own rows did
+        self._limits: dict[str, float] = {}
         self._tried: dict[str, dict[str, float]] = {}
         self._notes: list[str] = []
         self._file = file
@@ -64,10 +40,22 @@ class Report:
         log.info("%s%s: %s %s (%s)", row, whose, number(median), ROWS[row].unit, " ".join(map(number, figures)))
         self.save()
 
-    def note(self, text: str) -> None:
-        self._notes.append(text)
-        log.warning("%s", text)
+    def set_limits(self, ceilings: dict[str, float], limits: dict[str, float]) -> None:
+        """A limit that one of its row's runs has passed is no limit, and is left out."""
+        self.facts["ceilings"] = ceilings
+        log.info("Limits: %s", ", ".join(f"{row} {number(limit)}" for row, limit in limits.items()) or "none")
+        for row, limit in limits.items():
+            if all(share(figure, limit, ROWS[row].unit) <= 1 for figure in self.runs.get(row, ())):
+                self._limits[row] = limit
+            else:
+                self.note(f"{row} has no limit: it outran the measured ceilings. Was the machine busy meanwhile?")
         self.save()
+
+    def note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.append(text)
+            log.warning("%s", text)
+            self.save()
 
     def save(self) -> None:
         if self._file:
@@ -78,8 +66,13 @@ class Report:
         return {"format": FORMAT, **self.facts, "rows": rows, "notes": self._notes}
 
     def _row(self, name: str) -> Json:
-        title, unit = ROWS[name]
-        figure, tried, limit = statistics.median(self.runs[name]), self._tried.get(name, {}), self.limits.get(name)
+        title, unit, baseline = ROWS[name]
+        figure, tried, limit = statistics.median(self.runs[name]), self._tried.get(name, {}), self._limits.get(name)
+        part = limit and share(figure, limit, unit)
+        if baseline in self.runs:
+            limit = statistics.median(self.runs[baseline])
+            part = share(figure, limit, unit)
+            limit = limit if part <= 1 else None  # unlike the hardware, a baseline can be passed
         best = (max if unit == "tok/s" else min)(tried, key=tried.__getitem__, default="")
         theirs = tried.get(best)
         return {
@@ -87,7 +80,7 @@ class Report:
             **{"figure": figure, "runs": self.runs[name]},
             **{"transformers": theirs, "transformers_best": best or None, "transformers_tried": tried},
             **{"ratio": theirs and figure / theirs, "limit_ratio": theirs and limit and limit / theirs},
-            **{"limit": limit, "share": share(figure, limit, unit)},
+            **{"limit": limit, "share": part, "baseline": baseline if baseline in self.runs else None},
         }
 
 
@@ -103,16 +96,16 @@ def print_table(report: Json) -> None:
             f"{number(row['transformers'])} ({row['transformers_best']})" if row["transformers"] else "" for row in rows
         ],
         "ratio": [number(row["ratio"]) for row in rows],
-        "limit": [number(row["limit"]) for row in rows],
+        "limit": ["" if row["baseline"] else number(row["limit"]) for row in rows],
         "limit's ratio": [number(row["limit_ratio"]) for row in rows],
-        "share of limit": [f"{row['share']:.0%}" if row["share"] else "" for row in rows],
+        "share": [f"{row['share']:.0%} of {row['baseline'] or 'limit'}" if row["share"] else "" for row in rows],
     }
     columns = {heading: cells for heading, cells in columns.items() if any(cells)}
-    table = Table("row", title=Text(f"{report['model']} on {report['device']}"))
+    table = Table("name", "row", title=Text(f"{report['model']} on {report['device']}"))
     for heading in columns:
         table.add_column(heading, justify="right")
     for row, *cells in zip(rows, *columns.values(), strict=True):
-        table.add_row(Text(f"{row['title']}, {row['unit']}"), *map(Text, cells))
+        table.add_row(row["name"], Text(f"{row['title']}, {row['unit']}"), *map(Text, cells))
     console = Console(width=None if Console().is_terminal else 160, markup=False, highlight=False)
     console.print(table)
     for line in (*_captions(report), *report["notes"]):
@@ -124,11 +117,11 @@ def _captions(report: Json) -> list[str]:
     if request["tokens"]:
         image = f", {request['image_tokens']:,} of them for the image" if request.get("image_tokens") else ""
         lines.append(f"The usual request has {request['tokens']:,} tokens{image}.")
+    if tokens := request.get("text_tokens"):
+        lines.append(f"A text request has {tokens} tokens, and its reply {report['workload']['text_reply_tokens']}.")
     if ceilings := report.get("ceilings"):
         speeds = f"{ceilings['bytes_a_second'] / 1e9:,.0f} GB/s and {number(ceilings['flop_a_second'] / 1e12)} TFLOP/s"
         lines.append(f"Limits are from a measured {speeds}.")
-    if any(row["name"] == "http" and row["limit"] for row in report["rows"]):
-        lines.append("The limit of the HTTP row is the row in process.")
     if reference := report.get("reference"):
         lines.append(f"Ratios are to transformers {reference['version']} in {reference['dtype']}.")
     return lines

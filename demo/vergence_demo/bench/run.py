@@ -1,29 +1,28 @@
-"""Runs the benchmark. The engine, a server of our own and transformers take the device in turn."""
+"""Runs the benchmark. The engine, servers of our own and transformers take the device in turn."""
 
 import logging
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass
-from statistics import median
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby
 
 import torch
 
-from vergence import Engine, SetupError
-from vergence.checkpoint import Checkpoint
-from vergence.errors import one_line
-from vergence.families import family_of
-from vergence.options import Options
+from vergence import Engine, Options, RequestError, SetupError
 
-from .ceilings import limits, measure_ceilings
 from .endpoint_side import EndpointSide
-from .engine_side import EngineSide
+from .engine_side import EngineSide, Load
 from .own_server import serving, with_weight_files
-from .report import ROWS, Report
+from .report import Report
+from .rows import ROWS
 from .trials import Trial
 from .workload import Workload
 
 log = logging.getLogger("vergence")
 _SECONDS_A_ROW = {True: 2.0, False: 8.0}  # by whether it is on a GPU
+_STARTS = ("ready", "first_start")
+_THROUGH_HTTP = ("http", "text_http")
+_OF_TRANSFORMERS = ("decode", "first_token", "small_first_token", "batch", "large_first_token", "large_memory")
 
 
 @dataclass
@@ -34,40 +33,33 @@ class Run:
     on_gpu: bool = True
 
     def of_engine(self, options: Options, with_reference: bool, compiled_rows: tuple[str, ...]) -> None:
-        with closing(Engine.from_options(options)) as engine:
-            self.on_gpu, pixels = engine.device_type == "cuda", engine.decisions.pixels
-            workload = Workload.suited_to(engine.family.vision, pixels.default.most if pixels else 0, self.on_gpu)
+        with Engine.from_options(options) as engine:
+            info = engine.info
+            self.on_gpu = info.device_type == "cuda"
+            workload = Workload.suited_to(info.model.vision, info.max_pixels or 0, self.on_gpu)
             ours = EngineSide(engine, workload)
-            trials = ours.trials()
-            rows = self._rows([*trials, "http", "ready"])
-            prompts = {"first_token": ours.usual()}
-            if "large_first_token" in rows:
-                prompts["large_first_token"] = ours.large()
-            usual = prompts["first_token"]
+            trials, usual = ours.trials(), ours.usual()
             self.report.facts |= {
-                "model": engine.checkpoint.name,
-                "device": engine.hardware[0].name,
-                "engine": engine.describe(),
+                "model": info.model.name,
+                "device": info.device_name,
+                "engine": list(info.summary),
                 "torch": torch.__version__,
                 "workload": asdict(workload),
                 "request": {"tokens": len(usual.token_ids), "image_tokens": usual.image_tokens},
             }
-            for row in ROWS:
-                if row in trials and (row in rows or (row == "files" and "http" in rows)):
-                    self._measure(row, trials[row])
+            rows, loads = self._feasible(ours, self._rows([*trials, *_THROUGH_HTTP, *_STARTS]))
+            if text := loads.get("text") or loads.get("wide_text"):
+                self.report.facts["request"]["text_tokens"] = len(text.prompt.token_ids)
+            # Rows take turns with their baseline, so that a drift in the machine's speed does not show as a share.
+            for _, group in groupby((row for row in rows if row in trials), lambda row: ROWS[row].baseline or row):
+                self._measure({row: trials[row] for row in group})
 
-        self.report.facts["ceilings"] = ceilings = measure_ceilings(engine.device_type, engine.decisions.setup.dtype)
-        torch.cuda.empty_cache()
-        if options.tp == 1:
-            with self._guard("The limits"):
-                self.report.limits |= limits(engine, workload, prompts, ceilings)
-        log.info("Limits: %s", ", ".join(f"{row} {limit:.4g}" for row, limit in self.report.limits.items()) or "none")
-        if "files" in self.report.runs:
-            self.report.limits["http"] = median(self.report.runs["files"])
-        if "http" in rows or "ready" in rows:
+        with self._guard("The limits"):
+            self.report.set_limits(*ours.limits(loads))
+        if any(row in rows for row in (*_THROUGH_HTTP, *_STARTS)):
             with self._guard("The server's rows"):
-                self._of_own_server(engine, workload, rows)
-        if with_reference and {"decode", "first_token", "batch", "large_first_token", "large_memory"} & set(rows):
+                self._of_own_servers(ours, rows)
+        if with_reference and any(row in rows for row in _OF_TRANSFORMERS):
             with self._guard("transformers' side", ours=False):
                 self._of_transformers(engine, workload, rows, compiled_rows)
 
@@ -76,38 +68,44 @@ class Run:
         self.on_gpu = options.device != "cpu"
         workload = Workload.for_any_model(self.on_gpu)
         if options.model:
-            vision = family_of(Checkpoint(options.model)).vision
-            workload = Workload.suited_to(vision, vision.own_range.most if vision else 0, self.on_gpu)
-        server = EndpointSide(url, key, name, workload)
+            vision = Engine.inspect(replace(options, device="cpu", random_weights=True)).vision  # needs no weights
+            workload = Workload.suited_to(vision, vision.max_pixels if vision else 0, self.on_gpu)
+        server = EndpointSide(url, key, name, workload, self.report.note)
         trials = server.trials()
         rows = self._rows(trials)
         self.report.facts |= {
             **{"model": server.model, "device": server.address, "endpoint": server.address},
             **{"workload": asdict(workload), "request": {"tokens": server.prompt_tokens}},
         }
-        for note in ("Times include the network, and decoding and resizing the file.", *server.notes):
-            self.report.note(note)
+        self.report.note("Times include the network, and decoding and resizing the file.")
         for row in rows:
-            self._measure(row, trials[row])
+            self._measure({row: trials[row]})
 
-    def _of_own_server(self, engine: Engine, workload: Workload, rows: list[str]) -> None:
+    def _of_own_servers(self, ours: EngineSide, rows: list[str]) -> None:
+        options = ours.engine.info.options
         with ExitStack() as stack:
-            log.info("Starting a server...")
-            options = stack.enter_context(with_weight_files(engine)) if "ready" in rows else engine.options
-            started = stack.enter_context(serving(options))
-            if "ready" in rows:
-                self.report.add("ready", [started.seconds])
-            if "http" in rows:
-                client = EndpointSide(started.url, started.key, None, workload, fresh=True)
-                self._measure("http", client.trials()["http"])
+            if any(row in rows for row in _STARTS):
+                options = stack.enter_context(with_weight_files(options))
+            if any(row in rows for row in (*_THROUGH_HTTP, "ready")):
+                log.info("Starting a server...")
+                with serving(options) as started:
+                    if "ready" in rows:
+                        self.report.add("ready", [started.seconds])
+                    for row in (row for row in _THROUGH_HTTP if row in rows):
+                        client = EndpointSide(started.url, started.key, None, ours.workload, self.report.note, True)
+                        self._measure({row: client.trials()[row]})
+            if "first_start" in rows:
+                log.info("Starting a server that has no compiled kernels...")
+                with serving(options, compiled_kernels=False) as started:
+                    self.report.add("first_start", [started.seconds])
 
     def _of_transformers(self, engine: Engine, workload: Workload, rows: list[str], compiled: tuple[str, ...]) -> None:
         import transformers
 
         from .transformers_side import TransformersSide, has_class
 
-        if not has_class(engine.checkpoint):
-            self.report.note(f"transformers has no class for {engine.family.title}, so it has no column.")
+        if not has_class(engine.info.model):
+            self.report.note(f"transformers has no class for {engine.info.model.family}, so it has no column.")
             return
         log.info("Loading the model in transformers...")
         theirs = TransformersSide(engine, workload)
@@ -118,16 +116,46 @@ class Run:
             self.report.note(f"transformers was not compiled for {' or '.join(plain)}; --compile all tries that too.")
         for row, variant, trial in theirs.trials(compiled):
             if row in rows:
-                self._measure(row, trial, variant)
+                self._measure({row: trial}, variant)
 
     def _rows(self, offered: Collection[str]) -> list[str]:
+        """Those asked for, and their baselines."""
         if lacking := [row for row in self.only if row not in offered]:
-            raise SetupError(f"The row {lacking[0]!r} does not apply here. These do: {', '.join(offered)}.")
-        return [row for row in ROWS if row in (self.only or offered)]
+            apply = ", ".join(row for row in ROWS if row in offered)
+            raise SetupError(f"The row {lacking[0]!r} does not apply here. These do: {apply}.")
+        wanted = {needed for row in self.only or offered for needed in _with_baselines(row)}
+        return [row for row in ROWS if row in wanted and row in offered]
 
-    def _measure(self, row: str, trial: Trial, variant: str | None = None) -> None:
-        with self._guard(f"{row} in transformers ({variant})" if variant else f"The row {row}", ours=not variant):
-            self.report.add(row, trial.figures(self.repeats, _SECONDS_A_ROW[self.on_gpu]), variant)
+    def _feasible(self, ours: EngineSide, rows: list[str]) -> tuple[list[str], dict[str, Load]]:
+        """The rows that the engine has room for, and the loads of those that have a limit."""
+        loads = {}
+        for row in list(rows):
+            try:
+                load = ours.load(row)
+                reason = ours.why_not(row, load) if load else None
+            except RequestError as refusal:
+                load, reason = None, str(refusal).rstrip(".")
+            if reason:
+                skipped = [other for other in rows if row in _with_baselines(other)]
+                rows = [other for other in rows if other not in skipped]
+                self.report.note(f"Skipped {', '.join(skipped)}: {reason}.")
+            elif load:
+                loads[row] = load
+        return rows, loads
+
+    def _measure(self, trials: Mapping[str, Trial], variant: str | None = None) -> None:
+        """The trials take turns, a run at a time."""
+        running = {row: trial.figures(self.repeats, _SECONDS_A_ROW[self.on_gpu]) for row, trial in trials.items()}
+        figures: dict[str, list[float]] = {row: [] for row in trials}
+        while running:
+            for row in list(running):
+                runs = running.pop(row)
+                with self._guard(f"{row} in transformers ({variant})" if variant else f"The row {row}", not variant):
+                    if (figure := next(runs, None)) is None:
+                        self.report.add(row, figures[row], variant)
+                    else:
+                        figures[row].append(figure)
+                        running[row] = runs
 
     @contextmanager
     def _guard(self, what: str, ours: bool = True) -> Iterator[None]:
@@ -135,4 +163,10 @@ class Run:
             yield
         except Exception as error:  # a compiler, the memory or the disk may give out; the other figures still stand
             self.report.failed |= ours
-            self.report.note(f"{what} failed ({type(error).__name__}): {one_line(error)[:600]}")
+            gist = str(error).strip().partition("\n")[0]
+            self.report.note(f"{what} failed ({type(error).__name__}): {gist[:600]}")
+
+
+def _with_baselines(row: str) -> list[str]:
+    baseline = ROWS[row].baseline
+    return [row, *(_with_baselines(baseline) if baseline else ())]

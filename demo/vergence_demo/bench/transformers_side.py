@@ -3,42 +3,52 @@
 import functools
 import io
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from PIL import Image
 
-from vergence import Engine
-from vergence.checkpoint import Checkpoint
-from vergence.limits import GIB
+from vergence import Engine, ModelInfo, limits
 
 from .trials import Trial
-from .workload import Workload
+from .workload import Messages, Workload
 
+Request = Callable[[], Messages]
 _COMPILED = "static cache, compiled"
 
 
-def has_class(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.values.get("model_type") in transformers.CONFIG_MAPPING
+def has_class(model: ModelInfo) -> bool:
+    return _config(model).get("model_type") in transformers.CONFIG_MAPPING
+
+
+def _config(model: ModelInfo) -> dict[str, Any]:
+    return transformers.PretrainedConfig.get_config_dict(model.folder)[0]
 
 
 class TransformersSide:
     def __init__(self, engine: Engine, workload: Workload) -> None:
-        setup, self.workload, self.vision = engine.decisions.setup, workload, engine.family.vision
-        self.on_gpu, self._prompter = engine.device_type == "cuda", engine.input_processor
-        self.dtype = setup.dtype if self.on_gpu else "float32"
-        self.unquantized = engine.family.decoder.awq is not None  # its AWQ kernels come in other packages
+        info, folder = engine.info, engine.info.model.folder  # of a hub model, the snapshot that the engine read
+        self.workload, self.vision, self._estimate = workload, info.model.vision, engine.estimate
+        self.on_gpu = info.device_type == "cuda"
+        if self.on_gpu:
+            torch.cuda.set_device(info.options.first_gpu)
+        self.dtype = info.dtype if self.on_gpu else "float32"
+        self.unquantized = bool(_config(info.model).get("quantization_config"))  # its kernels come in other packages
         dtype = getattr(torch, self.dtype)
         loader = transformers.AutoModelForImageTextToText if self.vision else transformers.AutoModelForCausalLM
-        if setup.random_weights or self.unquantized:  # only from_pretrained heeds a quantization_config
-            with torch.device(engine.device_type):
-                self.model = loader.from_config(transformers.AutoConfig.from_pretrained(setup.folder), dtype=dtype)
+        if info.options.random_weights or self.unquantized:  # only from_pretrained heeds a quantization_config
+            with torch.device(info.device_type):
+                self.model = loader.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)
         else:
-            self.model = loader.from_pretrained(setup.folder, dtype=dtype).to(engine.device_type)
+            self.model = loader.from_pretrained(folder, dtype=dtype).to(info.device_type)
         self.model.eval()
         reader = transformers.AutoProcessor if self.vision else transformers.AutoTokenizer
-        self.processor = reader.from_pretrained(setup.folder)
+        self.processor = reader.from_pretrained(folder)
+        if template := info.options.chat_template:
+            self.processor.chat_template = Path(template).expanduser().read_text("utf-8-sig")
         tokenizer = getattr(self.processor, "tokenizer", self.processor)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "left"
@@ -48,28 +58,33 @@ class TransformersSide:
         """Each row, with each configuration that might be its best. Those that wait for the compiler come last."""
         work = self.workload
 
-        def first_token(large: bool, **variant: bool) -> Trial:
-            return Trial(lambda: 1000 * self._generate(large, 1, 1, **variant)[1])
+        def first_token(request: Request, **variant: bool) -> Trial:
+            return Trial(lambda: 1000 * self._generate(request, 1, 1, **variant)[1])
 
         def decode(tokens: int = work.reply_tokens, **variant: bool) -> float:
-            first, whole = self._generate(False, 1, tokens, **variant)
+            first, whole = self._generate(work.usual, 1, tokens, **variant)
             return (tokens - 1) / (whole - first)
 
         def batch(tokens: int = work.reply_tokens, **variant: bool) -> float:
-            return self._generate(False, work.batch, tokens, **variant)[1]
+            return self._generate(work.usual, work.batch, tokens, **variant)[1]
 
         trials = [
             ("decode", "SDPA", Trial(decode, warm_up=lambda: decode(4))),
-            ("first_token", "SDPA", first_token(False)),
+            ("first_token", "SDPA", first_token(work.usual)),
             ("batch", "SDPA", Trial(batch, warm_up=lambda: batch(4))),
         ]
         if self.on_gpu:
-            trials.append(("first_token", "cuDNN attention", first_token(False, cudnn=True)))
+            trials.append(("first_token", "cuDNN attention", first_token(work.usual, cudnn=True)))
+        if work.small_picture:
+            trials += [
+                ("small_first_token", "SDPA", first_token(work.small)),
+                ("small_first_token", "cuDNN attention", first_token(work.small, cudnn=True)),
+            ]
         if work.large_picture:
             trials += [
                 ("large_memory", "SDPA", Trial(self._large_memory, exact=True)),
-                ("large_first_token", "SDPA", first_token(True)),
-                ("large_first_token", "cuDNN attention", first_token(True, cudnn=True)),
+                ("large_first_token", "SDPA", first_token(work.large)),
+                ("large_first_token", "cuDNN attention", first_token(work.large, cudnn=True)),
             ]
         for row, run in (("decode", decode), ("batch", batch)):
             if self.on_gpu and row in compiled_rows:
@@ -79,14 +94,14 @@ class TransformersSide:
     def _large_memory(self) -> float:
         torch.cuda.reset_peak_memory_stats()
         resting = torch.cuda.memory_allocated()
-        self._generate(True, 1, 1)
-        return (torch.cuda.max_memory_allocated() - resting) / GIB
+        self._generate(self.workload.large, 1, 1)
+        return (torch.cuda.max_memory_allocated() - resting) / limits.GIB
 
     def _generate(
-        self, large: bool, requests: int, tokens: int, cudnn: bool = False, static: bool = False
+        self, request: Request, requests: int, tokens: int, cudnn: bool = False, static: bool = False
     ) -> tuple[float, float]:
         """Seconds to the first token, and to the last."""
-        inputs = self._inputs(large, requests)
+        inputs = self._inputs(request, requests)
         torch.backends.cuda.enable_cudnn_sdp(cudnn)
         times = [self._now()]
 
@@ -105,18 +120,16 @@ class TransformersSide:
         )
         return times[1] - times[0], self._now() - times[0]
 
-    def _prepare(self, large: bool, count: int) -> Any:
-        requests = [self.workload.large() if large else self.workload.usual() for _ in range(count)]
+    def _prepare(self, request: Request, count: int) -> Any:
+        requests = [request() for _ in range(count)]
         parts = [messages[0]["content"] for messages in requests]
         if self.vision is None:
             return self.processor([content[0]["text"] for content in parts], padding=True, return_tensors="pt")
         images = [[Image.open(io.BytesIO(content[0]["image"]))] for content in parts]
         texts = self.processor.apply_chat_template(requests, add_generation_prompt=True, tokenize=False)
-        size = images[0][0].size
-        most = None if large else self.workload.max_pixels
-        pixels, _ = self._prompter.pixel_range(self.vision, None, most)
-        limits = self.vision.processor_settings(self.vision.plan(size, pixels), pixels)
-        return self.processor(text=texts, images=images, padding=True, return_tensors="pt", **limits)
+        most = None if request == self.workload.large else self.workload.max_pixels
+        settings = self._estimate.processor_settings(images[0][0].size, most)
+        return self.processor(text=texts, images=images, padding=True, return_tensors="pt", **settings)
 
     def _now(self) -> float:
         if self.on_gpu:

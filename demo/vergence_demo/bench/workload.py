@@ -1,54 +1,88 @@
 """The requests that are timed. Each has a picture and words of its own, so that no cache helps."""
 
 import io
-from dataclasses import dataclass
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from vergence.inputs.vision import Size, VisionProcessor
+from vergence import VisionInfo
 
 Messages = list[dict[str, Any]]
+Size = tuple[int, int]  # width and height
+
+GREEDY = {"temperature": 0}
+TOP_P = {"temperature": 0.7, "top_p": 0.8, "top_k": -1}  # -1 keeps every token, in other servers too
+PENALTY = TOP_P | {"top_k": 20, "presence_penalty": 1.5}
+LOGPROBS = GREEDY | {"top_logprobs": 5}
+
 _TEXT = (
     "the picture and list each thing that you can see in it with its color size and place "
     "then say what is left or right of the center and why"
 )
+_SYSTEM_WORDS = 12
 _QWEN_TOKEN_SIDE = 28
 
 
 @dataclass(frozen=True)
 class Workload:
-    picture: Size | None  # the usual request's
-    large_picture: Size | None
-    max_pixels: int | None  # the usual request's
+    """None leaves out the rows that need a field."""
+
     reply_tokens: int
     batch: int
+    text_batch: int
+    wide_batch: int | None = None
+    long_batch: int | None = None
+    long_reply_tokens: int = 512
+    text_prompt_tokens: int = 120
+    text_reply_tokens: int = 256
+    picture: Size | None = None  # the usual request's
+    small_picture: Size | None = None
+    large_picture: Size | None = None
+    max_pixels: int | None = None  # of all but the large picture
 
     @classmethod
-    def suited_to(cls, vision: VisionProcessor | None, most_pixels: int, on_gpu: bool) -> "Workload":
+    def suited_to(cls, vision: VisionInfo | None, most_pixels: int, on_gpu: bool) -> "Workload":
         """On a GPU: 1,280 image tokens, or four tiles and an overview. On a CPU: one view of 512 pixels a side."""
-        reply_tokens, batch = (128, 32) if on_gpu else (32, 4)
+        work = cls.for_any_model(on_gpu)
         if vision is None:
-            return cls(None, None, None, reply_tokens, batch)
+            return replace(work, picture=None, small_picture=None)
         if not on_gpu:
-            return cls((512, 512), None, min(512**2, most_pixels), reply_tokens, batch)
+            return replace(work, max_pixels=min(512**2, most_pixels))
         if vision.tiled:
             width, height = vision.smallest_view
-            return cls((2 * width, 2 * height), None, min(5 * width * height, most_pixels), reply_tokens, batch)
-        side = vision.spec.token_side
+            return replace(work, picture=(2 * width, 2 * height), max_pixels=min(5 * width * height, most_pixels))
+        side = math.isqrt(vision.token_pixels)
         large = (128 * side, 128 * side) if most_pixels >= (128 * side) ** 2 else None
-        return cls((40 * side, 32 * side), large, min(1280 * side**2, most_pixels), reply_tokens, batch)
+        most = min(1280 * side**2, most_pixels)
+        return replace(work, picture=(40 * side, 32 * side), large_picture=large, max_pixels=most)
 
     @classmethod
     def for_any_model(cls, on_gpu: bool) -> "Workload":
         """Qwen2-VL's picture, and the server's own pixel limits."""
-        if on_gpu:
-            return cls((40 * _QWEN_TOKEN_SIDE, 32 * _QWEN_TOKEN_SIDE), None, None, 128, 32)
-        return cls((512, 512), None, None, 32, 4)
+        if not on_gpu:
+            return cls(reply_tokens=32, batch=4, text_batch=16, picture=(512, 512))
+        return cls(
+            reply_tokens=128,
+            batch=32,
+            text_batch=64,
+            wide_batch=256,
+            long_batch=128,
+            picture=(40 * _QWEN_TOKEN_SIDE, 32 * _QWEN_TOKEN_SIDE),
+            small_picture=(448, 448),
+        )
 
     def usual(self, seed: int | None = None) -> Messages:
         return _request(self.picture, seed)
+
+    def small(self) -> Messages:
+        return _request(self.small_picture, None)
 
     def large(self) -> Messages:
         return _request(self.large_picture, None)
@@ -56,18 +90,32 @@ class Workload:
     def follow_up(self, first: Messages) -> Messages:
         return [*first, {"role": "assistant", "content": "It is a pattern of colours."}, *_request(None, None)]
 
-    def crowd(self, seed: int | None = None) -> list[Messages]:
-        """Requests that arrive at once. Equal seeds give equal files."""
-        return [self.usual(number) for number in np.random.default_rng(seed).integers(2**62, size=self.batch).tolist()]
+    def crowd(self, requests: int, seed: int | None = None) -> list[Messages]:
+        """Usual requests that arrive at once. Equal seeds give equal files."""
+        with ThreadPoolExecutor() as painters:
+            return list(painters.map(self.usual, np.random.default_rng(seed).integers(2**62, size=requests).tolist()))
+
+    def text_words(self, tokens_of: Callable[[Messages], int]) -> int:
+        """The fewest words that bring a `text_request` to `text_prompt_tokens`, template included."""
+        counts = range(1, self.text_prompt_tokens)
+        return 1 + bisect_left(counts, self.text_prompt_tokens, key=lambda words: tokens_of(text_request(words)))
+
+
+def text_request(words: int) -> Messages:
+    """It has a system message of its own: a template's default one would be a prefix that all requests share."""
+    system, user = _shuffled("Use", _SYSTEM_WORDS, None), _shuffled("Describe", words, None)
+    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
 
 
 def _request(picture: Size | None, seed: int | None) -> Messages:
-    """The words are shuffled, not drawn, so that every request has as many tokens."""
-    random = np.random.default_rng(seed)
-    text = " ".join(["Describe", *random.permutation(_TEXT.split())]) + "."
-    content: list[dict[str, Any]] = [{"type": "text", "text": text}]
+    content: list[dict[str, Any]] = [{"type": "text", "text": _shuffled("Describe", len(_TEXT.split()), seed)}]
     if picture:
-        blotches = Image.fromarray(random.integers(0, 256, (64, 64, 3), dtype=np.uint8))
+        blotches = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (64, 64, 3), dtype=np.uint8))
         blotches.resize(picture).save(file := io.BytesIO(), "JPEG", quality=90)
         content.insert(0, {"type": "image", "image": file.getvalue()})
     return [{"role": "user", "content": content}]
+
+
+def _shuffled(first: str, words: int, seed: int | None) -> str:
+    """The words are shuffled, not drawn, so that every such sentence has as many tokens."""
+    return " ".join([first, *np.random.default_rng(seed).permutation(list(islice(cycle(_TEXT.split()), words)))]) + "."

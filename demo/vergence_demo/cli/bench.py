@@ -12,7 +12,8 @@ from typer import Option
 
 from vergence import Options, RequestError
 
-from ..bench.report import ROWS, Report, print_table
+from ..bench.report import Report, print_table
+from ..bench.rows import ROWS
 from .flags import with_engine_flags
 
 _COMPILED_ROWS = {"none": (), "decode": ("decode",), "all": ("decode", "batch")}
@@ -47,11 +48,11 @@ def bench(
         raise RequestError(f"--save {save} must be a new file in an existing folder.")
     if endpoint is None and (endpoint_model or endpoint_key):
         raise RequestError("--endpoint-model and --endpoint-key need --endpoint.")
-    if endpoint is not None and options != Options(model=options.model, device=options.device):
-        raise RequestError("Of the engine's flags, --endpoint takes only --model and --device, to choose the requests.")
+    for_requests = Options(model=options.model, revision=options.revision, device=options.device)
+    if endpoint is not None and options != for_requests:
+        raise RequestError("--endpoint takes only --model and --device, with --revision, to choose the requests.")
 
-    from vergence.comparison.server_answer import KEY_VARIABLE
-
+    from ..bench.endpoint_side import KEY_VARIABLE
     from ..bench.run import Run
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that our server is cleared away
