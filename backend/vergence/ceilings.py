@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from vergence_kernels.cpu import kernels as c_kernels
+from vergence_kernels.cpu import matmul as c_kernels
 from vergence_kernels.cpu.library import why_not_c
 
 from .limits import GIB, MIB

@@ -23,7 +23,7 @@ class Costs:
 
     def __init__(self, model: LoadedModel) -> None:
         spec, setup = model.family.decoder, model.decisions.setup
-        self._device = torch.device(model.options.device if model.options.first_gpu else model.device_type)
+        self._device = model.device
         self._dtypes = {getattr(torch, name) for name in (setup.dtype, setup.vision_dtype)}
         size = getattr(torch, setup.dtype).itemsize
         attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size

@@ -15,20 +15,20 @@ from .limits import GIB
 from .models.decoder.spec import shard
 from .models.loading.weights import random_reader
 from .options import Options
-from .startup import choose_device, open_model
+from .startup import open_model, select_device
 
 _NOT_COPIED = ("*.safetensors", "*.bin", "*.pt", "*.index.json", ".*")
 
 
 def write_random_checkpoint(options: Options, folder: str | os.PathLike[str]) -> None:
     """Fills an empty folder with the small files of `options.model`, and random weights of its shapes."""
-    folder, device_type = Path(folder), choose_device(options)
+    folder, device = Path(folder), select_device(options)
     if not folder.is_dir() or any(folder.iterdir()):
         raise SetupError(f"{folder} must be an empty folder.")
-    checkpoint, family = open_model(replace(options, random_weights=True), device_type)
+    checkpoint, family = open_model(replace(options, random_weights=True), device.type)
     _copy_small_files(checkpoint.folder, folder)
 
-    read = random_reader(torch.device(options.device if options.first_gpu else device_type))
+    read = random_reader(device)
     dtypes = {"numbers": getattr(torch, checkpoint.declared_dtype() or "float32"), "scales": torch.float16}
     tables = family.tables(shard(family.decoder, 0, 1, False))
     sources = {source.name: source for table in tables for sources in table.values() for source in sources}
