@@ -2,13 +2,14 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
 from . import limits
-from .checkpoint import Fields
+from .checkpoint import CORRECT, Fields
 from .errors import RequestError, SetupError
+from .generation_config import GenerationRules
 
 _GREEDY_BELOW = 1e-5
 _NUMBERS = {
@@ -41,7 +42,10 @@ class Sampling:
     ignore_eos: bool = False
     logprobs: bool = False
     top_logprobs: int = 0
-    penalises_prompt: bool = True  # the family's way, not a request's choice
+    skip_special_tokens: bool | None = None  # None skips the control tokens alone
+    # The checkpoint's ways, not a request's choices:
+    penalises_prompt: bool = True
+    rules: GenerationRules = field(default_factory=GenerationRules)
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int) -> "Sampling":
@@ -58,12 +62,17 @@ class Sampling:
         return self.temperature < _GREEDY_BELOW or self.top_k == 1
 
     @property
+    def stop_strings(self) -> tuple[str, ...]:
+        """The request's, and the checkpoint's, which count among its ends."""
+        return self.stop + (() if self.ignore_eos else self.rules.stop_strings)
+
+    @property
     def penalised(self) -> bool:
         return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
 
 
 def checkpoint_defaults(generation: Fields) -> dict[str, Any]:
-    """The settings in generation_config.json. Without `do_sample` a checkpoint is greedy, as in transformers."""
+    """The sampling settings of a generation config. Without `do_sample` a checkpoint is greedy, as in transformers."""
     values = {"temperature": 1.0} | {key: value for key, value in generation.values.items() if value is not None}
     if not generation.get("do_sample", bool, False):
         values["temperature"] = 0.0
@@ -72,7 +81,7 @@ def checkpoint_defaults(generation: Fields) -> dict[str, Any]:
         names = (*_NUMBERS, "top_k", "max_tokens")
         return {name: _checked(name, values[name]) for name in names if values.get(name) is not None}
     except RequestError as error:
-        raise SetupError(f"{generation.file}: {error}") from error
+        raise SetupError(f"{generation.file}: {error}", CORRECT) from error
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -86,7 +95,7 @@ def _checked(name: str, value: Any) -> Any:
             span = f"of at least {low}" if high is None else f"from {low} to {high}"
             raise refuse(f"a {'whole ' if whole else ''}number {span}")
         return int(value) if whole else float(value)
-    if name in ("ignore_eos", "logprobs"):
+    if name in ("ignore_eos", "logprobs", "skip_special_tokens"):
         if not isinstance(value, bool):
             raise refuse("true or false")
         return value
@@ -99,7 +108,7 @@ def _checked(name: str, value: Any) -> Any:
         if not _all_of(value, int):
             raise refuse(f"a list of up to {limits.STOP_STRINGS} token ids")
         return tuple(value)
-    known = ", ".join(field.name for field in fields(Sampling) if field.name != "penalises_prompt")
+    known = ", ".join(one.name for one in fields(Sampling) if one.name not in ("penalises_prompt", "rules"))
     raise RequestError(f"{name!r} is not a supported setting. These are: {known}, min_pixels, max_pixels.", name)
 
 

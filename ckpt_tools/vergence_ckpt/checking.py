@@ -3,15 +3,17 @@
 import logging
 import threading
 
-from vergence.errors import SetupError
-from vergence.families import family_of
-from vergence.families.family import Family
-from vergence.limits import in_units
-from vergence.models.decoder.spec import shard
-from vergence.options import Options
-from vergence.runtime.memory import Planner
-from vergence.sampling import checkpoint_defaults
-from vergence.startup import DEFAULT_MODELS, choose_device
+from vergence import Options, SetupError
+from vergence.inspection import (
+    Family,
+    Planner,
+    checkpoint_defaults,
+    family_of,
+    in_units,
+    select_device,
+    shard,
+    unheeded_settings,
+)
 
 from . import manifest
 from .checksums import scan
@@ -20,9 +22,9 @@ from .findings import LEVELS, Memory, Report, listing, some_of
 from .processor_files import supply_processor_files
 from .progress import Meter, Progress
 from .prompts import check_prompts
+from .side_files import check_side_files
 from .small_files import check_small_files
 from .tensors import check_dtype, check_weights
-from .vita import check_side_files, is_vita
 from .weight_files import take_inventory
 
 log = logging.getLogger("vergence")
@@ -35,17 +37,24 @@ def check(
     tp: int = 1,
     dtype: str = "auto",
     deep: bool = False,
+    revision: str | None = None,
+    chat_template: str | None = None,
     progress: Progress | None = None,
     cancel: threading.Event | None = None,
 ) -> Report:
     """Only `deep` reads the weights, and nothing downloads them. Raises only if there is no such folder or model."""
-    options = Options.parse(model=model, tp=tp, dtype=dtype)
-    draft, meter, memory = Draft(str(options.model)), Meter(progress, cancel), None
+    options = Options.parse(model=model, tp=tp, dtype=dtype, revision=revision, chat_template=chat_template)
+    draft, meter, memory = (
+        Draft(str(options.model), options.revision, options.chat_template),
+        Meter(progress, cancel),
+        None,
+    )
     meter.advance("Reading the small files and the headers")
     family = examine(draft, may_read=deep)
     known = manifest.known_checksums(draft)
     manifest.verify_small_files(draft, known, "error" if deep else "warning")
     if family:
+        check_dtype(draft)
         with draft.reporting():
             memory = _memory(draft, family, options)
     if deep:
@@ -55,8 +64,10 @@ def check(
 
 
 def refuse_faults(options: Options) -> None:
-    """Raises one `SetupError` that lists every error, or else logs the warnings. Memory is left to the engine."""
-    draft = Draft(options.model or DEFAULT_MODELS[choose_device(options)])
+    """Raises one `SetupError` that lists every error, or else logs the warnings. The engine adds its own notes."""
+    draft = Draft(
+        options.model or Options.DEFAULT_MODELS[select_device(options).type], options.revision, options.chat_template
+    )
     if family := examine(draft, may_read=False, with_weights=not options.random_weights):
         with draft.reporting():
             shard(family.decoder, 0, options.tp, options.deterministic)
@@ -64,7 +75,7 @@ def refuse_faults(options: Options) -> None:
     if draft.errors:
         raise SetupError(listing(draft.errors))
     for finding in draft.findings:
-        if finding.level == "warning":
+        if finding.level == "warning" and not (family and finding.message in family.notes):
             log.warning("Warning: %s", finding)
 
 
@@ -75,13 +86,12 @@ def examine(draft: Draft, may_read: bool, with_weights: bool = True) -> Family |
         if with_weights:
             take_inventory(draft, may_read)
         family = _describe(draft)
-        if family and is_vita(draft):
+        if family:
             check_side_files(draft, family)
         if family and with_weights:
             family = check_weights(draft, family, may_read)
-            check_dtype(draft)
         with draft.reporting():
-            checkpoint_defaults(draft.fields("generation_config.json", optional=True))
+            checkpoint_defaults(draft.generation_config)
         check_prompts(draft, family)
     except OSError as error:
         raise SetupError(f"{error.filename or draft.name} cannot be read: {error.strerror}.") from error
@@ -90,22 +100,26 @@ def examine(draft: Draft, may_read: bool, with_weights: bool = True) -> Family |
 
 def _describe(draft: Draft) -> Family | None:
     """None if config.json is too faulty to set anything against it."""
-    family, before = None, len(draft.findings)
+    family = None
     if draft.has("config.json"):
         with draft.reporting():
             supply_processor_files(draft)
             family = family_of(draft)
-    if any(finding.message.startswith("config.json:") for finding in draft.findings[before:]):
+    if "config.json" in draft.faulty:
         family = None
     if family is None and draft.weights:
         draft.add("note", "The tensors were not set against config.json.", "Check again once the errors are mended.")
+    unheeded = unheeded_settings(draft.generation_config)
+    for setting in unheeded:
+        draft.add("warning", setting, "Remove the setting if the model does not need it.")
     for note in family.notes if family else ():
-        draft.add("note", note)
+        if note not in unheeded:
+            draft.add("note", note)
     return family
 
 
 def _memory(draft: Draft, family: Family, options: Options) -> Memory:
-    dtype = options.dtype if options.dtype != "auto" else draft.declared_dtype() or draft.stored_dtype()
+    dtype = options.dtype if options.dtype != "auto" else draft.auto_dtype()
     parts = [shard(family.decoder, rank, options.tp, False) for rank in range(options.tp)]
     planner = Planner(options, family, parts, (dtype, dtype), on_gpu=True, fused=True)
     plan = planner.plan(_ANY_BUDGET, family.vision.own_range.most if family.vision else 0)

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import torch
 
-from vergence.checkpoint import STORED_DTYPES, StoredTensor
-from vergence.limits import MIB
+from vergence.inspection import MIB, STORED_DTYPES, StoredTensor
 
 from .findings import Finding, some_of
 from .progress import Meter

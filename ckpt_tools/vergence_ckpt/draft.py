@@ -4,6 +4,7 @@ Each check that can mend its finding does so here, in memory, and later checks s
 hide the next, and `prepare` has only to write the draft out.
 """
 
+import functools
 import json
 import os
 from collections.abc import Iterator
@@ -12,13 +13,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from vergence.checkpoint import Checkpoint, Fields, StoredTensor
-from vergence.errors import SetupError
+from vergence import SetupError
+from vergence.inspection import PREPARE, Checkpoint, Fields, StoredTensor
 
 from .findings import Finding, Level
 from .values import Weight
 
-PREPARE = "Run `vergence prepare`."
+
+class AlreadyReported(SetupError):
+    """A check needs a file that an earlier one has set aside."""
 
 
 @dataclass
@@ -34,13 +37,14 @@ class Inventory:
 
 
 class Draft(Checkpoint):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, revision: str | None = None, chat_template: str | None = None) -> None:
+        super().__init__(name, revision, chat_template)
         self.findings: list[Finding] = []
         self.changes: list[str] = []
         self.files: dict[str, Path | bytes | None] = {}  # where it differs from the source; None: left out
         self.overlaid: set[str] = set()
         self.unreadable: set[str] = set()  # reported already, and treated as missing from then on
+        self.faulty: set[str] = set()  # JSON files with a setting that was reported
         self.weights: dict[str, Weight] = {}
         self.inventory = Inventory()
         self._parsed: dict[str, Fields] = {}
@@ -74,8 +78,13 @@ class Draft(Checkpoint):
         if not self.has(file):
             return super().fields(file, optional)
         if file not in self._parsed:
-            self._parsed[file] = replace(super().fields(file), report=self.report)
+            self._parsed[file] = replace(super().fields(file), report=functools.partial(self._report_setting, file))
         return self._parsed[file]
+
+    def stub_fault(self, file: str) -> SetupError | None:
+        if file in self.unreadable and not self.has(file):
+            return AlreadyReported(file)
+        return super().stub_fault(file) if isinstance(self.files.get(file, self.folder), Path) else None
 
     def top_files(self) -> list[str]:
         """Also the links that lead nowhere."""
@@ -99,8 +108,9 @@ class Draft(Checkpoint):
         if finding not in self.findings:
             self.findings.append(finding)
 
-    def report(self, error: Exception) -> None:
-        self.record(Finding.of(error))
+    def report(self, error: SetupError) -> None:
+        if not isinstance(error, AlreadyReported):
+            self.record(Finding.of(error))
 
     @contextmanager
     def reporting(self) -> Iterator[None]:
@@ -126,6 +136,10 @@ class Draft(Checkpoint):
         self.record(finding)
         self.unreadable.add(file)
         self.put(file, None)
+
+    def _report_setting(self, file: str, error: SetupError) -> None:
+        self.faulty.add(file)
+        self.report(error)
 
 
 def json_bytes(values: dict[str, Any]) -> bytes:

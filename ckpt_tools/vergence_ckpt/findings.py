@@ -1,9 +1,11 @@
 """What a check reports."""
 
-import re
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
+
+from vergence import SetupError
+from vergence.inspection import CORRECT
 
 # An error stops Vergence. With a warning it runs, but another tool may not, or not alike. A note is harmless.
 Level = Literal["error", "warning", "note"]
@@ -19,10 +21,8 @@ class Finding:
     fixable: bool = False  # `prepare` mends it
 
     @classmethod
-    def of(cls, error: Exception, remedy: str = "Correct it, or restore the original checkpoint's file.") -> "Finding":
-        """The engine's errors name the cause in their first sentence, and any remedy in those after it."""
-        cause, *advice = re.split(r"(?<=\.) (?=[A-Z])", str(error), maxsplit=1)
-        return cls("error", cause, advice[0] if advice else remedy)
+    def of(cls, error: SetupError) -> "Finding":
+        return cls("error", error.cause, error.remedy or CORRECT)
 
     def __str__(self) -> str:
         return f"{self.message} {self.remedy}".strip()

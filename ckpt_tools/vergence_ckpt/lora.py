@@ -10,14 +10,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from vergence.checkpoint import STORED_DTYPES, Fields, StoredTensor, json_object, read_header
-from vergence.errors import SetupError
-from vergence.families.family import Family
+from vergence import SetupError
+from vergence.inspection import STORED_DTYPES, Family, Fields, StoredTensor, json_object, read_header, stub_fault
 
 from .draft import Draft
 from .findings import counted, some_of
-from .small_files import hollow
-from .tensors import embedding_and_head, sources_of, untied
+from .tensors import untied
 from .values import Reader, Weight, is_pickle, pickled_tensors
 
 _CONFIG, _WEIGHT_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
@@ -69,8 +67,7 @@ def merge_adapter(draft: Draft, family: Family, folder: Path) -> None:
             replacements[family.published(name)] = tensor
     targets = {module: _target(draft, family, module) for module in modules}
 
-    embedding, head = embedding_and_head(family)
-    if {embedding, head} & {*targets.values(), *replacements}:
+    if {family.embedding, family.head} & {*targets.values(), *replacements}:
         _untie(draft, family)
     unknown = [name for name in [*targets.values(), *replacements] if name not in draft.weights]
     if packed := [name for name in unknown if name.removesuffix("weight") + "qweight" in draft.weights]:
@@ -84,7 +81,7 @@ def merge_adapter(draft: Draft, family: Family, folder: Path) -> None:
             raise _other_model(f"its {name} is {list(tensor.shape)}, not {list(weight.stored.shape)}")
         draft.weights[name] = replace(weight, stored=tensor)
 
-    sources = sources_of(family)
+    sources = family.sources()
     for module, parts in modules.items():
         name = targets[module]
         transposed = "embedding_A" in parts or (name in sources and sources[name].transposed)
@@ -96,12 +93,17 @@ def merge_adapter(draft: Draft, family: Family, folder: Path) -> None:
     draft.changes.append(f"Merge the adapter {folder} into {counted(len(modules), 'tensor')}{also}.")
 
 
-def _open(folder: Path) -> tuple[Fields, list[StoredTensor]]:
+def adapter_weights(folder: Path) -> Path:
     file = next((folder / name for name in _WEIGHT_FILES if (folder / name).exists()), None)
     if file is None or not (folder / _CONFIG).is_file():
         raise SetupError(f"--lora {folder} should be a folder with {_CONFIG} and {_WEIGHT_FILES[0]}.")
-    if fault := hollow(str(file), file):
-        raise SetupError(str(fault))
+    if fault := stub_fault(str(file), file):
+        raise fault
+    return file
+
+
+def _open(folder: Path) -> tuple[Fields, list[StoredTensor]]:
+    file = adapter_weights(folder)
     config = Fields(json_object(folder / _CONFIG, (folder / _CONFIG).read_bytes), _CONFIG)
     config.require(peft_type="LORA")
     if variant := next(filter(config.values.get, _UNSUPPORTED), None):
@@ -123,7 +125,7 @@ def _target(draft: Draft, family: Family, module: str) -> str:
 
 def _untie(draft: Draft, family: Family) -> None:
     """The adapter was trained with the other of the two unchanged, which one shared tensor cannot express."""
-    embedding, head = embedding_and_head(family)
+    embedding, head = family.embedding, family.head
     if head not in draft.weights:
         draft.weights[head] = draft.weights[embedding]
     if draft.config.values.get("tie_word_embeddings") is not False or family.decoder.tied:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vergence.checkpoint import Fields
-from vergence.errors import SetupError
+from vergence import SetupError
+from vergence.inspection import Fields
 
 from .checksums import Scan, hub_checksum, scan, sha256
 from .draft import Draft

@@ -6,21 +6,19 @@ from pathlib import Path
 
 import torch
 
-from vergence.checkpoint import INDEX, SINGLE_FILE
-from vergence.errors import SetupError
-from vergence.families.family import Family
-from vergence.limits import in_units
-from vergence.options import Options, size_in_bytes
+from vergence import Options, SetupError
+from vergence.inspection import INDEX, SINGLE_FILE, Family, in_units, load_template, size_in_bytes
 
 from . import manifest
+from .adapter_files import take_adapter_files
 from .checking import examine
 from .draft import Draft, json_bytes, walk
 from .findings import Finding, counted, listing, some_of
-from .lora import merge_adapter
-from .tensors import sources_of, with_dtype
+from .lora import adapter_weights, merge_adapter
+from .prompts import set_template
+from .side_files import keep_original_config, write_demo_files
+from .tensors import check_dtype, with_dtype
 from .values import SPELLING, Weight, is_pickle
-from .vita import is_vita
-from .vita_demo import keep_original, write_demo_files
 from .weight_files import WEIGHT_FILES
 
 Shard = dict[str, Weight]
@@ -36,6 +34,8 @@ class Recipe:
     lora: Path | None
     overlay: Path | None
     shard_size: int | None
+    revision: str | None
+    chat_template: str | None
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Plan:
     unmended: list[Finding]  # warnings that the copy will still have
     recipe: Recipe = field(repr=False)
     draft: Draft = field(repr=False)
-    buffers: str = field(repr=False)
+    family: Family = field(repr=False)
     contents: dict[str, Content] = field(repr=False)
     stamps: dict[Path, tuple[int, int] | None] = field(repr=False)  # of what it reads, to notice a change
 
@@ -65,22 +65,25 @@ def plan(
     lora: str | Path | None = None,
     overlay: str | Path | None = None,
     shard_size: str | None = None,
+    revision: str | None = None,
+    chat_template: str | Path | None = None,
 ) -> Plan:
     """Raises `SetupError` if no sound copy can be made. A hub model's weights are downloaded only by `prepare`."""
-    options = Options.parse(model=model, dtype=dtype)
+    options = Options.parse(model=model, dtype=dtype, revision=revision, chat_template=chat_template)
     limit = size_in_bytes(shard_size) if shard_size is not None else None
     if shard_size is not None and not limit:
         raise SetupError(f"--shard-size {shard_size} is not a size such as 4GB or 500MiB.")
     lora, overlay = (Path(folder).expanduser().absolute() if folder else None for folder in (lora, overlay))
     target = Path(target).expanduser().absolute()
+    dtype = None if options.dtype == "auto" else options.dtype
     return plan_of(
-        Recipe(str(options.model), target, None if options.dtype == "auto" else options.dtype, lora, overlay, limit)
+        Recipe(str(options.model), target, dtype, lora, overlay, limit, options.revision, options.chat_template)
     )
 
 
 def plan_of(recipe: Recipe) -> Plan:
     refuse_existing(recipe.target)
-    draft = Draft(recipe.model)
+    draft = Draft(recipe.model, recipe.revision, recipe.chat_template)
     for folder in filter(None, (draft.folder, recipe.lora, recipe.overlay)):
         if recipe.target.resolve().is_relative_to(folder.resolve()):
             raise SetupError(f"{recipe.target} lies inside {folder}, which is never changed. Choose another place.")
@@ -98,7 +101,7 @@ def plan_of(recipe: Recipe) -> Plan:
     read |= {content for content in contents.values() if isinstance(content, Path)}
     read |= set(recipe.lora.glob("adapter_model.*")) if recipe.lora else set()
     changes, stamps = list(dict.fromkeys(draft.changes)), {path: stamp(path) for path in read}
-    return Plan(draft.name, recipe.target, changes, size, unmended, recipe, draft, family.buffers, contents, stamps)
+    return Plan(draft.name, recipe.target, changes, size, unmended, recipe, draft, family, contents, stamps)
 
 
 def refuse_existing(target: Path) -> None:
@@ -118,38 +121,44 @@ def size_of(content: Content) -> int:
 
 def _mend(draft: Draft, recipe: Recipe) -> Family:
     draft.fetch(_HUB_EXTRAS)
+    if recipe.lora:
+        adapter_weights(recipe.lora)
+        take_adapter_files(draft, recipe.lora)
     if recipe.overlay:
         if recipe.overlay.is_dir():
             draft.overlay(recipe.overlay)
         if not draft.overlaid:
             raise SetupError(f"--overlay {recipe.overlay} is not a folder with files in it.")
         draft.changes.append(f"Take {some_of(sorted(draft.overlaid), 8)} from {recipe.overlay}.")
-    keep_original(draft)
+    keep_original_config(draft)
     family = examine(draft, may_read=True)
     if (faults := [fault for fault in draft.errors if not fault.fixable]) or family is None:
         raise SetupError(f"{draft.name} cannot be mended from what it holds. {listing(faults)}")
     if not draft.inventory.files:
         raise SetupError(f"The hub did not list the weights of {draft.name}. Check the network.")
+    if recipe.chat_template and (template := load_template(draft, family.chat_format)):
+        set_template(draft, template.source)
+        draft.changes.append(f"Take the chat template from {template.file}.")
     if recipe.lora and draft.weights:
         merge_adapter(draft, family, recipe.lora)
     if recipe.dtype:
         _convert(draft, family, recipe.dtype)
-    if is_vita(draft):
-        write_demo_files(draft, family)
+    else:
+        check_dtype(draft)
+    write_demo_files(draft, family)
     return family
 
 
 def _convert(draft: Draft, family: Family, dtype: str) -> None:
     """A quantized layer's packed tensors and their scales stay as they are, and so do tensors that are no weights."""
     wanted = SPELLING[getattr(torch, dtype)]
-    plain = {name for name, source in sources_of(family).items() if source.role == "numbers"}
+    plain = {name for name, source in family.sources().items() if source.role == "numbers"}
     if names := [name for name, weight in draft.weights.items() if name in plain and weight.dtype != wanted]:
         draft.weights |= {name: replace(draft.weights[name], dtype=wanted) for name in names}
         kept = "; the quantized layers stay as they are" if family.decoder.awq else ""
         draft.changes.append(f"Convert {counted(len(names), 'tensor')} to {dtype}{kept}.")
     if (config := with_dtype(draft, dtype)) != draft.config.values:
         draft.put("config.json", config)
-        draft.changes = [change for change in draft.changes if not change.startswith("Record ")]
         draft.changes.append(f"Record {dtype} in config.json.")
 
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from vergence.errors import VergenceError
+from vergence import VergenceError
 
 Progress = Callable[[str, float], None]  # the activity, and the share of the whole work that is done
 

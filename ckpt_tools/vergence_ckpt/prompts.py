@@ -1,115 +1,78 @@
 """The tokenizer and the chat template, against each other, against config.json's ids and against the embedding."""
 
-import jinja2
-
-from vergence.errors import RequestError, SetupError
-from vergence.families.family import Family
-from vergence.inputs.text.chat_format import SLOT, TypedParts
-from vergence.inputs.text.messages import MediaPart, Turn
-from vergence.inputs.text.tokenizer import Tokenizer, chat_template
+from vergence import RequestError
+from vergence.inspection import (
+    COPY_TOKENIZER,
+    GENERATION_KEYS,
+    JINJA_FILE,
+    PROCESSOR_FILE,
+    SLOT,
+    TEMPLATE_FILES,
+    TOKENIZER_FILE,
+    ChatFormat,
+    ChatTemplateError,
+    Family,
+    MediaPart,
+    Tokenizer,
+    Turn,
+    load_template,
+    vocabulary_files,
+)
 
 from .draft import Draft
 from .findings import some_of
 
-_TEMPLATE, _GENERATION = "chat_template.jinja", "generation_config.json"
-_TEMPLATE_FILES = (_TEMPLATE, "chat_template.json", "tokenizer_config.json")  # the first that has one counts
-_NAMED_TOKENS = {
-    "video_token_id": "<|video_pad|>",
-    "vision_start_token_id": "<|vision_start|>",
-    "vision_end_token_id": "<|vision_end|>",
-}
-_STAND_IN = "{# none #}"  # takes a faulty template's place, so that the tokenizer can still be checked
-_COPY = "Copy the tokenizer's files from the checkpoint that these weights belong to."
-_WRONG_TEMPLATE = "Copy it from the original checkpoint: a text model's template does not know images."
+_GENERATION = "generation_config.json"
 
 
 def check_prompts(draft: Draft, family: Family | None) -> None:
-    template_runs = _check_template(draft, family)
-    if not _has_vocabulary(draft, family) or family is None or "tokenizer_config.json" in draft.unreadable:
-        return
+    chat_format, with_template = family.chat_format if family else ChatFormat(), False
+    if draft.chat_template or not draft.unreadable.intersection((*TEMPLATE_FILES, TOKENIZER_FILE)):
+        with draft.reporting():
+            with_template = load_template(draft, chat_format) is not None
+    with draft.reporting():
+        vocabulary_files(draft, chat_format.tokenizer_class)
+        if family and TOKENIZER_FILE not in draft.unreadable:
+            tokenizer, used = _try_tokenizer(draft, family, with_template)
+            _check_embedding(draft, family, tokenizer, used)
+            _check_config_ids(draft, tokenizer)
+            _check_ends(draft, tokenizer)
+
+
+def set_template(draft: Draft, source: str) -> None:
+    """Stores a template, and takes away those that transformers would prefer to it."""
+    settings = draft.fields(PROCESSOR_FILE, optional=True).values
+    if "chat_template" in settings:
+        draft.put(PROCESSOR_FILE, {key: value for key, value in settings.items() if key != "chat_template"})
+    draft.put("chat_template.json", None)
+    draft.put(JINJA_FILE, source.encode())
+
+
+def _try_tokenizer(draft: Draft, family: Family, with_template: bool) -> tuple[Tokenizer, list[int]]:
+    """The tokenizer, without its template if that fails, and the ids of a short conversation."""
     try:
-        tokenizer = Tokenizer(draft, family.chat_format)
-    except SetupError as error:
-        if isinstance(error.__cause__, RequestError):
-            _template_fails(draft, error.__cause__)
-            check_prompts(draft, family)
-        else:
-            draft.report(error)
-        return
-    used = _try_template(draft, family, tokenizer) if template_runs else []
-    _check_embedding(draft, family, tokenizer, used)
-    _check_named_ids(draft, family, tokenizer)
-    _check_ends(draft, tokenizer)
-
-
-def _has_vocabulary(draft: Draft, family: Family | None) -> bool:
-    library, pieces = [["tokenizer.json"], ["vocab.json", "merges.txt"]], [["tokenizer.model"]]
-    forms = (
-        library + pieces
-        if family is None
-        else pieces
-        if family.chat_format.tokenizer_class == "SentencePiece"
-        else library
-    )
-    if any(all(map(draft.has, form)) for form in forms):
-        return True
-    if not any(draft.unreadable.intersection(form) for form in forms):
-        halves = [file for form in forms if any(map(draft.has, form)) for file in form if not draft.has(file)]
-        draft.add("error", f"{draft.name} has no {' and no '.join([*forms[0], *halves])}.", _COPY)
-    return False
-
-
-def _template_file(draft: Draft) -> str:
-    in_json = (file for file in _TEMPLATE_FILES[1:] if draft.fields(file, optional=True).values.get("chat_template"))
-    return _TEMPLATE if draft.has(_TEMPLATE) else next(in_json, _TEMPLATE)
-
-
-def _check_template(draft: Draft, family: Family | None) -> bool:
-    """Whether there is a template to try."""
-    from transformers.utils.chat_template_utils import render_jinja_template
-
-    if family and family.chat_format.own_format:
-        return False
-    template, file = chat_template(draft), _template_file(draft)
-    if template == _STAND_IN or (template is None and not (family and family.vision)):
-        return False
-    if template is None:
-        if not draft.unreadable.intersection(_TEMPLATE_FILES):
-            message = f"{draft.name} has no chat template, in {_TEMPLATE}, chat_template.json or tokenizer_config.json."
-            draft.add("error", message, "Copy it from the original checkpoint.")
-        draft.put(_TEMPLATE, _STAND_IN.encode())
-        return False
-    try:
-        render_jinja_template([], chat_template=template)
-    except jinja2.TemplateSyntaxError as error:
-        message = f"The chat template in {file} has a syntax error in its line {error.lineno}: {error.message}"
-        draft.add("error", message, "Correct it, or copy it from the original checkpoint.")
-        draft.put(_TEMPLATE, _STAND_IN.encode())
-        return False
-    return True
+        tokenizer = Tokenizer(draft, family.chat_format, with_template)
+        return tokenizer, _try_template(draft, family, tokenizer)
+    except ChatTemplateError as error:
+        draft.report(error)
+        return Tokenizer(draft, family.chat_format, with_template=False), []
 
 
 def _try_template(draft: Draft, family: Family, tokenizer: Tokenizer) -> list[int]:
-    """The ids of a short conversation."""
+    if (template := tokenizer.template) is None:
+        return []
     question = Turn("user", [*[MediaPart("image", b"")] * bool(family.vision), "First?"])
     try:
-        text = tokenizer.render([question, Turn("assistant", ["Yes."]), Turn("user", ["Second?"])])
+        text = tokenizer.render([question, Turn("assistant", ["Yes."], True), Turn("user", ["Second?"], True)])
     except RequestError as error:
-        _template_fails(draft, error)
-        return []
-    file = _template_file(draft)
+        raise template.failure(f"fails: {error.__cause__}") from error
     if family.vision and text.count(SLOT) != 1:
-        draft.add("error", f"The chat template in {file} has no place for an image.", _WRONG_TEMPLATE)
-    elif isinstance(family.chat_format, TypedParts) and file == "tokenizer_config.json" and not draft.unreadable:
-        draft.put(_TEMPLATE, str(tokenizer.template).encode())
-        message = f"The chat template is only in {file}. Vergence reads it there, but transformers' processor does not."
-        draft.mended("warning", message, f"Write {_TEMPLATE} from {file}.")
+        draft.report(template.failure("has no place for an image"))
+    elif family.chat_format.through_processor and template.file == TOKENIZER_FILE and not draft.unreadable:
+        draft.put(JINJA_FILE, template.source.encode())
+        message = f"The chat template is only in {template.file}. Vergence reads it, but transformers' processor does not."
+        draft.mended("warning", message, f"Write {JINJA_FILE} from {template.file}.")
     return tokenizer.encode_rendered(text.replace(SLOT, ""))
-
-
-def _template_fails(draft: Draft, error: RequestError) -> None:
-    draft.add("error", f"The chat template in {_template_file(draft)} fails: {error.__cause__}.", _WRONG_TEMPLATE)
-    draft.put(_TEMPLATE, _STAND_IN.encode())
 
 
 def _check_embedding(draft: Draft, family: Family, tokenizer: Tokenizer, used: list[int]) -> None:
@@ -120,36 +83,30 @@ def _check_embedding(draft: Draft, family: Family, tokenizer: Tokenizer, used: l
         beyond = range(rows, size)
         names = some_of([tokenizer.spelling(token) for token in beyond[:3]] + [""] * (len(beyond) - 3))
         message = f"The tokenizer has {size:,} tokens, but the embedding only {rows:,} rows: none for {names}."
-        reachable = (*family.chat_format.needed, *family.chat_format.visible)
-        unused = {token for text, token in tokenizer.special.items() if text not in reachable} - set(used)
+        # A special token that no prompt needs does harm only to a request that spells it, which is refused.
+        spare = {token for text, token in tokenizer.special.items() if text not in family.chat_format.needed}
         remedy = "If tokens were added, save the model with its embedding resized. Otherwise restore the tokenizer."
-        draft.add("warning" if unused.issuperset(beyond) else "error", message, remedy)
+        draft.add("warning" if spare.difference(used).issuperset(beyond) else "error", message, remedy)
 
 
-def _check_named_ids(draft: Draft, family: Family, tokenizer: Tokenizer) -> None:
-    if family.vision is None:
-        return
-    for key, token in {"image_token_id": family.vision.placeholder, **_NAMED_TOKENS}.items():
-        declared, found = draft.config.values.get(key), tokenizer.special.get(str(token))
-        if declared is not None and found is not None and declared != found:
-            draft.add("error", f"config.json has {key} = {declared}, but the tokenizer's {token} is {found}.", _COPY)
+def _check_config_ids(draft: Draft, tokenizer: Tokenizer) -> None:
+    for key, token in tokenizer.chat_format.config_ids.items():
+        if (declared := draft.config.values.get(key)) not in (None, found := tokenizer.id_of(token)):
+            message = f"config.json has {key} = {declared}, but the tokenizer's {token} is {found}."
+            draft.add("error", message, COPY_TOKENIZER)
 
 
 def _check_ends(draft: Draft, tokenizer: Tokenizer) -> None:
-    generation = draft.fields(_GENERATION, optional=True)
-    settings = draft.config.section("text_config").overlaid(draft.config).overlaid(generation)
-    declared = settings.values.get("eos_token_id")
-    declared = declared if isinstance(declared, list) else [] if declared is None else [declared]
-    file = _GENERATION if "eos_token_id" in generation.values else "config.json"
-    known = {
-        *map(tokenizer.id_of, tokenizer.chat_format.stop_tokens),
-        *(token for token in declared if type(token) is int),
+    declared, generation = draft.declared_ids("eos_token_id"), draft.generation_config
+    omitted = sorted(tokenizer.stop_ids - {*declared, *map(tokenizer.id_of, tokenizer.chat_format.stop_tokens)})
+    if not (tokenizer.template and omitted) or draft.unreadable or generation.file in draft.faulty:
+        return
+    file = generation.file if "eos_token_id" in generation.values else "config.json"
+    names = some_of([tokenizer.spelling(token) for token in omitted])
+    message = f"eos_token_id in {file} omits {names}, which ends a reply. Vergence stops there; others may run on."
+    # A new file takes over from config.json, so it must keep what that said.
+    values = {
+        key: value for key, value in generation.values.items() if draft.has(_GENERATION) or key in GENERATION_KEYS
     }
-    omitted = sorted(tokenizer.stop_ids - known)
-    if not all(type(token) is int for token in declared):
-        draft.add("error", f"{file}: 'eos_token_id' should be token ids, not {declared!r:.80}.", "Correct it.")
-    elif tokenizer.template and omitted and not draft.unreadable:
-        names = some_of([tokenizer.spelling(token) for token in omitted])
-        message = f"eos_token_id in {file} omits {names}, which ends a reply. Vergence stops there; others may run on."
-        values = generation.values | {"eos_token_id": [*declared, *omitted]}
-        draft.mend_json("warning", message, _GENERATION, values, f"Add {names} to eos_token_id in {_GENERATION}.")
+    values["eos_token_id"] = [*declared, *omitted]
+    draft.mend_json("warning", message, _GENERATION, values, f"Add {names} to eos_token_id in {_GENERATION}.")

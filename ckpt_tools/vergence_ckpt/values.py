@@ -11,9 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from vergence.checkpoint import StoredTensor
-from vergence.errors import SetupError, one_line
-from vergence.limits import MIB
+from vergence import SetupError
+from vergence.inspection import MIB, StoredTensor, one_line
 
 TORCH_DTYPES = {
     **{"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16},

@@ -3,37 +3,45 @@
 import json
 import re
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
-from vergence.checkpoint import INDEX, SINGLE_FILE, StoredTensor, read_header, weight_map
-from vergence.errors import SetupError, one_line
-from vergence.limits import MIB
+from vergence import SetupError
+from vergence.inspection import (
+    DOWNLOAD_AGAIN,
+    DOWNLOAD_WEIGHTS,
+    INDEX,
+    MIB,
+    PICKLES,
+    SAFETENSORS,
+    SINGLE_FILE,
+    StoredTensor,
+    one_line,
+    read_header,
+    weight_map,
+)
 
 from .draft import Draft
-from .findings import Finding, counted, some_of
-from .small_files import check_file, hollow
+from .findings import counted, some_of
+from .small_files import check_file
 from .values import TORCH_DTYPES, Weight, is_pickle, pickled_tensors
 
 _PICKLE_INDEX, _SINGLE_PICKLE = "pytorch_model.bin.index.json", "pytorch_model.bin"
-_SAFETENSORS, _PICKLES = r"(?!adapter_|\.)[^/]*\.safetensors", r"pytorch_model[^/]*\.bin"
 WEIGHT_FILES = re.compile(
-    rf"{_SAFETENSORS}|{_PICKLES}|{INDEX}|{_PICKLE_INDEX}|(tf_model|flax_model|rust_model)[^/]*"
+    rf"{SAFETENSORS}|{PICKLES}|{INDEX}|{_PICKLE_INDEX}|(tf_model|flax_model|rust_model)[^/]*"
 )  # in any format
 _NUMBERED = re.compile(r"(.*-)(\d+)(-of-(\d{1,5})\.\w+)")
 _LARGEST_HEADER = 100 * MIB
-_AGAIN = "Download it again."
 
 
 def take_inventory(draft: Draft, may_read: bool) -> None:
     """`may_read` allows the weights to be read where there is no header to read."""
     here = draft.top_files()
     needed, promised = _choose(draft, here)
-    if draft.from_hub and not (needed and all(map(draft.has, needed))):
+    if draft.hub and not (needed and all(map(draft.has, needed))):
         try:
-            sizes = _hub_files(draft)
+            sizes = draft.hub.sizes()
         except SetupError as error:
-            draft.add("warning", f"The weights were not checked: {error}", "Check the network.")
+            draft.add("warning", f"The weights were not checked. {error.cause}", error.remedy)
             draft.inventory.named = draft.inventory.whole = False
             return
         here = sorted({*here, *sizes})
@@ -42,11 +50,10 @@ def take_inventory(draft: Draft, may_read: bool) -> None:
     inventory = draft.inventory
     inventory.files = needed
     if not needed:
-        remedy = "Download them, or measure speed without them through --random-weights."
-        draft.add("error", f"{draft.name} has no weights: {SINGLE_FILE} is missing.", remedy)
+        draft.add("error", f"{draft.name} has no weights: {SINGLE_FILE} is missing.", DOWNLOAD_WEIGHTS)
     unread = [file for file in needed if not _take(draft, file, may_read)]
     if promised and not any(file in here or draft.has(file) for file in set(promised.values())):
-        others = [file for file in here if re.fullmatch(_PICKLES if is_pickle(needed[0]) else _SAFETENSORS, file)]
+        others = [file for file in here if re.fullmatch(PICKLES if is_pickle(needed[0]) else SAFETENSORS, file)]
     else:
         others = _holding(draft, here, unread, promised)
     if unread and others:  # the weights were saved again, in other files than the index knows
@@ -64,12 +71,12 @@ def take_inventory(draft: Draft, may_read: bool) -> None:
 
 def _choose(draft: Draft, here: list[str]) -> tuple[list[str], dict[str, str]]:
     """The files that a loader would take, and where their index places each tensor."""
-    safe, pickles = ([file for file in here if re.fullmatch(kind, file)] for kind in (_SAFETENSORS, _PICKLES))
+    safe, pickles = ([file for file in here if re.fullmatch(kind, file)] for kind in (SAFETENSORS, PICKLES))
     files, index, single = (
         (pickles, _PICKLE_INDEX, _SINGLE_PICKLE) if pickles and not safe else (safe, INDEX, SINGLE_FILE)
     )
     promised: dict[str, str] = {}
-    check_file(draft, index)
+    check_file(draft, index, rewritable=index == INDEX)  # the headers tell all that it does
     if draft.has(index):
         with draft.reporting():
             promised = weight_map(draft.fields(index))
@@ -100,7 +107,7 @@ def _holding(draft: Draft, here: list[str], unread: list[str], promised: dict[st
     """Files beside the listed ones that hold exactly what the absent ones should."""
     absent = [file for file in unread if not _is_there(draft, file)]
     wanted = {name for name, file in promised.items() if file in absent}
-    strays = [file for file in here if re.fullmatch(_SAFETENSORS, file) and file not in draft.inventory.files]
+    strays = [file for file in here if re.fullmatch(SAFETENSORS, file) and file not in draft.inventory.files]
     held = {file: {tensor.name for tensor in _damaged_header(draft.path(file))[0]} for file in strays if wanted}
     holders = [file for file, names in held.items() if names and names <= wanted]
     return holders if absent == unread and wanted == {name for file in holders for name in held[file]} else []
@@ -124,8 +131,8 @@ def _tensors_in(draft: Draft, file: str, may_read: bool) -> list[StoredTensor] |
     path = draft.path(file)
     if file in draft.inventory.remote:
         return _hub_header(draft, file)
-    if fault := hollow(file, path):
-        draft.record(fault)
+    if fault := draft.stub_fault(file):
+        draft.report(fault)
         return None
     if not draft.has(file):
         return None
@@ -141,9 +148,9 @@ def _tensors_in(draft: Draft, file: str, may_read: bool) -> list[StoredTensor] |
         tensors, size = _damaged_header(path)
         draft.inventory.damaged.add(file)
         if size > path.stat().st_size:
-            draft.add("error", f"{file} is cut off: it has {path.stat().st_size:,} of {size:,} bytes.", _AGAIN)
+            draft.add("error", f"{file} is cut off: it has {path.stat().st_size:,} of {size:,} bytes.", DOWNLOAD_AGAIN)
         else:
-            draft.record(Finding.of(error))
+            draft.report(error)
         return tensors or None
 
 
@@ -162,13 +169,12 @@ def _damaged_header(path: Path) -> tuple[list[StoredTensor], int]:
 
 def _report_absent(draft: Draft, absent: list[str], promised: dict[str, str]) -> None:
     if absent and absent == draft.inventory.files:
-        remedy = "Download them, or measure speed without them through --random-weights."
-        draft.add("error", f"{draft.name} has no weights: it lacks {some_of(absent, 8)}.", remedy)
+        draft.add("error", f"{draft.name} has no weights: it lacks {some_of(absent, 8)}.", DOWNLOAD_WEIGHTS)
         return
     for file in absent:
         count = list(promised.values()).count(file)
         holding = f", with its {counted(count, 'tensor')}" if count else ""
-        draft.add("error", f"{file} is missing{holding}.", _AGAIN)
+        draft.add("error", f"{file} is missing{holding}.", DOWNLOAD_AGAIN)
 
 
 def _check_form(draft: Draft, promised: dict[str, str], here: list[str]) -> None:
@@ -188,21 +194,10 @@ def _check_form(draft: Draft, promised: dict[str, str], here: list[str]) -> None
         draft.mended("error", f"There is no {INDEX} to name {some_of(files)}.", new_index)
     elif promised and wrong:
         draft.mended("warning", f"{INDEX} is stale: it is wrong about {some_of(wrong)}.", new_index)
-    if INDEX in draft.unreadable:  # the headers tell all that it did
-        draft.findings = [replace(f, fixable=True) if INDEX in f.message else f for f in draft.findings]
+    if INDEX in draft.unreadable:
         draft.changes.append(new_index)
     if unused := [f for f in here if WEIGHT_FILES.fullmatch(f) and f not in files and not f.endswith(".json")]:
         draft.mended("note", f"The weights in {some_of(unused)} are not used.", f"Leave out {some_of(unused)}.")
-
-
-def _hub_files(draft: Draft) -> dict[str, int]:
-    from huggingface_hub import RepoFile, list_repo_tree
-
-    try:
-        entries = list(list_repo_tree(draft.name, revision=draft.folder.name))
-    except Exception as error:  # the hub's client raises its own and httpx's
-        raise SetupError(f"the hub did not list the files ({one_line(error)[:120]}).") from error
-    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
 
 
 def _hub_header(draft: Draft, file: str) -> list[StoredTensor] | None:
@@ -212,7 +207,7 @@ def _hub_header(draft: Draft, file: str) -> list[StoredTensor] | None:
         draft.add("note", "Pickles have no header to fetch, so the tensors were not checked.")
         return None
     try:
-        header = parse_safetensors_file_metadata(draft.name, file, revision=draft.folder.name)
+        header = parse_safetensors_file_metadata(draft.name, file, revision=draft.revision)
     except Exception as error:
         message = f"{file} was not checked: the hub did not deliver its header ({one_line(error)[:120]})."
         draft.add("warning", message, "Check the network.")

@@ -1,21 +1,19 @@
 """`prepare`: writes a plan's files into a hidden folder, reads them back, and only then gives the folder its name."""
 
-import fcntl
 import json
 import os
 import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from vergence.checkpoint import STORED_DTYPES, read_header
-from vergence.errors import SetupError
-from vergence.limits import MIB, in_units
+from vergence import SetupError
+from vergence.inspection import MIB, SPEECH_WEIGHTS, STORED_DTYPES, in_units, read_header
 
 from . import manifest
 from .checksums import BLOCK, scan, sha256
@@ -24,7 +22,11 @@ from .findings import Finding, listing
 from .planning import Content, Plan, Shard, plan_of, refuse_existing, size_of, stamp
 from .progress import Meter, Progress
 from .values import TORCH_DTYPES, Reader, raw
-from .vita import SPEECH_WEIGHTS, is_vita
+
+try:
+    import fcntl
+except ImportError:  # on Windows
+    fcntl = None  # type: ignore[assignment]
 
 _FICLONE = 0x40049409  # Linux's request to share a file's blocks, on Btrfs, XFS and ZFS
 _HEADROOM = MIB  # for the headers and the manifest
@@ -35,7 +37,7 @@ def prepare(plan: Plan, *, progress: Progress | None = None, cancel: threading.E
     meter = Meter(progress, cancel)
     try:
         with _staging(plan.target) as folder:
-            if plan.draft.from_hub:
+            if plan.draft.hub:
                 plan = _downloaded(plan, folder, meter)
             return _fill(folder, plan, meter)
     except OSError as error:
@@ -48,24 +50,17 @@ def _downloaded(plan: Plan, folder: Path, meter: Meter) -> Plan:
     draft = plan.draft
     if draft.inventory.remote:
         _require_space(folder, plan.size)
-    for file in [*draft.inventory.remote, *(SPEECH_WEIGHTS if is_vita(draft) else ())]:
+    for file in [*draft.inventory.remote, *(SPEECH_WEIGHTS if plan.family.speaks else ())]:
         meter.advance(f"Downloading {file}")
-        draft.fetch([file])
-    return plan_of(plan.recipe)
+        draft.fetch([file], needed=file in draft.inventory.remote)
+    return plan_of(replace(plan.recipe, revision=draft.revision))
 
 
 @contextmanager
 def _staging(target: Path) -> Iterator[Path]:
-    """The lock tells a folder that is being written from one that a killed run left, which is emptied."""
     refuse_existing(target)
     folder = target.with_name(f".{target.name}.vergence-partial")
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"Another `vergence prepare` is writing {target}. Wait for it to end.") from None
+    with _claimed(folder, target):
         try:
             for path in folder.iterdir():
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -77,6 +72,28 @@ def _staging(target: Path) -> Iterator[Path]:
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
+
+
+@contextmanager
+def _claimed(folder: Path, target: Path) -> Iterator[None]:
+    """A lock tells a folder that is being written from one that a killed run left. Without locks, the user must."""
+    busy = f"Another `vergence prepare` is writing {target}."
+    if fcntl is None:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            raise SetupError(busy, f"Wait for it to end or, if it was killed, delete {folder}.") from None
+        yield
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(busy, "Wait for it to end.") from None
+        yield
     finally:
         os.close(lock)
 
@@ -122,7 +139,7 @@ def _require_same_source(plan: Plan) -> None:
 
 def _clone(content: Content, path: Path) -> bool:
     """Not a hard link, through which a change to the copy would reach the source."""
-    if not isinstance(content, Path):
+    if fcntl is None or not isinstance(content, Path):
         return False
     with content.open("rb") as source, path.open("wb") as copy:
         try:
@@ -177,19 +194,21 @@ def _write_manifest(folder: Path, plan: Plan, meter: Meter) -> list[Finding]:
     for file in sorted(plan.contents):
         path, activity, crcs = folder / file, f"Summing {file}", None
         if file.endswith(".safetensors") and file.startswith("model") and "/" not in file:
-            values = scan(read_header(path), plan.buffers, meter, activity)
+            values = scan(read_header(path), plan.family.buffers, meter, activity)
             findings, crcs = findings + values.faults(file), values.crcs
         entry = manifest.Entry(sha256(path, meter, activity), path.stat().st_size, manifest.json_digest(path), crcs)
         files[file] = {key: value for key, value in asdict(entry).items() if value or key == "size"}
     draft = plan.draft
-    source = {"model": draft.name, "revision": draft.folder.name} if draft.from_hub else {"model": str(draft.folder)}
+    source = {"model": draft.name, "revision": draft.revision} if draft.hub else {"model": str(draft.folder)}
     record = {"version": manifest.VERSION, "source": source, "changes": plan.changes, "files": files}
     (folder / manifest.MANIFEST).write_bytes(json_bytes(record))
     return findings
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    if path.is_dir() and os.name != "posix":  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
     finally:

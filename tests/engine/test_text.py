@@ -93,7 +93,7 @@ def test_an_overflow_fails_its_own_request_with_a_dtype_to_try(start, tiny_copy)
         _, alone = run(engine, "Go on.", max_tokens=60)
         bystander = Started(engine, "Go on.", max_tokens=60)
         for settings in ({}, {"temperature": 1, "top_p": 0.5, "repetition_penalty": 1.1, "top_logprobs": 2}):
-            with pytest.raises(EngineError, match=r"NaN or infinite.*--vision-dtype bfloat16"):
+            with pytest.raises(EngineError, match=r"NaN or infinite.*--vision-dtype (bfloat16|float32)"):
                 next(engine.stream(ask(noise(90, 90)), **settings))
         assert np.abs(bystander.result()[1] - alone).max() <= 1e-3
         assert np.abs(run(engine, "Go on.", max_tokens=60)[1] - alone).max() <= 1e-3

@@ -18,6 +18,7 @@ from support.tiny import edit_json
 from vergence.inputs.media.sources import Access
 from vergence.inputs.media.views import ViewMaker
 from vergence.inputs.prompt import Prompt, Span
+from vergence.inputs.text.streaming import TextStream
 from vergence.runtime.request import Probe
 
 TOLERANCE = {"minicpm-v-2": 1e-4, "minicpm-v-2.6": 1e-4, "internvl2-8b": 1e-4, "vita-1.5": 1e-3}
@@ -143,6 +144,7 @@ def test_from_the_recorded_ids_without_any_file_of_the_publisher(
     oracles.write_own_files(name, tmp_path)
     os.link(oracle_weights(name), tmp_path / "model.safetensors")
     silent = SimpleNamespace(stop_ids=frozenset(), notices={}, encode=lambda text: [], decode=lambda ids: "")
+    silent.text_stream = lambda *_: TextStream(silent.decode, ())
     monkeypatch.setattr("vergence.launch.Tokenizer", lambda *_: silent)
     case = oracles.cases(name)[key]
     with start(tmp_path) as engine:

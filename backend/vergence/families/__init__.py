@@ -1,36 +1,44 @@
-"""The model families. Each reads a checkpoint's small files and describes the shared decoder and vision tower."""
+"""The model families. Each file holds all that is known of one, for the engine, `check`, `prepare` and Compare."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from ..checkpoint import Checkpoint
+from ..checkpoint import CORRECT, Checkpoint, Fields
 from ..errors import SetupError
+from ..generation_config import GenerationRules, unheeded_settings
 from . import gpt2, internvl, minicpm, qwen, smolvlm, vita
-from .family import Family
+from .family import Architecture, Family, OwnCode
 from .quantization import quantization_of, quantized
 
-_BY_MODEL_TYPE: dict[str, Callable[[Checkpoint], Family]] = {
-    "qwen2_vl": qwen.describe_2,
-    "qwen2_5_vl": qwen.describe_2_5,
-    "qwen3_vl": qwen.describe_3,
-    "minicpmv": minicpm.describe,
-    "internvl_chat": internvl.describe,
-    "vita-Qwen2": vita.describe,
-    "idefics3": smolvlm.describe,
-    "smolvlm": smolvlm.describe,
-    "gpt2": gpt2.describe,
-}
+ARCHITECTURES = [one for module in (qwen, minicpm, internvl, vita, smolvlm, gpt2) for one in module.ARCHITECTURES]
+
+
+def architecture_of(config: Fields) -> Architecture | None:
+    model_type = config.values.get("model_type")
+    return next((one for one in ARCHITECTURES if one.model_type == model_type or one.is_demo_copy(config)), None)
+
+
+def own_code_of(checkpoint: Checkpoint) -> OwnCode | None:
+    """Also for a checkpoint that the engine refuses, which another server may run."""
+    architecture = architecture_of(checkpoint.config)
+    return architecture.own_code(checkpoint) if architecture else None
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
-    config = checkpoint.config
-    model_type = "vita-Qwen2" if vita.is_demo_copy(config) else config.get("model_type", str)
-    if model_type not in _BY_MODEL_TYPE:
+    if (architecture := architecture_of(config := checkpoint.config)) is None:
         classes = "".join(f" ({name})" for name in config.get("architectures", list, [])[:1])
+        *some, last = (one.title for one in ARCHITECTURES)
         raise SetupError(
-            f"The architecture {model_type!r}{classes} of {checkpoint.name} is not supported. "
-            "Vergence runs Qwen2-VL, Qwen2.5-VL, Qwen3-VL (dense), MiniCPM-V 2 and 2.6, InternVL2, VITA-1.5, "
-            "SmolVLM, SmolVLM2 and GPT-2."
+            f"The architecture {config.get('model_type', str)!r}{classes} of {checkpoint.name} is not supported.",
+            f"Vergence runs {', '.join(some)} and {last}.",
         )
-    awq, family = quantization_of(checkpoint), _BY_MODEL_TYPE[model_type](checkpoint)
-    return replace(family, decoder=quantized(family.decoder, awq)) if awq else family
+    try:
+        awq, family = quantization_of(checkpoint), architecture.describe(checkpoint)
+    except SetupError as error:
+        raise SetupError(error.cause, error.remedy or CORRECT) from error
+    generation, decoder = checkpoint.generation_config, family.decoder
+    return replace(
+        family,
+        decoder=quantized(decoder, awq) if awq else decoder,
+        generation=GenerationRules.read(generation, decoder.vocabulary, family.chat_format.penalises_prompt),
+        notes=(*family.notes, *unheeded_settings(generation)),
+    )

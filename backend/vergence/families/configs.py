@@ -6,11 +6,14 @@ from PIL import Image
 
 from vergence_kernels.torch.activation import Activation
 
-from ..checkpoint import Checkpoint, Fields
+from ..checkpoint import PREPARE, Checkpoint, Fields
 from ..errors import SetupError
 from ..models.decoder.spec import DecoderSpec
 from ..models.encoders.vision_spec import VisionNames
 
+PROCESSOR_FILE = "processor_config.json"
+IMAGE_FILE, VIDEO_FILE = "preprocessor_config.json", "video_preprocessor_config.json"
+PROCESSOR_SECTIONS = {IMAGE_FILE: "image_processor", VIDEO_FILE: "video_processor"}  # where newer releases keep them
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "gelu": "gelu",
@@ -41,12 +44,40 @@ def whole_numbers(config: Fields, key: str, default: list[int]) -> tuple[int, ..
     return tuple(values)
 
 
-def llama_like(config: Fields, *, theta: float, eps: float, qkv_bias: bool, tied: bool) -> DecoderSpec:
+def require_full_attention(config: Fields, context: int, has_window_switch: bool = False) -> None:
+    """transformers' masks and cache obey these keys in any model. Qwen2 has a switch that clears its window."""
+    config.require(use_sliding_window=False, is_causal=True)
+    if config.values.get("per_layer_config"):
+        config.refuse("per_layer_config", "all layers must be alike")
+    if kinds := config.get("layer_types", list, []):  # which then decide alone
+        if any(kind != "full_attention" for kind in kinds):
+            config.refuse("layer_types", "only 'full_attention' is")
+    elif not has_window_switch:
+        for key in ("sliding_window", "attention_chunk_size"):
+            if config.get(key, int, context) < context:
+                config.refuse(key, "each token attends to all before it")
+
+
+def rotary_settings(config: Fields) -> Fields:
+    """As in transformers, `rope_scaling` wins: users add it to a config that already has `rope_parameters`."""
+    sections = [config.section(key) for key in ("rope_parameters", "rope_scaling")]
+    for rope in sections:
+        if (kind := rope.get("rope_type", str, rope.get("type", str, "default"))) not in ("default", "mrope"):
+            raise SetupError(f"{config.file}: rotary scaling of type {kind!r} is not supported.")
+        if any(isinstance(value, dict) for value in rope.values.values()):
+            raise SetupError(f"{config.file}: rotary settings for each type of layer are not supported.")
+    for settings in (config, *sections):
+        settings.require(partial_rotary_factor=1)
+    return sections[0].overlaid(sections[1])
+
+
+def llama_like(
+    config: Fields, *, theta: float, eps: float, qkv_bias: bool, tied: bool, has_window_switch: bool = False
+) -> DecoderSpec:
     """`theta` and `eps` are the defaults of the family's config class, which a re-saved file may leave out."""
-    config.require(use_sliding_window=False, attention_bias=False, mlp_bias=False)
-    rope = config.section("rope_scaling").overlaid(config.section("rope_parameters"))
-    if (kind := rope.get("rope_type", str, rope.get("type", str, "default"))) not in ("default", "mrope"):
-        raise SetupError(f"{config.file}: rotary scaling of type {kind!r} is not supported.")
+    config.require(attention_bias=False, mlp_bias=False)
+    require_full_attention(config, config.count("max_position_embeddings"), has_window_switch)
+    rope = rotary_settings(config)
     width, query_heads = config.count("hidden_size"), config.count("num_attention_heads")
     head_size = config.count("head_dim", width // query_heads)
     sections = tuple(rope.get("mrope_section", list, []))
@@ -71,17 +102,22 @@ def llama_like(config: Fields, *, theta: float, eps: float, qkv_bias: bool, tied
 
 
 def image_processor(checkpoint: Checkpoint) -> Fields:
-    """Newer releases of transformers save these settings inside processor_config.json."""
-    nested = checkpoint.fields("processor_config.json", optional=True).section("image_processor")
-    settings = nested if nested.values else checkpoint.fields("preprocessor_config.json")
+    if not (settings := _nested(checkpoint, IMAGE_FILE)).values:
+        checkpoint.require(IMAGE_FILE, PREPARE)
+        settings = checkpoint.fields(IMAGE_FILE)
     settings.require(do_resize=True, do_rescale=True, do_normalize=True)
     return settings
 
 
 def video_processor(checkpoint: Checkpoint) -> Fields:
-    """Empty for a checkpoint that has no settings for video."""
-    nested = checkpoint.fields("processor_config.json", optional=True).section("video_processor")
-    return nested if nested.values else checkpoint.fields("video_preprocessor_config.json", optional=True)
+    """Where transformers looks, in its order."""
+    own, shared = (checkpoint.fields(file, optional=True) for file in (VIDEO_FILE, IMAGE_FILE))
+    found = (_nested(checkpoint, VIDEO_FILE), own, shared)
+    return next((settings for settings in found if settings.values), None) or image_processor(checkpoint)
+
+
+def _nested(checkpoint: Checkpoint, file: str) -> Fields:
+    return checkpoint.fields(PROCESSOR_FILE, optional=True).section(PROCESSOR_SECTIONS[file])
 
 
 def siglip_names(tower: str, connector: str) -> VisionNames:

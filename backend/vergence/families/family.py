@@ -1,24 +1,37 @@
-"""What a family must tell the engine."""
+"""What a family's file tells the engine, `check`, `prepare` and Compare."""
 
 import copy
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
-from ..checkpoint import Checkpoint, StoredTensor
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from ..checkpoint import Checkpoint, Fields, StoredTensor
+from ..generation_config import GenerationRules
 from ..inputs.text.chat_format import ChatFormat
 from ..inputs.vision import PixelRange as PixelRange
 from ..inputs.vision import VisionProcessor
-from ..models.decoder.spec import DecoderNames, DecoderSpec, Shard, decoder_table
+from ..models.decoder.spec import DecoderNames, DecoderSpec, Shard, decoder_table, shard
 from ..models.encoders.audio import AudioSpec, audio_table
 from ..models.encoders.vision_spec import vision_table
-from ..models.loading.weights import Table
+from ..models.loading.weights import Source, Table
 
 AUDIO_PREFIX = "hearing."  # starts our names for the audio encoder's tensors
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+")  # what trainers put before every name
 
+Files = dict[str, dict[str, Any]]  # JSON files, by name
+TensorReader = Callable[[str], Tensor]  # by published name
+
 
 @dataclass(frozen=True)
 class Family:
+    """One checkpoint's model, as the engine runs it."""
+
     title: str
     decoder: DecoderSpec
     names: DecoderNames
@@ -30,12 +43,29 @@ class Family:
     notes: tuple[str, ...] = ()  # what the user should know about how the checkpoint was read
     tower_from_tensors: bool = False  # the config does not give the vision tower's sizes
     speaks: bool = False  # with the speech models in the checkpoint's vita_tts_ckpt
+    tower_overflows_float16: bool = False  # its published weights are reported to
+    generation: GenerationRules = field(default_factory=GenerationRules)
 
     @property
     def takes(self) -> tuple[str, ...]:
         """The kinds of media."""
-        watches = self.vision and self.vision.video_placeholder
-        return tuple(kind for kind, has in (("image", self.vision), ("video", watches), ("audio", self.audio)) if has)
+        takes_video = self.vision and self.vision.video_placeholder
+        return tuple(
+            kind for kind, has in (("image", self.vision), ("video", takes_video), ("audio", self.audio)) if has
+        )
+
+    @property
+    def embedding(self) -> str:
+        return f"{self.names.body}{self.names.embedding}.weight"
+
+    @property
+    def head(self) -> str:
+        return f"{self.names.head}.weight"
+
+    def sources(self) -> dict[str, Source]:
+        """Every tensor that the checkpoint should store, by its published name."""
+        tables = self.tables(shard(self.decoder, 0, 1, False))
+        return {source.name: source for table in tables for sources in table.values() for source in sources}
 
     def tables(self, part: Shard) -> tuple[Table, Table]:
         """The decoder's and the encoders'."""
@@ -61,9 +91,39 @@ class Family:
             }
             if len(shapes.get(0, ())) == 2:
                 vision.spec = replace(vision.spec, layers=max(shapes) + 1, width=shapes[0][0], mlp_width=shapes[0][1])
-        tied = self.decoder.tied and f"{self.names.head}.weight" not in stored
+        tied = self.decoder.tied and self.head not in stored
         return replace(self, decoder=replace(self.decoder, tied=tied), vision=vision)
 
     def published(self, name: str) -> str:
         name = _WRAPPERS.sub("", name)
         return next((new + name.removeprefix(old) for old, new in self.renames if name.startswith(old)), name)
+
+
+@dataclass(frozen=True)
+class OwnCode:
+    """Compare's reference for a model that transformers has no class for."""
+
+    name: str  # as the reference's process knows it
+    packages: str  # for pip, beside torch and torchvision
+    repository: str = ""  # where the code is, if not in the checkpoint
+    # For code that comes without its preprocessing: a picture's pixel values, under the processor's settings.
+    tiles: Callable[[Checkpoint, Image.Image, dict[str, object]], np.ndarray] | None = None
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What is known of a `model_type`, even where a checkpoint is too faulty to be described."""
+
+    model_type: str
+    title: str
+    describe: Callable[[Checkpoint], Family]
+    # The files that its publisher's processor would have saved, for `prepare` to write where they are missing.
+    processor_files: Callable[[Checkpoint], Files] = lambda checkpoint: {}
+    own_code: Callable[[Checkpoint], OwnCode | None] = lambda checkpoint: None
+    # The folders that config.json only names, under the names that they should have inside a copy.
+    side_folders: Callable[[Checkpoint], dict[str, Path]] = lambda checkpoint: {}
+    # A publisher's demo may want another layout: the files that a checkpoint lacks for it, how to know such a copy,
+    # and the name under which that keeps the published config.json.
+    demo_files: Callable[[Checkpoint, Family, TensorReader | None], Files] = lambda checkpoint, family, read: {}
+    is_demo_copy: Callable[[Fields], bool] = lambda config: False
+    original_config: str = ""

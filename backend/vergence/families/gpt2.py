@@ -4,7 +4,7 @@ from ..checkpoint import Checkpoint
 from ..inputs.text.chat_format import ChatFormat
 from ..models.decoder.spec import DecoderNames, DecoderSpec
 from . import configs
-from .family import Family
+from .family import Architecture, Family
 
 _NAMES = DecoderNames(
     body="",
@@ -25,6 +25,7 @@ _NAMES = DecoderNames(
 def describe(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
     config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, add_cross_attention=False)
+    configs.require_full_attention(config, config.count("n_positions", 1024))
     width = config.count("n_embd", 768)
     heads = configs.heads(config, "n_head", of=width, default=12)
     spec = DecoderSpec(
@@ -47,3 +48,6 @@ def describe(checkpoint: Checkpoint) -> Family:
     return Family(
         "GPT-2", spec, _NAMES, ChatFormat(), renames=(("transformer.", ""),), buffers=r"\.attn\.(masked_)?bias$"
     )
+
+
+ARCHITECTURES = [Architecture("gpt2", "GPT-2", describe)]

@@ -1,7 +1,8 @@
-"""InternVL2: an image is a grid of square tiles followed by a thumbnail. VITA sees the same way."""
+"""InternVL2: an image is a grid of square tiles followed by a thumbnail. VITA tiles images alike."""
 
 from dataclasses import replace
 
+import numpy as np
 from PIL import Image
 
 from ..checkpoint import Checkpoint, Fields
@@ -12,7 +13,7 @@ from ..inputs.vision import ImagePlan, PixelRange, Size, VisionProcessor, tiles_
 from ..models.decoder.spec import DecoderNames
 from ..models.encoders.vision_spec import Merger, PositionTable, VisionNames, VisionSpec
 from . import configs
-from .family import Family
+from .family import Architecture, Family, OwnCode
 
 _NAMES = DecoderNames(
     body="language_model.model.",
@@ -35,7 +36,7 @@ def describe(checkpoint: Checkpoint) -> Family:
     config, text, vision = checkpoint.config, *map(checkpoint.config.section, ("llm_config", "vision_config"))
     if (kind := text.get("model_type", str)) != "internlm2":
         raise SetupError(
-            f"This InternVL has a {kind} language model. Vergence runs those with InternLM2, as the 8B has."
+            f"This InternVL has a {kind} language model.", "Vergence runs those with InternLM2, as the 8B has."
         )
     config.require(ps_version="v2", select_layer=-1, template="internlm2-chat", use_backbone_lora=0, use_llm_lora=0)
     config.require(force_image_size=vision.count("image_size", 448))
@@ -43,10 +44,33 @@ def describe(checkpoint: Checkpoint) -> Family:
     if "dynamic" in text.section("rope_scaling").values.values():  # it acts only beyond the context, where we never go
         text = Fields(text.values | {"rope_scaling": None}, text.file)
     tied = text.get("tie_word_embeddings", bool, False)
-    decoder = configs.llama_like(text, theta=10_000.0, eps=1e-6, qkv_bias=False, tied=tied)
+    decoder = configs.llama_like(text, theta=10_000.0, eps=1e-6, qkv_bias=False, tied=tied, has_window_switch=True)
     names = intern_vit_names("vision_model", connector=("mlp1.0", "mlp1.1", "mlp1.3"))
     processor = InternVLProcessor(intern_vit(vision, Merger(2, (decoder.width,) * 2, norm_eps=1e-5)), names, config)
     return Family("InternVL2", decoder, _NAMES, InternChat(), processor)
+
+
+def _reference_tiles(checkpoint: Checkpoint, picture: Image.Image, settings: dict[str, object]) -> np.ndarray:
+    """InternVL2 keeps its tiling in its model card. This is the processor of transformers' own InternVL."""
+    import transformers
+    from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+    config = checkpoint.config
+    side = config.count("force_image_size", config.section("vision_config").count("image_size", 448))
+    processor = transformers.GotOcr2ImageProcessorPil(
+        size={"height": side, "width": side},
+        image_mean=IMAGENET_DEFAULT_MEAN,
+        image_std=IMAGENET_DEFAULT_STD,
+        crop_to_patches=True,
+        min_patches=settings.get("min_num", 1),
+        max_patches=settings.get("max_num", config.count("max_dynamic_patch", 12)),
+    )
+    return processor(picture, return_tensors="np")["pixel_values"]
+
+
+_PACKAGES = "transformers==4.40.0 timm==0.9.10 sentencepiece==0.2.0 protobuf einops"
+_OWN_CODE = OwnCode("InternVL2", _PACKAGES, tiles=_reference_tiles)
+ARCHITECTURES = [Architecture("internvl_chat", "InternVL2", describe, own_code=lambda checkpoint: _OWN_CODE)]
 
 
 def intern_vit(config: Fields, connector: Merger) -> VisionSpec:
@@ -84,7 +108,8 @@ class InternChat(ChatFormat):
 
     own_format, tokenizer_class, penalises_prompt = True, "SentencePiece", False
     needed, stop_tokens = ("<s>", "<|im_start|>", "<img>", "</img>", "<IMG_CONTEXT>"), ("<|im_end|>",)
-    visible = tuple(f"<{slash}{tag}>" for tag in ("ref", "box", "quad") for slash in ("", "/"))
+    reserved = ("<unk>", "<|plugin|>", "<|interpreter|>", "<|action_start|>", "<|action_end|>")
+    text_marks = ("<image>",)
 
     def write(self, turns: list[Turn], template: Template) -> str:
         turns = turns if turns[0].role == "system" else [Turn("system", [_SYSTEM]), *turns]

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import replace
+from typing import Any
 
 from PIL import Image
 
@@ -24,11 +25,11 @@ from ..inputs.vision import (
 from ..models.decoder.spec import DecoderNames
 from ..models.encoders.vision_spec import PositionTable, Resampler, VisionNames, VisionSpec
 from . import configs
-from .family import Family
+from .family import Architecture, Family, Files, OwnCode
 
 _NAMES = DecoderNames(body="llm.model.", head="llm.lm_head")
-_GROUNDING = tuple(f"<{slash}{tag}>" for tag in ("ref", "box", "quad", "point") for slash in ("", "/"))
 _MOST_FRAMES, _FRAME_SLICES = 64, 2  # as in the model card's video example
+_TYPED_MARK = re.compile("(?<=[<\ud800-\udbff])(?=(AI|用户)>)")  # just after its "<", which may be escaped
 _TIMM_TOWER = "vit_so400m_patch14_siglip_384"
 
 
@@ -39,10 +40,40 @@ def describe(checkpoint: Checkpoint) -> Family:
     return _version_2_6(checkpoint) if version == 2.6 else _version_2(checkpoint)
 
 
+def _processor_files(checkpoint: Checkpoint) -> Files:
+    config = checkpoint.config.overlaid(checkpoint.config.section("slice_config"))
+    values: dict[str, Any] = {
+        **{"image_processor_type": "MiniCPMVImageProcessor", "processor_class": "MiniCPMVProcessor"},
+        "max_slice_nums": config.count("max_slice_nums", 9),
+        "scale_resolution": config.count("scale_resolution", 448),
+        "patch_size": config.count("patch_size", 14),
+        "image_feature_size": config.count("query_num", 64),
+        **{"im_start": "<image>", "im_end": "</image>", "slice_start": "<slice>", "slice_end": "</slice>"},
+        **{"unk": "<unk>", "norm_mean": [0.5] * 3, "norm_std": [0.5] * 3},
+    }
+    if version := config.values.get("version"):
+        values |= {"version": version, "slice_mode": config.get("slice_mode", bool, True), "use_image_id": True}
+        values |= {"im_id_start": "<image_id>", "im_id_end": "</image_id>"}
+    if checkpoint.has("processing_minicpmv.py") and checkpoint.has("image_processing_minicpmv.py"):
+        values["auto_map"] = {
+            "AutoProcessor": "processing_minicpmv.MiniCPMVProcessor",
+            "AutoImageProcessor": "image_processing_minicpmv.MiniCPMVImageProcessor",
+        }
+    return {configs.IMAGE_FILE: values}
+
+
+def _own_code(checkpoint: Checkpoint) -> OwnCode:
+    name = "MiniCPM-V 2.6" if "vision_config" in checkpoint.config.values else "MiniCPM-V 2"
+    return OwnCode(name, "transformers==4.40.0 timm==0.9.10 sentencepiece")
+
+
+ARCHITECTURES = [Architecture("minicpmv", "MiniCPM-V 2 and 2.6", describe, _processor_files, _own_code)]
+
+
 def _version_2_6(checkpoint: Checkpoint) -> Family:
     config, vision = checkpoint.config, checkpoint.config.section("vision_config")
     tied = config.get("tie_word_embeddings", bool, False)
-    decoder = configs.llama_like(config, theta=10_000.0, eps=1e-6, qkv_bias=True, tied=tied)
+    decoder = configs.llama_like(config, theta=10_000.0, eps=1e-6, qkv_bias=True, tied=tied, has_window_switch=True)
     settings, notes = _settings(checkpoint)
     width, patch = vision.count("hidden_size", 1152), vision.count("patch_size", 14)
     spec = VisionSpec(
@@ -66,7 +97,7 @@ def _version_2(checkpoint: Checkpoint) -> Family:
     if not config.get("vision_encoder", str).startswith(_TIMM_TOWER):
         raise SetupError(f"config.json: only the vision_encoder {_TIMM_TOWER} is supported.")
     tied = config.get("tie_word_embeddings", bool, True)
-    decoder = configs.llama_like(config, theta=10_000.0, eps=1e-6, qkv_bias=False, tied=tied)
+    decoder = configs.llama_like(config, theta=10_000.0, eps=1e-6, qkv_bias=False, tied=tied, has_window_switch=True)
     decoder = replace(
         decoder,
         embedding_scale=config.get("scale_emb", float, 1.0),
@@ -93,8 +124,8 @@ def _version_2(checkpoint: Checkpoint) -> Family:
 
 def _settings(checkpoint: Checkpoint) -> tuple[Fields, tuple[str, ...]]:
     own = checkpoint.config.overlaid(checkpoint.config.section("slice_config"))
-    if checkpoint.has("preprocessor_config.json"):
-        return own.overlaid(checkpoint.fields("preprocessor_config.json")), ()
+    if checkpoint.has(configs.IMAGE_FILE):
+        return own.overlaid(checkpoint.fields(configs.IMAGE_FILE)), ()
     return own, ("There is no preprocessor_config.json, so the slicing settings are taken from config.json.",)
 
 
@@ -112,7 +143,7 @@ def _resampler(config: Fields, settings: Fields, patch: int, query_positions: bo
 class ChatML(ChatFormat):
     tokenizer_class = "Qwen2Tokenizer"
     needed = ("<unk>", "<image>", "</image>", "<slice>", "</slice>", "<image_id>", "</image_id>")
-    stop_tokens, visible, penalises_prompt = ("<|im_end|>", "<|endoftext|>"), _GROUNDING, False
+    stop_tokens, penalises_prompt = ("<|im_end|>", "<|endoftext|>"), False
 
     def write(self, turns: list[Turn], template: Template) -> str:
         return template([{"role": turn.role, "content": words(turn, between="\n")} for turn in turns])
@@ -121,7 +152,7 @@ class ChatML(ChatFormat):
 class Plain(ChatFormat):
     own_format, tokenizer_class = True, "SentencePiece"
     needed = ("<s>", "<unk>", "<image>", "</image>", "<slice>", "</slice>")
-    visible, penalises_prompt = _GROUNDING, False
+    text_marks, penalises_prompt = ("<AI>", "<用户>"), False
 
     def write(self, turns: list[Turn], template: Template) -> str:
         if any(turn.role == "system" for turn in turns):
@@ -133,9 +164,7 @@ class Plain(ChatFormat):
         text = "<s>"
         for index, turn in enumerate(turns):
             # The turn markers are ordinary text, so one that a user typed is broken by a zero-width space.
-            said = re.sub(
-                "(?<=[\ud800-\udbff])(?=(AI|用户)>)", "\u200b", "\n".join(p for p in turn.parts if isinstance(p, str))
-            )
+            said = _TYPED_MARK.sub("\u200b", "\n".join(part for part in turn.parts if isinstance(part, str)))
             text += ("<用户>" if turn.role == "user" else "<AI>") + (f"{SLOT}\n" if images and not index else "") + said
         return text + "<AI>"
 

@@ -19,7 +19,7 @@ def quantization_of(checkpoint: Checkpoint) -> Awq | None:
     if settings is None:
         return None
     if unsupported := _unsupported(settings):
-        raise SetupError(f"{checkpoint.name} is quantized with {unsupported}, which is not supported. {_REMEDY}")
+        raise SetupError(f"{checkpoint.name} is quantized with {unsupported}, which is not supported.", _REMEDY)
     spared = settings.get("modules_to_not_convert", list, [])
     if not all(type(name) is str for name in spared):
         raise SetupError(f"{settings.file}: 'modules_to_not_convert' should be a list of names, not {spared!r}.")
@@ -48,8 +48,8 @@ def quantized(spec: DecoderSpec, awq: Awq) -> DecoderSpec:
     for name, width in widths.items():
         if width % awq.group_size:
             raise SetupError(
-                f"config.json: AWQ's groups of {awq.group_size} do not divide the {name} width, {width}. "
-                "Restore the file from the quantized checkpoint."
+                f"config.json: AWQ's groups of {awq.group_size} do not divide the {name} width, {width}.",
+                "Restore the file from the quantized checkpoint.",
             )
     if spec.head_size % PER_WORD:
         raise SetupError(f"config.json: AWQ needs a head size that {PER_WORD} divides, not {spec.head_size}.")

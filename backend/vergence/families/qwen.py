@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,33 @@ from PIL import Image
 
 from ..checkpoint import Checkpoint, Fields
 from ..errors import SetupError
-from ..inputs.text.chat_format import VIEW, TypedParts
+from ..inputs.text.chat_format import VIEW, PlaceholderFormat
 from ..inputs.vision import Footage, ImagePlan, PixelRange, Size, VideoPlan, VisionProcessor, padding_for
 from ..models.decoder.spec import DecoderNames, DecoderSpec
 from ..models.encoders.vision_spec import Merger, PositionTable, VisionNames, VisionSpec
 from . import configs
-from .family import Family
+from .family import Architecture, Family, Files
 
 _CLIP_MEAN, _CLIP_STD = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
 _MAX_ASPECT = 200  # the published code refuses thinner pictures; we pad them
 _OPEN, _CLOSE = "<|vision_start|>", "<|vision_end|>"
-_CHAT_FORMAT = TypedParts("<|image_pad|>", "<|video_pad|>", _OPEN, _CLOSE)
+QWEN_CONTROLS = (
+    *("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
+    *(_OPEN, _CLOSE, "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>"),
+)
+_CHAT_FORMAT = PlaceholderFormat(
+    image="<|image_pad|>",
+    video=f"{_OPEN}<|video_pad|>{_CLOSE}",
+    needed=("<|video_pad|>", _OPEN, _CLOSE),
+    reserved=QWEN_CONTROLS,
+    video_token_id="<|video_pad|>",
+    vision_start_token_id=_OPEN,
+    vision_end_token_id=_CLOSE,
+)
 _FRAMES_A_SECOND, _FEWEST_FRAMES, _MOST_FRAMES = 2.0, 4, 768
 _FRAME_TOKENS = (128, 768)  # the publisher's video loader shrinks a frame to the second, or the first if room is short
 
+_QWEN2_DEFAULTS = {"theta": 1e6, "eps": 1e-5, "qkv_bias": True, "has_window_switch": True}
 _OLD_LAYOUT = (("model.language_model.", "model."), ("model.visual.", "visual."))
 _OLD_NAMES = VisionNames(
     patches="visual.patch_embed.proj",
@@ -43,7 +57,7 @@ _QWEN3_NAMES = VisionNames(
 
 
 def describe_2(checkpoint: Checkpoint) -> Family:
-    decoder, config = _decoder(checkpoint, theta=1e6, eps=1e-5, qkv_bias=True), _vision_config(checkpoint)
+    decoder, config = _decoder(checkpoint, **_QWEN2_DEFAULTS), _vision_config(checkpoint)
     width = config.count("embed_dim", 1280)
     mlp_width = int(width * config.get("mlp_ratio", float, 4.0))
     vision = Qwen2VLProcessor(checkpoint, _tower(checkpoint, decoder, width, mlp_width, "quick_gelu"), _OLD_NAMES)
@@ -51,7 +65,7 @@ def describe_2(checkpoint: Checkpoint) -> Family:
 
 
 def describe_2_5(checkpoint: Checkpoint) -> Family:
-    decoder, config = _decoder(checkpoint, theta=1e6, eps=1e-5, qkv_bias=True), _vision_config(checkpoint)
+    decoder, config = _decoder(checkpoint, **_QWEN2_DEFAULTS), _vision_config(checkpoint)
     spec = _tower(checkpoint, decoder, config.count("hidden_size"), config.count("intermediate_size", 3420), "silu")
     spec = replace(
         spec,
@@ -62,7 +76,8 @@ def describe_2_5(checkpoint: Checkpoint) -> Family:
     )
     names = replace(_OLD_NAMES, mlp_in=("mlp.gate_proj", "mlp.up_proj"), mlp_out="mlp.down_proj")
     vision = Qwen2VLProcessor(checkpoint, spec, names, positions_a_second=config.get("tokens_per_second", float, 4.0))
-    return Family("Qwen2.5-VL", decoder, DecoderNames(body="model."), _CHAT_FORMAT, vision, renames=_OLD_LAYOUT)
+    family = Family("Qwen2.5-VL", decoder, DecoderNames(body="model."), _CHAT_FORMAT, vision, renames=_OLD_LAYOUT)
+    return replace(family, tower_overflows_float16=True)
 
 
 def describe_3(checkpoint: Checkpoint) -> Family:
@@ -82,12 +97,45 @@ def describe_3(checkpoint: Checkpoint) -> Family:
     return Family("Qwen3-VL", decoder, names, _CHAT_FORMAT, vision, renames=renames)
 
 
+def _patch_settings(checkpoint: Checkpoint, patch: int) -> dict[str, Any]:
+    vision = _vision_config(checkpoint)
+    return {
+        "patch_size": vision.count("patch_size", patch),
+        "temporal_patch_size": vision.count("temporal_patch_size", 2),
+        "merge_size": vision.count("spatial_merge_size", 2),
+    }
+
+
+def _processor_files_2(processor_class: str, checkpoint: Checkpoint) -> Files:
+    settings = {"min_pixels": 3136, "max_pixels": 12_845_056, "image_mean": _CLIP_MEAN, "image_std": _CLIP_STD}
+    classes = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": processor_class}
+    return {configs.IMAGE_FILE: settings | _patch_settings(checkpoint, 14) | classes}
+
+
+def _processor_files_3(checkpoint: Checkpoint) -> Files:
+    shared = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "processor_class": "Qwen3VLProcessor"}
+    shared |= _patch_settings(checkpoint, 16)
+    images = {"size": {"shortest_edge": 2**16, "longest_edge": 2**24}, "image_processor_type": "Qwen2VLImageProcessor"}
+    video = {
+        "size": {"shortest_edge": 4096, "longest_edge": 3 * 2**23},
+        "video_processor_type": "Qwen3VLVideoProcessor",
+    }
+    return {configs.IMAGE_FILE: shared | images, configs.VIDEO_FILE: shared | video}
+
+
+ARCHITECTURES = [
+    Architecture("qwen2_vl", "Qwen2-VL", describe_2, partial(_processor_files_2, "Qwen2VLProcessor")),
+    Architecture("qwen2_5_vl", "Qwen2.5-VL", describe_2_5, partial(_processor_files_2, "Qwen2_5_VLProcessor")),
+    Architecture("qwen3_vl", "Qwen3-VL (dense)", describe_3, _processor_files_3),
+]
+
+
 def _decoder(checkpoint: Checkpoint, **defaults: Any) -> DecoderSpec:
     text = checkpoint.config.overlaid(checkpoint.config.section("text_config"))
     tied = any(config.get("tie_word_embeddings", bool, False) for config in (checkpoint.config, text))
     spec = configs.llama_like(text, tied=tied, **defaults)
     if not spec.rope_sections:
-        raise SetupError("config.json has no 'mrope_section'. Restore the file from the original checkpoint.")
+        raise SetupError("config.json has no 'mrope_section'.")
     return spec
 
 
@@ -106,6 +154,7 @@ def _tower(
 ) -> VisionSpec:
     """`act`, `layers` and `patch` are the config class's defaults, which a re-saved file leaves out."""
     config, merge = _vision_config(checkpoint), _vision_config(checkpoint).count("spatial_merge_size", 2)
+    config.overlaid(config.section("rope_parameters")).require(rope_theta=10_000)
     return VisionSpec(
         layers=config.count("depth", layers),
         width=width,
@@ -148,6 +197,7 @@ class Qwen2VLProcessor(VisionProcessor):
         video = configs.video_processor(checkpoint)
         self.video_range = _pixel_range(video, self.own_range)
         self.frames_a_second = video.get("fps", float, _FRAMES_A_SECOND)
+        self.frame_range = video.count("min_frames", _FEWEST_FRAMES), video.count("max_frames", _MOST_FRAMES)
 
     def plan(self, size: Size, pixels: PixelRange) -> ImagePlan:
         padding = padding_for(size, _MAX_ASPECT)
@@ -175,8 +225,8 @@ class Qwen2VLProcessor(VisionProcessor):
         return VideoPlan(indices, frame, _OPEN + VIEW * views + _CLOSE, self.together, times, settings)
 
     def _frame_count(self, video: Footage, most_frames: int) -> int:
-        wanted = max(int(video.count / video.rate * self.frames_a_second), _FEWEST_FRAMES)
-        return min(wanted, _MOST_FRAMES, video.count, most_frames)
+        wanted = max(int(video.count / video.rate * self.frames_a_second), self.frame_range[0])
+        return min(wanted, self.frame_range[1], video.count, most_frames)
 
     def _frame_bounds(self, asked: PixelRange, least: int, most: int) -> PixelRange:
         """A video has bounds of its own. The images' minimum counts only where someone has raised it."""

@@ -1,34 +1,47 @@
-"""SmolVLM and SmolVLM2: an image is a grid of square tiles followed by one view of the whole, or that view alone."""
+"""SmolVLM, SmolVLM2 and granite-docling: an image is a grid of square tiles and a view of the whole, or that alone."""
 
 import math
 from datetime import timedelta
+from functools import partial
 
 import numpy as np
 from PIL import Image
 
 from ..checkpoint import Checkpoint
-from ..inputs.text.chat_format import VIEW, TypedParts
+from ..inputs.text.chat_format import VIEW, PlaceholderFormat
 from ..inputs.vision import Footage, ImagePlan, PixelRange, Size, VideoPlan, VisionProcessor, tiles_of
 from ..models.decoder.spec import DecoderNames
 from ..models.encoders.vision_spec import Merger, PositionTable, VisionSpec
 from . import configs
-from .family import Family
+from .family import Architecture, Family, Files
 
 _FENCE = "<fake_token_around_image>"
 _OVERVIEW = f"{_FENCE}<global-img>{VIEW}{_FENCE}"
 _MOST_TILES_A_SIDE = 6  # the vocabulary's row and column markers end here
+_TILE_MARKS = [
+    f"<row_{row + 1}_col_{column + 1}>" for row, column in np.ndindex(_MOST_TILES_A_SIDE, _MOST_TILES_A_SIDE)
+]
+_CHAT_FORMAT = PlaceholderFormat("<image>", reserved=(_FENCE, "<global-img>", "<video>", "<|pad|>", *_TILE_MARKS))
 
 
-def describe(checkpoint: Checkpoint) -> Family:
+def describe(title: str, processor: type["SmolVLMProcessor"], checkpoint: Checkpoint) -> Family:
     config, text = checkpoint.config, checkpoint.config.section("text_config")
     text.require(model_type="llama")
     tied = config.get("tie_word_embeddings", bool, False)
     spec = configs.llama_like(text, theta=10_000.0, eps=1e-6, qkv_bias=False, tied=tied)
-    title, vision = (
-        ("SmolVLM2", SmolVLM2Processor) if config.get("model_type", str) == "smolvlm" else ("SmolVLM", SmolVLMProcessor)
-    )
-    names = DecoderNames(body="model.text_model.")
-    return Family(title, spec, names, TypedParts("<image>"), vision(checkpoint, spec.width))
+    return Family(title, spec, DecoderNames(body="model.text_model."), _CHAT_FORMAT, processor(checkpoint, spec.width))
+
+
+def _processor_files(prefix: str, checkpoint: Checkpoint) -> Files:
+    vision, named = checkpoint.config.section("vision_config"), {"processor_class": f"{prefix}Processor"}
+    tile = vision.count("image_size", 224)
+    side = tile // vision.count("patch_size", 32) // checkpoint.config.count("scale_factor", 2)
+    images = {
+        **{"size": {"longest_edge": 4 * tile}, "max_image_size": {"longest_edge": tile}, "resample": 1},
+        **{"do_image_splitting": True, "image_processor_type": f"{prefix}ImageProcessor"},
+        **{"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+    }
+    return {configs.IMAGE_FILE: images | named, configs.PROCESSOR_FILE: {"image_seq_len": side**2} | named}
 
 
 class SmolVLMProcessor(VisionProcessor):
@@ -97,7 +110,6 @@ class SmolVLM2Processor(SmolVLMProcessor):
     def __init__(self, checkpoint: Checkpoint, decoder_width: int) -> None:
         super().__init__(checkpoint, decoder_width)
         video = configs.video_processor(checkpoint)
-        video = video if video.values else configs.image_processor(checkpoint)
         sampling = video.section("video_sampling")
         self.frames_a_second = sampling.get("fps", float, video.get("fps", float, 1.0))
         self.most_frames = sampling.count("max_frames", video.count("num_frames", 64))
@@ -130,3 +142,12 @@ def _scaled(shape: Size, long: int, multiple: int) -> Size:
     short = int(long / aspect if aspect >= 1 else long * aspect)
     short = max(1, math.ceil(short / multiple) * multiple)
     return (long, short) if aspect >= 1 else (short, long)
+
+
+ARCHITECTURES = [
+    Architecture(model_type, title, partial(describe, title, processor), partial(_processor_files, prefix))
+    for model_type, title, processor, prefix in (
+        ("idefics3", "SmolVLM", SmolVLMProcessor, "Idefics3"),
+        ("smolvlm", "SmolVLM2", SmolVLM2Processor, "SmolVLM"),
+    )
+]

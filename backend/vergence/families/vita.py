@@ -1,4 +1,4 @@
-"""VITA-1.5: Qwen2.5 with InternVL's eyes and an audio encoder. It is licensed for research and education only."""
+"""VITA-1.5: Qwen2.5 with InternVL's vision tower and an audio encoder. Licensed for research and education only."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -15,9 +15,11 @@ from ..inputs.vision import Footage, ImagePlan, PixelRange, VideoPlan, once_a_se
 from ..models.decoder.spec import DecoderNames
 from ..models.encoders.vision_spec import Merger
 from . import configs
-from .family import Family
+from .family import Architecture, Family, OwnCode
 from .internvl import TileProcessor, intern_vit, intern_vit_names
-from .vita_audio import audio_spec
+from .qwen import QWEN_CONTROLS
+from .vita_audio import ORIGINAL_CONFIG, audio_spec, train_yaml
+from .vita_demo import demo_files, is_demo_copy
 
 _PUBLISHED_TOWER = "InternViT-300M-448px"
 _PUBLISHED_TOWER_CONFIG = {
@@ -47,17 +49,12 @@ _SEEING = (
 _AFTER_TYPING, _AFTER_SPEECH, _AFTER_NOISE = "☜", "☞", "☟"  # every answer starts with one of these
 
 
-def is_demo_copy(config: Fields) -> bool:
-    """The demo's copy steps leave a nested config.json with no model type."""
-    return config.values.get("architectures") == ["Qwen2ForConditionalGeneration"] and "audio_config" in config.values
-
-
 def describe(checkpoint: Checkpoint) -> Family:
     config = checkpoint.config
     config.require(mm_projector_type="mlp2x_gelu", use_s2=False, audio_prompt_finetune=False, vision_feature_layer=-1)
     text = config.overlaid(config.section("text_config"))
     tied = text.get("tie_word_embeddings", bool, False)
-    decoder = configs.llama_like(text, theta=10_000.0, eps=1e-6, qkv_bias=True, tied=tied)
+    decoder = configs.llama_like(text, theta=10_000.0, eps=1e-6, qkv_bias=True, tied=tied, has_window_switch=True)
     # The published code drops the rows that the tokenizer has no token for.
     added = checkpoint.fields("tokenizer_config.json", optional=True).section("added_tokens_decoder").values
     used = min(decoder.vocabulary, max((int(key) + 1 for key in added if key.isdecimal()), default=decoder.vocabulary))
@@ -78,14 +75,39 @@ def vision_config(checkpoint: Checkpoint) -> Fields:
             return checkpoint.fields(file)
     if named.name != _PUBLISHED_TOWER:
         raise SetupError(
-            f"config.json: the mm_vision_tower {named} is not a folder with a config.json. Correct the path."
+            f"config.json: the mm_vision_tower {named} is not a folder with a config.json.", "Correct the path."
         )
     return Fields(_PUBLISHED_TOWER_CONFIG, _PUBLISHED_TOWER)
+
+
+def _side_folders(checkpoint: Checkpoint) -> dict[str, Path]:
+    folders = {}
+    if (tower := Path(vision_config(checkpoint).file)).name == "config.json":
+        folders[tower.parent.name] = checkpoint.path(str(tower)).parent
+    if audio := train_yaml(checkpoint):
+        folders[audio.parent.name if audio.parent.name.startswith("audio-encoder") else "audio-encoder"] = audio.parent
+    return folders
+
+
+_PACKAGES = "transformers==4.44.2 timm==0.9.10 torchaudio einops decord six"
+ARCHITECTURES = [
+    Architecture(
+        "vita-Qwen2",
+        "VITA-1.5",
+        describe,
+        own_code=lambda checkpoint: OwnCode("VITA-1.5", _PACKAGES, "github.com/VITA-MLLM/VITA"),
+        side_folders=_side_folders,
+        demo_files=lambda checkpoint, family, read: demo_files(checkpoint, family, vision_config(checkpoint), read),
+        is_demo_copy=is_demo_copy,
+        original_config=ORIGINAL_CONFIG,
+    )
+]
 
 
 class VitaChat(ChatFormat):
     own_format, tokenizer_class, penalises_prompt = True, "Qwen2Tokenizer", False
     stop_tokens = ("<|im_end|>", "<|endoftext|>", "<|im_start|>")
+    reserved, text_marks = QWEN_CONTROLS, ("<image>", "<audio>")
     hidden = MappingProxyType(
         {_AFTER_TYPING: "", _AFTER_SPEECH: "", _AFTER_NOISE: "The model took the recording for noise, not a request."}
     )

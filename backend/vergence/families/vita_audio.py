@@ -9,6 +9,7 @@ from ..errors import SetupError, one_line
 from ..models.encoders.audio import AudioSpec
 from ..models.encoders.fbank import FilterBank
 
+ORIGINAL_CONFIG = "origin_config.json"  # where the demo's copy steps leave the published config.json
 _BESIDE = "audio-encoder*/train.yaml"
 _POSITIONS, _ADAPTER_KERNEL = 5000, 5
 
@@ -25,7 +26,7 @@ def audio_spec(checkpoint: Checkpoint, decoder_width: int) -> AudioSpec:
 
 
 def _named(checkpoint: Checkpoint) -> str:
-    published = checkpoint.fields("origin_config.json", optional=True).overlaid(checkpoint.config)
+    published = checkpoint.fields(ORIGINAL_CONFIG, optional=True).overlaid(checkpoint.config)
     return published.get("mm_audio_encoder", str, "")
 
 
@@ -47,7 +48,8 @@ def _named_train_yaml(checkpoint: Checkpoint) -> Path:
     except Exception as error:  # the hub's client raises its own, httpx's and the file system's
         raise SetupError(
             f"{checkpoint.name} has no {_BESIDE}, and neither has {_named(checkpoint)!r}, which its config.json names "
-            "as mm_audio_encoder. Copy that folder from the original checkpoint."
+            "as mm_audio_encoder.",
+            "Copy that folder from the original checkpoint.",
         ) from error
 
 
@@ -58,7 +60,7 @@ def _read(file: Path) -> Fields:
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise SetupError(f"{file} cannot be read as YAML: {one_line(error)}.") from error
     if not isinstance(values, dict):
-        raise SetupError(f"{file} should hold a YAML mapping. Restore it from the original checkpoint.")
+        raise SetupError(f"{file} should hold a YAML mapping.")
     return Fields(values, "train.yaml")
 
 

@@ -1,10 +1,12 @@
 """How a family writes a conversation as one text."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Any
 
-from .messages import Turn
+from ...errors import RequestError
+from .messages import MediaPart, Turn, media_of
 
 # Lone surrogates, which no valid text can contain.
 SLOT = "\udfff"  # an image, a video or a recording goes here
@@ -14,35 +16,59 @@ Template = Callable[[list[dict[str, Any]]], str]  # the checkpoint's chat templa
 
 
 class ChatFormat:
-    """The default hands each turn's words to the checkpoint's chat template."""
+    """The default hands the messages to the checkpoint's chat template."""
 
     own_format = False  # whether `write` does without that template
+    through_processor = False  # whether transformers would use a processor, not the tokenizer alone
     tokenizer_class = "AutoTokenizer"  # one of transformers', or "SentencePiece" for a bare tokenizer.model
     needed: tuple[str, ...] = ()  # control tokens that prompts are made of
+    reserved: tuple[str, ...] = ()  # further control tokens, which the vocabulary may lack
     stop_tokens: tuple[str, ...] = ()  # besides those of the generation config
-    visible: tuple[str, ...] = ()  # marked as special, but meant for people: they may type them, and see them
-    hidden: Mapping[str, str] = MappingProxyType({})  # ordinary tokens that are not, each with any notice for it
+    hidden: Mapping[str, str] = MappingProxyType({})  # ordinary tokens that readers do not see, each with any notice
+    text_marks: tuple[str, ...] = ()  # no tokens, but the family's own code obeys them where a user types them
+    config_ids: Mapping[str, str] = MappingProxyType({})  # keys of config.json, and the token whose id each holds
     penalises_prompt = True  # as transformers does; code that generates from embeddings never sees the prompt
 
     def write(self, turns: list[Turn], template: Template) -> str:
         """Holds a SLOT for each image, video and recording, in their order."""
-        return template([{"role": turn.role, "content": words(turn)} for turn in turns])
+        return template([message(turn) for turn in turns])
 
 
-class TypedParts(ChatFormat):
-    """For templates that take a list of parts, and write the first of the `needed` tokens for an image."""
+class PlaceholderFormat(ChatFormat):
+    """For templates that write the token `image` for an image part and, if they know video, the text `video`."""
 
-    def __init__(self, *needed: str) -> None:
-        self.needed = needed
+    through_processor = True
+
+    def __init__(
+        self,
+        image: str,
+        video: str = "",
+        needed: tuple[str, ...] = (),
+        reserved: tuple[str, ...] = (),
+        **config_ids: str,
+    ) -> None:
+        self._image, self._video = image, video
+        self.needed, self.reserved = (image, *needed), reserved
+        self.config_ids = {"image_token_id": image, **config_ids}
 
     def write(self, turns: list[Turn], template: Template) -> str:
-        def part(given: Any) -> dict[str, str]:
-            if isinstance(given, str) or given.kind != "image":  # not every template knows video
-                return {"type": "text", "text": given if isinstance(given, str) else SLOT}
-            return {"type": "image"}
+        if self._video and (videos := sum(part.kind == "video" for part in media_of(turns))):
+            with suppress(RequestError):
+                text = template([message(turn, typed=("image", "video")) for turn in turns])
+                if text.count(self._video) == videos:
+                    return text.replace(self._video, SLOT).replace(self._image, SLOT)
+        return super().write(turns, template).replace(self._image, SLOT)
 
-        text = template([{"role": turn.role, "content": list(map(part, turn.parts))} for turn in turns])
-        return text.replace(self.needed[0], SLOT) if self.needed else text
+
+def message(turn: Turn, typed: tuple[str, ...] = ("image",)) -> dict[str, Any]:
+    """A turn as templates take it. Media of a kind that is not `typed` go as text that holds their SLOT."""
+
+    def part(given: str | MediaPart) -> dict[str, str]:
+        if isinstance(given, MediaPart) and given.kind in typed:
+            return {"type": given.kind, given.kind: given.kind}  # some templates look for the key, not the type
+        return {"type": "text", "text": given if isinstance(given, str) else SLOT}
+
+    return {"role": turn.role, "content": words(turn) if turn.is_string else list(map(part, turn.parts))}
 
 
 def words(turn: Turn, between: str = "") -> str:
@@ -56,3 +82,6 @@ def with_media_on_lines(turn: Turn) -> str:
         ended = isinstance(following, str) and following.startswith("\n")
         text += part if isinstance(part, str) else SLOT if ended or part.kind == "audio" else f"{SLOT}\n"
     return text
+
+
+TypedParts = ChatFormat

@@ -31,6 +31,7 @@ class MediaPart:
 class Turn:
     role: str
     parts: list[str | MediaPart]
+    is_string: bool = False  # the content is one string, not a list: templates tell the two apart
 
 
 def parse_messages(messages: Any, takes: tuple[str, ...]) -> list[Turn]:
@@ -47,7 +48,8 @@ def parse_messages(messages: Any, takes: tuple[str, ...]) -> list[Turn]:
         role, content = _role_and_content(message, where)
         if (parts := parts + len(content)) > limits.PARTS:
             raise RequestError(f"The messages have more content parts than the limit of {limits.PARTS}.", "messages")
-        turns.append(Turn(role, [_part(p, f"{where}.content[{n}]", takes) for n, p in enumerate(content)]))
+        parsed = [_part(part, f"{where}.content[{number}]", takes) for number, part in enumerate(content)]
+        turns.append(Turn(role, parsed, isinstance(message["content"], str)))
         if role != "user" and any(part.kind != "image" for part in media_of(turns[-1:])):
             raise RequestError(f"{where}: only a user's message can hold video or audio.", where)
     counts = Counter(part.kind for part in media_of(turns))

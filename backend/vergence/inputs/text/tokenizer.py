@@ -1,135 +1,139 @@
-"""A checkpoint's tokenizer and chat template, used so that a user's text can never become a control token."""
+"""A checkpoint's tokenizer and chat template, used so that a user's text can never become a control token.
+
+Only what structures a prompt is control: the marks of turns and roles, media placeholders, begin, end and padding.
+Other special tokens, such as a grounding tag or a fine-tune's label, reach the model when typed, and the reader.
+"""
 
 import functools
-import re
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from ...checkpoint import Checkpoint
 from ...errors import RequestError, SetupError
-from .chat_format import ChatFormat
+from .chat_format import ChatFormat, words
+from .control_tokens import ControlGuard, any_of, turn_marks
 from .messages import Turn
 from .streaming import TextStream
-from .vocabularies import LibraryVocabulary, SentencePieceVocabulary, Vocabulary
-
-_FIRST_SURROGATE = 0xD800
+from .template import load_template
+from .vocabularies import COPY_TOKENIZER, open_vocabulary
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint, chat_format: ChatFormat) -> None:
+    def __init__(self, checkpoint: Checkpoint, chat_format: ChatFormat, with_template: bool = True) -> None:
+        """`with_template=False` lets `check` go on to the vocabulary after a fault in the template."""
         self.chat_format = chat_format
-        self._vocabulary: Vocabulary = (
-            SentencePieceVocabulary(checkpoint)
-            if chat_format.tokenizer_class == "SentencePiece"
-            else LibraryVocabulary(checkpoint, chat_format.tokenizer_class, chat_format.needed)
-        )
-        self.special = special = self._vocabulary.special
-        self.size = self._vocabulary.size
-        self.template: str | None = None if chat_format.own_format else chat_template(checkpoint)
-        lacking = [
-            f"token {token}" for token in (*chat_format.needed, *chat_format.stop_tokens) if token not in special
-        ]
-        if chat_format.needed and self.template is None and not chat_format.own_format:
-            lacking.insert(0, "chat template")
-        if lacking:
-            raise SetupError(f"{checkpoint.name} has no {lacking[0]}. Copy the original checkpoint's tokenizer files.")
+        self._vocabulary = vocabulary = open_vocabulary(checkpoint, chat_format.tokenizer_class)
+        template = load_template(checkpoint, chat_format) if with_template else None
+        self.template = template and replace(template, named_tokens=vocabulary.named_tokens)
+        self.size = vocabulary.size
+        for token in (*chat_format.needed, *chat_format.stop_tokens):
+            if vocabulary.id_of(token) is None:
+                raise SetupError(f"{checkpoint.name} has no token {token}.", COPY_TOKENIZER)
 
-        controls = {token: number for token, number in special.items() if token not in chat_format.visible}
-        self._control_pattern, self._special_pattern = _any_of(controls), _any_of(special)
-        self._visible_pattern = _any_of(special.keys() - controls.keys())
-        # While the prompt is written, a user's "<" travels as a lone surrogate, which no valid text can contain.
-        openers = sorted({ord(token[0]) for token in controls})
-        self._disguise = {opener: _FIRST_SURROGATE + index for index, opener in enumerate(openers)}
-        self._restore = {disguised: opener for opener, disguised in self._disguise.items()}
+        controls = self._find_controls(checkpoint)
+        vocabulary.mark_special(controls)
+        self.special = vocabulary.special
+        self._special_pattern = any_of(self.special)
+        self._guard = ControlGuard(controls, self.template.source if self.template else "")
         hidden = {ids[0]: notice for token, notice in chat_format.hidden.items() if len(ids := self.encode(token)) == 1}
-        self._unseen = {*controls.values(), *hidden}
         self.notices = {token: notice for token, notice in hidden.items() if notice}  # for a reply that starts so
-        self.stop_ids = self._stop_ids(checkpoint)
+        self._skipped: dict[bool | None, set[int]] = {  # by `skip_special_tokens`
+            None: {*map(self.id_of, controls), *hidden},
+            True: {*self.special.values(), *hidden},
+            False: set(),
+        }
+        self._token_texts = {
+            skip: functools.cache(lambda token, skip=skip: self.decode([token], skip)) for skip in self._skipped
+        }
+        # transformers' chat templates write their own BOS. A processor, or a call with bare text, may add one.
+        bos = vocabulary.named_tokens.get("bos_token", "")
+        may_add = chat_format.through_processor or not (self.template or chat_format.own_format)
+        self._bos = bos if may_add and bos in self.special and self.encode_plain("")[:1] == [self.id_of(bos)] else ""
+        declared: list[int | None] = [*checkpoint.declared_ids("eos_token_id")] or [vocabulary.eos]
+        ends = {*declared, *map(self.id_of, chat_format.stop_tokens), self._end_of_turn()}
+        self.stop_ids = frozenset(token for token in ends if token is not None)
 
     def id_of(self, token: str | int) -> int:
         return token if isinstance(token, int) else self.special[token]
 
-    def render(self, turns: list[Turn], add_generation_prompt: bool = True) -> str:
-        """The prompt as text, with the users' words disguised. Without a template, the turns are joined by newlines."""
-        disguised = [
-            Turn(turn.role, [_valid(p).translate(self._disguise) if isinstance(p, str) else p for p in turn.parts])
-            for turn in turns
-        ]
-        return self.chat_format.write(disguised, functools.partial(self._apply_template, add_generation_prompt))
+    def fitted(self, turn: Turn) -> Turn:
+        """The turn in the form in which the template will get it."""
+        return self.template.fitted(turn) if self.template else turn
+
+    def render(self, turns: list[Turn], /, add_generation_prompt: bool = True, **variables: Any) -> str:
+        """The prompt as text, for `encode_rendered`. No string in `turns` or `variables` can become a control token."""
+        variables["add_generation_prompt"] = add_generation_prompt
+        text = self._guard.write(lambda given: self._write(given[0], **given[1]), (turns, variables))
+        return text if text.startswith(self._bos) else self._bos + text
 
     def encode_rendered(self, text: str) -> list[int]:
-        ids: list[int] = []
-        for index, piece in enumerate(self._special_pattern.split(text)):
-            ids += [self.special[piece]] if index % 2 else self.encode(piece.translate(self._restore))
-        return ids
-
-    def encode_plain(self, text: str) -> list[int]:
-        """Text to be continued as it is, with whatever the tokenizer puts before every text."""
-        return self._vocabulary.encode(_valid(text), opening=True)
+        return self._encode(text, opening=False)
 
     def encode(self, text: str) -> list[int]:
-        ids: list[int] = []
-        for index, piece in enumerate(self._visible_pattern.split(text)):
-            ids += [self.special[piece]] if index % 2 else self._vocabulary.encode(piece, False) if piece else []
-        return ids
+        """A user's text."""
+        return self._encode(self._guard.escape(text), opening=False)
 
-    def decode(self, ids: list[int]) -> str:
-        """Control tokens, and ids beyond the tokenizer's vocabulary, have no text."""
-        return self._vocabulary.decode([token for token in ids if token >= 0 and token not in self._unseen])
+    def encode_plain(self, text: str) -> list[int]:
+        """A user's text that is to be continued as it is, with whatever the tokenizer puts before every text."""
+        return self._encode(self._guard.escape(text), opening=True)
+
+    def decode(self, ids: list[int], skip_special_tokens: bool | None = None) -> str:
+        """None skips the control tokens. Ids beyond the tokenizer's vocabulary have no text."""
+        skipped = self._skipped[skip_special_tokens]
+        return self._vocabulary.decode([token for token in ids if 0 <= token < self.size and token not in skipped])
+
+    def text_stream(self, stops: tuple[str, ...] = (), skip_special_tokens: bool | None = None) -> TextStream:
+        """A stop string that spells a special token ends the reply even where that token is skipped."""
+        tokens = {self.special[stop] for stop in stops if stop in self.special}
+        decode = functools.partial(self.decode, skip_special_tokens=skip_special_tokens)
+        text_of = self._token_texts[skip_special_tokens] if self._vocabulary.joins_bytes else None
+        return TextStream(decode, stops, tokens, text_of)
 
     def pieces(self, ids: list[int]) -> list[str]:
         """Each token's share of the text; a character goes to the token that completes it."""
-        return list(map(TextStream(self.decode, ()).push, ids))
+        return list(map(self.text_stream().push, ids))
 
     def spelling(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="backslashreplace")
 
     def has_control(self, text: str) -> bool:
-        return bool(self._control_pattern.search(text))
+        return bool(self._guard.pattern.search(text))
 
     def token_bytes(self, token: int) -> bytes:
         """One token may hold only part of a character."""
-        return self._vocabulary.token_bytes(token) if token >= 0 else b""
+        return self._vocabulary.token_bytes(token) if 0 <= token < self.size else b""
 
-    def _apply_template(self, add_generation_prompt: bool, messages: list[dict[str, Any]]) -> str:
-        if self.template is None or not isinstance(self._vocabulary, LibraryVocabulary):
-            return "\n".join(message["content"] for message in messages)
+    def _encode(self, text: str, opening: bool) -> list[int]:
+        pieces = self._special_pattern.split(text)
+        pieces[::2] = map(self._guard.unescape, pieces[::2])
+        return self._vocabulary.encode(pieces, opening)
+
+    def _write(self, turns: list[Turn], /, **variables: Any) -> str:
+        if self.template:
+            render = functools.partial(self.template.render, **variables)
+            return self.chat_format.write(list(map(self.template.fitted, turns)), render)
+        if self.chat_format.own_format:
+            return self.chat_format.write(turns, str)
+        return "\n".join(map(words, turns))
+
+    def _find_controls(self, checkpoint: Checkpoint) -> set[str]:
+        vocabulary, chat_format, roles = self._vocabulary, self.chat_format, ("bos", "eos", "pad")
+        declared = {token for role in roles for token in checkpoint.declared_ids(f"{role}_token_id")}
+        named = {vocabulary.named_tokens.get(f"{role}_token") for role in roles}
+        listed = (*chat_format.needed, *chat_format.reserved, *chat_format.stop_tokens)
+        return {
+            *(token for token, number in vocabulary.special.items() if number in declared or token in named),
+            *(token for token in listed if vocabulary.id_of(token) is not None),
+            *turn_marks(self._write, vocabulary.added, vocabulary.special),
+        }
+
+    def _end_of_turn(self) -> int | None:
+        """The token with which the template ends a reply, which some configs omit."""
+        if self.template is None:
+            return None
         try:
-            return self._vocabulary.apply_template(self.template, messages, add_generation_prompt)
-        except Exception as error:  # a template is a program, and may raise anything
-            raise RequestError(f"The model's chat template refuses these messages: {error}", "messages") from error
-
-    def _stop_ids(self, checkpoint: Checkpoint) -> frozenset[int]:
-        """The checkpoint's end ids, and the token with which its template ends a reply, which some configs omit."""
-        generation = checkpoint.fields("generation_config.json", optional=True)
-        declared = checkpoint.config.overlaid(generation).values.get("eos_token_id", self._vocabulary.eos)
-        ids: list[object] = [*(declared if isinstance(declared, list) else [declared])]
-        ids += map(self.id_of, self.chat_format.stop_tokens)
-        if self.template is not None:
-            try:
-                text = self.render([Turn("user", ["?"]), Turn("assistant", ["\0"])], add_generation_prompt=False)
-            except RequestError as error:
-                raise SetupError(f"The chat template of {checkpoint.name} does not run: {error.__cause__}") from error
-            if end_of_turn := self._control_pattern.search(text.partition("\0")[2]):
-                ids.append(self.special[end_of_turn[0]])
-        return frozenset(token for token in ids if isinstance(token, int))
-
-
-def chat_template(checkpoint: Checkpoint) -> str | None:
-    if checkpoint.has("chat_template.jinja"):
-        return checkpoint.text("chat_template.jinja")
-    files = ("chat_template.json", "tokenizer_config.json")
-    templates = (checkpoint.fields(file, optional=True).get("chat_template", str, "") for file in files)
-    return next(filter(None, templates), None)
-
-
-def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    return re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
-
-
-def _valid(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError("The text is not valid Unicode: it holds half of a surrogate pair.", "messages") from error
-    return text
+            text = self._write([Turn("user", ["?"], True), Turn("assistant", ["\0"], True)])
+        except RequestError as error:
+            raise self.template.failure(f"fails: {error.__cause__}") from error
+        found = self._guard.pattern.search(text.partition("\0")[2])
+        return self.id_of(found[0]) if found else None

@@ -1,4 +1,4 @@
-"""The copy and patch steps of VITA's demo, with the checkpoint's own values in the files that it lays on top."""
+"""The files that VITA's demo lays over a copy of the checkpoint, written from the checkpoint's own values."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -6,17 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from vergence.checkpoint import json_object
-from vergence.errors import SetupError
-from vergence.families.family import Family
-from vergence.families.vita import is_demo_copy, vision_config
-from vergence.families.vita_audio import train_yaml
-from vergence.models.encoders.audio import AudioSpec
+from ..checkpoint import Checkpoint, Fields, json_object
+from ..errors import SetupError
+from ..models.encoders.audio import AudioSpec
+from .configs import IMAGE_FILE
+from .family import Family, Files, TensorReader
+from .vita_audio import train_yaml
 
-from .draft import Draft
-from .values import Reader
-
-_ORIGIN, _EXTRACTOR = "origin_config.json", "feature_extractor/preprocessor_config.json"
+_EXTRACTOR = "feature_extractor/preprocessor_config.json"
 _CMVN = "model.audio_encoder.encoder.global_cmvn."
 _TEXT_KEYS = (
     *("attention_dropout", "bos_token_id", "eos_token_id", "hidden_act", "hidden_size", "initializer_range"),
@@ -31,33 +28,26 @@ _KEPT_KEYS = (
 )
 
 
-def keep_original(draft: Draft) -> None:
-    """Before anything is mended. An overlay may hold the demo's own config.json, or a corrected original."""
-    if draft.has(_ORIGIN):
-        return
-    for path in (draft.path("config.json"), draft.folder / "config.json"):
-        with suppress(SetupError):  # the checks will name it
-            if json_object(path, path.read_bytes).get("model_type") == "vita-Qwen2":
-                draft.put(_ORIGIN, path)
-                draft.changes.append(f"Keep the original config.json as {_ORIGIN}.")
-                return
+def is_demo_copy(config: Fields) -> bool:
+    """The demo's copy steps leave a nested config.json with no model type."""
+    return config.values.get("architectures") == ["Qwen2ForConditionalGeneration"] and "audio_config" in config.values
 
 
-def write_demo_files(draft: Draft, family: Family) -> None:
+def demo_files(checkpoint: Checkpoint, family: Family, tower: Fields, read: TensorReader | None) -> Files:
+    """Those that it lacks. The audio extractor's needs the weights, so it is left out without `read`."""
     assert family.audio
-    if not draft.has(_EXTRACTOR) and not draft.inventory.remote:
-        draft.put(_EXTRACTOR, _extractor(draft, family.audio))
-        draft.changes.append(f"Write {_EXTRACTOR}, with the checkpoint's filter bank and CMVN values.")
-    if not draft.has("preprocessor_config.json"):
-        draft.put("preprocessor_config.json", _image_settings(family))
-        draft.changes.append("Write the demo's preprocessor_config.json.")
-    if not is_demo_copy(draft.config):
-        draft.put("config.json", _config(draft, family, family.audio))
-        draft.changes.append("Write the demo's config.json from the checkpoint's values.")
+    files = {}
+    if read and not checkpoint.has(_EXTRACTOR):
+        files[_EXTRACTOR] = _extractor(family.audio, *_cmvn(checkpoint, read))
+    if not checkpoint.has(IMAGE_FILE):
+        files[IMAGE_FILE] = _image_settings(family)
+    if not is_demo_copy(checkpoint.config):
+        files["config.json"] = _config(checkpoint, family, tower, family.audio)
+    return files
 
 
-def _config(draft: Draft, family: Family, audio: AudioSpec) -> dict[str, Any]:
-    own, dtype = draft.config.values, {"torch_dtype": draft.declared_dtype()}
+def _config(checkpoint: Checkpoint, family: Family, tower: Fields, audio: AudioSpec) -> dict[str, Any]:
+    own, dtype = checkpoint.config.values, {"torch_dtype": checkpoint.declared_dtype()}
     text = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
     return {
         "architectures": ["Qwen2ForConditionalGeneration"],
@@ -66,19 +56,19 @@ def _config(draft: Draft, family: Family, audio: AudioSpec) -> dict[str, Any]:
         **{"downsample_ratio": 0.5, "use_thumbnail": True, "vision_feature_layer": -1, **_TILING, **dtype},
         **{key: own[key] for key in _KEPT_KEYS if key in own},
         "text_config": text | {key: own[key] for key in _TEXT_KEYS if key in own} | dtype,
-        "vision_config": _vision(draft, family) | dtype,
+        "vision_config": _vision(family, tower) | dtype,
         "audio_config": _audio(audio) | dtype,
     }
 
 
-def _vision(draft: Draft, family: Family) -> dict[str, Any]:
+def _vision(family: Family, tower: Fields) -> dict[str, Any]:
     assert family.vision
     spec = family.vision.spec
     return {
         **{"architectures": ["InternVisionModel"], "model_type": "intern_vit_6b", "num_channels": 3},
         **{"norm_type": "layer_norm", "qk_normalization": False, "qkv_bias": True, "hidden_act": "gelu"},
         **{"image_size": family.vision.smallest_view[0], "patch_size": spec.patch, "layer_norm_eps": spec.eps},
-        **vision_config(draft).values,
+        **tower.values,
         "auto_map": {"AutoConfig": "configuration_intern_vit.InternVisionConfig"},
     }
 
@@ -108,8 +98,8 @@ def _image_settings(family: Family) -> dict[str, Any]:
     }
 
 
-def _extractor(draft: Draft, spec: AudioSpec) -> dict[str, Any]:
-    bank, (means, inverse_deviations) = spec.bank, _cmvn(draft)
+def _extractor(spec: AudioSpec, means: list[float], inverse_deviations: list[float]) -> dict[str, Any]:
+    bank = spec.bank
     return {
         "feature_extractor_type": "WhaleFeatureExtractor",
         "auto_map": {"AutoFeatureExtractor": "processor_whale.WhaleFeatureExtractor"},
@@ -121,11 +111,10 @@ def _extractor(draft: Draft, spec: AudioSpec) -> dict[str, Any]:
     }
 
 
-def _cmvn(draft: Draft) -> list[list[float]]:
+def _cmvn(checkpoint: Checkpoint, read: TensorReader) -> list[list[float]]:
     """The shards' values count. global_cmvn has more digits of them, and is taken where it agrees."""
-    tensors = [Reader().read(draft.weights[_CMVN + name].stored) for name in ("mean", "istd")]
-    stored = np.array([tensor.tolist() for tensor in tensors])
-    if (settings := train_yaml(draft)) and (exact := _from_sums(settings.with_name("global_cmvn"))) is not None:  # noqa: SIM102
+    stored = np.array([read(_CMVN + name).tolist() for name in ("mean", "istd")])
+    if (settings := train_yaml(checkpoint)) and (exact := _from_sums(settings.with_name("global_cmvn"))) is not None:  # noqa: SIM102
         if exact.shape == stored.shape and np.allclose(exact, stored, rtol=2**-8, atol=0):  # bfloat16's rounding
             return exact.tolist()
     return stored.tolist()
