@@ -1,16 +1,17 @@
-"""Chooses, for a device and a dtype, the kernel or the twin that does each job."""
+"""Chooses, for a device and a dtype, the implementation that does each job."""
 
 import importlib
 import importlib.util
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .cpu import kernels as c_kernels
+from . import toolchain
 from .torch import matmul, norm, packed_attention, paged_attention, pick, quantized, rotary
 from .torch.packed_attention import Packing
 from .torch.paged_attention import Grouping, PagedBatch
@@ -20,36 +21,26 @@ class Unavailable(Exception):
     """The attention back end that was asked for cannot run here. The message says why."""
 
 
-Product = Callable[..., Tensor]
+class Products(NamedTuple):
+    """The kernels for one way of holding a matrix. `torch/matmul.py` documents them."""
+
+    linear: Callable[..., Tensor]
+    bulk_linear: Callable[..., Tensor]  # for many rows, in any order of summation
+    k_splits: Callable[..., Tensor]
+    look_up: Callable[[Tensor, Any], Tensor] = F.embedding
 
 
-def _either(plain: Product, four_bit: Product) -> Product:
-    """A product that takes both kinds of weight."""
-
-    def product(x: Tensor, weight: Tensor | quantized.Quantized, *others: Any) -> Tensor:
-        return (four_bit if isinstance(weight, quantized.Quantized) else plain)(x, weight, *others)
-
-    return product
-
-
-def _panels_or(other: Product, of_panels: Product) -> Product:
-    def product(x: Tensor, weight: Any, *others: Any) -> Tensor:
-        return (of_panels if isinstance(weight, c_kernels.PackedWeight) else other)(x, weight, *others)
-
-    return product
-
-
-_LIBRARY_LINEAR = _either(matmul.library_linear, quantized.library_linear)
-_LIBRARY_K_SPLITS = _either(matmul.library_k_splits, quantized.library_k_splits)
+_PLAIN = Products(matmul.library_linear, matmul.library_linear, matmul.library_k_splits)
+_FOUR_BIT = Products(quantized.library_linear, quantized.library_linear, quantized.library_k_splits)
 
 
 @dataclass(frozen=True)
 class Ops:
-    """Everything that a model computes with. The defaults are the twins, which document each signature."""
+    """Everything that a model computes with. The defaults are PyTorch's, which document each signature."""
 
-    linear: Product = _LIBRARY_LINEAR
-    bulk_linear: Product = matmul.library_linear  # for many rows, in the library's order
-    k_splits: Product = _LIBRARY_K_SPLITS
+    plain: Products = _PLAIN
+    four_bit: Products = _FOUR_BIT
+    packed: Products | None = None  # only with the C kernels
     add_norm: Callable[..., Tensor] = norm.add_norm
     rotate_and_cache: Callable[..., None] = rotary.rotate_and_cache
     packed_attention: Callable[[Tensor, Tensor, Tensor, Packing], Tensor] = packed_attention.packed_attention
@@ -59,6 +50,10 @@ class Ops:
     prefill_name: str = "sdpa"
     decode_name: str = "sdpa"
     row_classes: tuple[int, ...] = ()  # row counts that, between them, compile every variant of the products
+
+    def bulk_linear(self, x: Tensor, weight: Tensor, *others: Any) -> Tensor:
+        """For the encoders' small layers, which are always held plain."""
+        return self.plain.bulk_linear(x, weight, *others)
 
     @property
     def graphable(self) -> bool:
@@ -82,8 +77,8 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
         if not deterministic:
             return Ops()
         return Ops(
-            linear=_either(matmul.linear, quantized.linear),
-            k_splits=_either(matmul.k_splits, quantized.k_splits),
+            plain=_PLAIN._replace(linear=matmul.linear, k_splits=matmul.k_splits),
+            four_bit=_FOUR_BIT._replace(linear=quantized.linear, k_splits=quantized.k_splits),
             paged_attention=paged_attention.fixed_order_attention,
             prefill_name="fixed-order PyTorch",
             decode_name="fixed-order PyTorch",
@@ -92,17 +87,20 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
 
 
 def c_ops(deterministic: bool) -> Ops:
-    """For a CPU on which the C kernels load. A decoder's 4-bit matrices go to the twins."""
-    twins = select_ops(torch.device("cpu"), torch.float32, "sdpa", deterministic)
+    """For a CPU on which the C kernels load. Matrices that are not packed go to PyTorch."""
+    from .cpu import matmul, norm, packed_attention, paged_attention, pick, rotary
+
+    pytorch = select_ops(torch.device("cpu"), torch.float32, "sdpa", deterministic)
+    k_splits = matmul.k_splits if deterministic else matmul.one_split
     return Ops(
-        linear=_panels_or(twins.linear, c_kernels.linear),
-        bulk_linear=_panels_or(c_kernels.library_linear, c_kernels.linear),
-        k_splits=_panels_or(twins.k_splits, c_kernels.k_splits if deterministic else c_kernels.one_split),
-        add_norm=c_kernels.add_norm,
-        rotate_and_cache=c_kernels.rotate_and_cache,
-        packed_attention=c_kernels.packed_attention,
-        paged_attention=c_kernels.paged_attention,
-        pick_tokens=c_kernels.pick_tokens,
+        plain=pytorch.plain._replace(bulk_linear=matmul.library_linear),
+        four_bit=pytorch.four_bit,
+        packed=Products(matmul.linear, matmul.linear, k_splits, lambda rows, weight: weight.look_up(rows)),
+        add_norm=norm.add_norm,
+        rotate_and_cache=rotary.rotate_and_cache,
+        packed_attention=packed_attention.packed_attention,
+        paged_attention=paged_attention.paged_attention,
+        pick_tokens=pick.pick_tokens,
         packed_name="C",
         prefill_name="C",
         decode_name="C",
@@ -118,11 +116,14 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
     from .triton import quantized as quantized_triton
     from .triton import rotary as rotary_triton
 
-    modules = (matmul_triton, quantized_triton)
+    def products(module: Any) -> Products:
+        if deterministic:
+            return Products(module.linear, module.fastest_linear, module.k_splits)
+        return Products(module.fastest_linear, module.fastest_linear, module.fastest_k_splits)
+
     ops = Ops(
-        linear=_either(*(module.linear if deterministic else module.fastest_linear for module in modules)),
-        bulk_linear=matmul_triton.library_linear,
-        k_splits=_either(*(module.k_splits if deterministic else module.fastest_k_splits for module in modules)),
+        plain=products(matmul_triton)._replace(bulk_linear=matmul_triton.library_linear),
+        four_bit=products(quantized_triton),
         add_norm=norm_triton.add_norm,
         rotate_and_cache=rotary_triton.rotate_and_cache,
         pick_tokens=pick_triton.pick_tokens,
@@ -152,7 +153,7 @@ def why_not_triton(device: torch.device) -> str | None:
         return None if os.environ.get("TRITON_INTERPRET") == "1" else "Triton kernels need a CUDA GPU"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "our Triton kernels need a GPU of compute capability 8.0 or newer"
-    return None
+    return toolchain.why_triton_cannot_build()
 
 
 def _why_not_flash_attn(device: torch.device, dtype: torch.dtype) -> str | None:

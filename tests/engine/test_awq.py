@@ -100,18 +100,19 @@ def test_random_weights_are_those_of_the_reader(start, pair, folder):
 
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(("heads", "head_size"), [(12, 128), (14, 64), (8, 80), (12, 96)])
-def test_ranks_and_leaves_meet_on_group_edges(pair, heads, head_size, deterministic):
+def test_ranks_and_k_splits_meet_on_group_edges(pair, heads, head_size, deterministic):
     spec = family_of(Checkpoint(str(pair()[0]))).decoder
     spec = replace(spec, heads=heads, head_size=head_size, mlp_width=38 * 128, vocabulary=4096)
     most = heads * head_size // int(np.lcm(head_size, 128))
     for ranks in range(1, min(most, 4 if deterministic else 8) + 1):
         parts = [shard(spec, rank, ranks, deterministic) for rank in range(ranks)]
-        for share, size in (("heads", heads), ("mlp", spec.mlp_width)):
-            assert [index for part in parts for index in getattr(part, share)] == list(range(size))
-        for part in parts:
-            assert part.heads and part.mlp
-            edges = (part.heads.start * head_size, part.mlp.start, *part.attention_bounds, *part.mlp_bounds)
-            assert all(edge % 128 == 0 for edge in edges)
+        layers = [part.layers[0] for part in parts]
+        assert [head for attention, _ in layers for head in attention.heads] == list(range(heads))
+        assert [column for _, mlp in layers for column in mlp.columns] == list(range(spec.mlp_width))
+        for attention, mlp in layers:
+            assert attention.heads and mlp.columns
+            bounds = (attention.heads.start * head_size, mlp.columns.start, *attention.split_bounds, *mlp.split_bounds)
+            assert all(bound % 128 == 0 for bound in bounds)
     if most < heads and not deterministic:
         with pytest.raises(SetupError, match=f"split a quantization group.*--tp {most} or less"):
             shard(spec, 0, most + 1, False)

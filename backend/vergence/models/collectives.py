@@ -10,7 +10,7 @@ class Collectives:
         self.entered = 0  # when the group stalls, the rank with the lowest count is the one being waited for
 
     def combine(self, k_splits: Tensor) -> Tensor:
-        """Leaves whose sum is the sum of all ranks' leaves."""
+        """k-splits whose sum is the sum of all ranks' k-splits."""
         if self.ranks == 1:
             return k_splits
         if self.deterministic:  # only move the data: a reduction would add in an order of its own

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import torch
 
 from vergence_kernels.torch.matmul import FEW_ROWS
-from vergence_kernels.torch.paged_attention import segment_length
 from vergence_kernels.torch.quantized import SLAB
 
 from ..errors import SetupError
 from ..families.family import Family
 from ..limits import MIB, in_units
+from ..models.decoder.parts import StepSize
 from ..models.decoder.spec import Shard
 from ..models.loading import weights
 from ..options import Options
@@ -80,9 +80,8 @@ class Planner:
             held_bytes(decoder, self.dtype) + held_bytes(vision, vision_dtype)
             for decoder, vision in map(family.tables, parts)
         )
-        self.kv_heads = max(len(part.kv_heads) for part in parts)
-        token_bytes = 2 * self.spec.layers * self.kv_heads * self.spec.head_size * self.dtype.itemsize
-        self.block_bytes = token_bytes * options.block_size
+        self.block_bytes = options.block_size * max(part.token_bytes(self.dtype) for part in parts)
+        self._expanded = max(weights.expanded_bytes(family.tables(part)[0], self.dtype) for part in parts)
         self.row_bytes = self.vision.spec.row_width * self.vision_size if self.vision else 0
         self.step_tokens = options.max_step_tokens or (4096 if on_gpu else 512)
         self.smallest_image = self.vision.tokens(self.vision.least_pixels) if self.vision else 0
@@ -170,22 +169,15 @@ class Planner:
 
     def _working(self, image: int, length: int) -> int:
         """The encoder and the decoder take turns, so they share their space, but for a view that is half done."""
-        spec, request_slots, size = self.spec, self.options.max_batch_size, self.dtype.itemsize
-        heads, mlp = max(len(part.heads) for part in self.parts), max(len(part.mlp) for part in self.parts)
-        lasting = (
-            4 * request_slots * spec.vocabulary + 4 * length * spec.head_size
-        )  # token counts, and the rotary table
-        if self.on_gpu:  # decode's partial sums: the graphs keep one set, and a mixed step needs another
-            partial_sums = 4 * request_slots * heads * -(-length // segment_length(self.dtype)) * (spec.head_size + 2)
-            lasting += 2 * partial_sums + _LIBRARY_WORKSPACES
-        qkv, tokens = (heads + 2 * self.kv_heads) * spec.head_size, min(self.step_tokens, request_slots * length)
-        decoder = tokens * (56 * spec.width + 2 * size * qkv + 3 * size * mlp)  # up to 12 float32 leaves at a time
+        spec, request_slots = self.spec, self.options.max_batch_size
+        tokens = min(self.step_tokens, request_slots * length)
+        step = StepSize(tokens, request_slots, length, self.dtype, self.fused)
+        lasting = 4 * request_slots * spec.vocabulary + 4 * length * spec.head_size  # token counts, the rotary table
+        lasting += _LIBRARY_WORKSPACES * self.on_gpu
+        decoder = max(part.working_bytes(step) for part in self.parts)
         decoder += (12 * request_slots + 48 * ROWS_AT_ONCE) * spec.vocabulary  # logits, and sorting them
-        if not self.fused:  # the twins' float32 copies, one sequence's gathered context, and its mask
-            decoder += tokens * (12 * qkv + 16 * mlp)
-            decoder += length * (4 * self.kv_heads * spec.head_size * size + 1280 * spec.heads // spec.kv_heads)
-        if spec.awq:  # many rows take one whole matrix expanded, also inside a graph; the twins expand a slab
-            whole = size * spec.width * max(qkv, 2 * mlp) if self.on_gpu and not self.options.deterministic else 0
+        if self._expanded:  # many rows take one whole matrix expanded, also inside a graph; PyTorch expands a slab
+            whole = self._expanded if self.on_gpu and not self.options.deterministic else 0
             decoder += max(whole, 16 * SLAB)
             lasting += whole if request_slots > FEW_ROWS else 0
         view = self._view_tokens(image)

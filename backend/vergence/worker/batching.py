@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vergence_kernels.torch.paged_attention import Extent, PagedBatch
 
-from ..models.decoder.model import Batch
+from ..models.decoder.parts import Batch
 from ..runtime.protocol import LAST_SAMPLED, ScheduledChunk
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from vergence_kernels.torch.paged_attention import Extent
 
 from ..hardware import staged
-from ..models.decoder.model import Batch
+from ..models.decoder.parts import Batch
 from ..runtime.protocol import ScheduledChunk, Setup
 from .batching import Layout
 

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vergence_kernels.cpu.kernels import PackedWeight
 from vergence_kernels.ops import Ops, Unavailable, c_ops, select_ops
 
 from ..checkpoint import Checkpoint
@@ -19,11 +18,12 @@ from ..families.family import AUDIO_PREFIX
 from ..hardware import upload, use_one_thread
 from ..models.collectives import Collectives
 from ..models.decoder.cpu_graph import CpuGraphDecoder
-from ..models.decoder.model import Batch, Decoder
+from ..models.decoder.model import Decoder
+from ..models.decoder.parts import Batch
 from ..models.decoder.spec import shard
 from ..models.encoders.audio import AudioEncoder
 from ..models.encoders.vision import Tower
-from ..models.loading import awq, packed, weights
+from ..models.loading import packed, weights
 from ..runtime.protocol import (
     Loaded,
     Progress,
@@ -140,38 +140,28 @@ class Worker:
             so_far += numbers
             progress("Loading weights", so_far / total)
 
-        def load(
-            table: weights.Table, dtype: torch.dtype, gated: bool
-        ) -> tuple[weights.Weights, dict[str, PackedWeight]]:
-            if not setup.c_kernels:
-                return weights.load(table, read, dtype, device, count), {}
-            return packed.load(stored, table, read, dtype, count, gated)
+        def load(table: weights.Table, dtype_name: str) -> weights.Weights:
+            dtype = getattr(torch, dtype_name)
+            table = packed.for_c_kernels(table, dtype, stored) if setup.c_kernels else table
+            return weights.load(table, read, dtype, device, count)
 
-        tensors, arranged = load(decoder_table, getattr(torch, setup.dtype), family.decoder.gated)
-        awq.repack(tensors)
-        self._decoder_bytes = sum(tensor.nbytes for tensor in tensors.values())
-        self._decoder_bytes += sum(matrix.values.nbytes for matrix in arranged.values())
+        tensors = load(decoder_table, setup.dtype)
+        self._decoder_bytes = tensors.nbytes
         kind = CpuGraphDecoder if setup.c_kernels and peers.ranks == 1 and not family.decoder.awq else Decoder
-        self.decoder = kind(family.decoder, part, tensors, ops, peers, setup.max_length, arranged)
+        self.decoder = kind(family.decoder, part, tensors, ops, peers, setup.max_length)
         self.encoder: Encoder | None = None
         if family.vision:
-            tensors, arranged = load(vision_table, getattr(torch, setup.vision_dtype), family.vision.spec.gated)
-            heard = {
-                name.removeprefix(AUDIO_PREFIX): tensors[name] for name in tensors if name.startswith(AUDIO_PREFIX)
-            }
-            audio_encoder = AudioEncoder(family.audio, heard, vision_ops) if family.audio else None
-            self.encoder = Encoder(
-                Tower(family.vision.spec, tensors, vision_ops, arranged), audio_encoder, setup, peers
-            )
+            tensors = load(vision_table, setup.vision_dtype)
+            audio = AudioEncoder(family.audio, tensors.under(AUDIO_PREFIX), vision_ops) if family.audio else None
+            self.encoder = Encoder(Tower(family.vision.spec, tensors, vision_ops), audio, setup, peers)
             self._smallest_view = family.vision.smallest_view
 
     def _resize_cache(self, blocks: int) -> None:
         """One tensor a layer, so that growing needs room for only one more layer at a time."""
-        decoder = self.decoder
-        shape = (2, blocks * self.setup.block_size, len(decoder.part.kv_heads), decoder.spec.head_size)
         self.blocks = 0  # until every layer has its room
-        for index in range(decoder.spec.layers):
-            layer = decoder.first_norm.weight.new_empty(shape)
+        for index, (mixer, _) in enumerate(self.decoder.part.layers):
+            shape = (2, blocks * self.setup.block_size, *mixer.cache)
+            layer = torch.empty(shape, dtype=self.decoder.dtype, device=self.device)
             if index < len(self.cache):
                 layer[:, : self.cache[index].shape[1]] = self.cache[index]
             self.cache[index : index + 1] = [layer]

@@ -1,113 +1,93 @@
 """The one decoder. It keeps no request state: the batch and the cache are arguments."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vergence_kernels.cpu.kernels import PackedWeight
 from vergence_kernels.ops import Ops
-from vergence_kernels.torch.paged_attention import PagedBatch
+from vergence_kernels.torch.norm import Norm
 
 from ..collectives import Collectives
-from ..layers import Recorder, stack
+from ..layers import Recorder, linear
 from ..loading.weights import Weights
+from .parts import Batch, FeedForward, Mixer
+from .residual import ResidualStream
 from .spec import DecoderSpec, Shard
 
 
-@dataclass(frozen=True)
-class Batch:
-    tokens: Tensor  # int32 [rows]
-    positions: Tensor  # int32 [axes, rows]; after an image these run behind the cache index
-    slot_mapping: Tensor  # int32 [rows]: where each row's key and value go
-    paged: PagedBatch
-    # A first row, and `[rows, layers, width]` that are added to the stream from there, after each of the first layers.
-    deepstack_features: tuple[tuple[int, Tensor], ...] = ()
+class Layer(NamedTuple):
+    mixer: Mixer
+    feed_forward_norm: Norm
+    feed_forward: FeedForward
+    next_norm: Norm  # the next layer's first, or the final one
 
 
 class Decoder:
     def __init__(
-        self,
-        spec: DecoderSpec,
-        part: Shard,
-        weights: Weights,
-        ops: Ops,
-        peers: Collectives,
-        max_length: int,
-        panels: Mapping[str, PackedWeight] = {},
+        self, spec: DecoderSpec, part: Shard, weights: Weights, ops: Ops, peers: Collectives, max_length: int
     ) -> None:
+        def norm(name: str) -> Norm:
+            return Norm(*linear(weights, name), spec.eps, spec.centered_norm)
+
         self.spec, self.part, self.ops, self.peers = spec, part, ops, peers
-        self.embedding = panels["embedding"] if "embedding" in panels else weights["embedding"]
-        self.head = panels["head"] if "head" in panels else weights.get("head", self.embedding)
-        self.first_norm, self.blocks = stack(weights, spec.layers, spec.eps, spec.centered_norm, panels)
-        device = self.first_norm.weight.device
-        if spec.branch_scale != 1:
-            scale = torch.full((spec.width,), spec.branch_scale, device=device)
-            self.blocks = [replace(block, attention_scale=scale, mlp_scale=scale) for block in self.blocks]
+        self.embedding = weights.projection("embedding", ops)
+        self.head = self.embedding if spec.tied else weights.projection("head", ops)
+        self.first_norm = norm("0.mixer_norm")
+        self.dtype, self.device = self.first_norm.weight.dtype, self.first_norm.weight.device
+        self.layers = []
+        for index, (mixer, feed_forward) in enumerate(part.layers):
+            own, following = weights.under(f"{index}."), f"{index + 1}.mixer_norm"
+            norms = norm(f"{index}.feed_forward_norm"), norm(following if index + 1 < spec.layers else "final_norm")
+            self.layers.append(Layer(mixer.build(own, ops), norms[0], feed_forward.build(own, ops), norms[1]))
+        scaled = spec.branch_scale != 1
+        self.branch_scale = torch.full((spec.width,), spec.branch_scale, device=self.device) if scaled else None
         self.learned_positions = weights.get("positions.weight")
-        self.rotary = Rotary(spec, max_length, device) if spec.rope_theta else None
+        self.rotary = Rotary(spec, max_length, self.device) if spec.rope_theta else None
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """The residual stream, which stays in float32 whatever the weights' dtype."""
-        rows = self._look_up(tokens)
-        return rows if self.spec.embedding_scale == 1 else rows * self.spec.embedding_scale
-
-    def _look_up(self, tokens: Tensor) -> Tensor:
+        """float32 `[rows, width]`: the start of the residual stream."""
         if self.peers.ranks == 1:
-            return self._rows(tokens)
-        local = tokens - self.part.vocabulary.start
-        ours = local.clamp(0, len(self.embedding) - 1)
-        # All ranks but one add zeros, so this sum is exact in any order.
-        return self.peers.sum(torch.where((local == ours)[:, None], self._rows(ours), 0))
-
-    def _rows(self, tokens: Tensor) -> Tensor:
-        table = self.embedding
-        return (table.look_up(tokens) if isinstance(table, PackedWeight) else F.embedding(tokens, table)).float()
+            rows = self.embedding.look_up(tokens).float()
+        else:  # all ranks but one add zeros, so this sum is exact in any order
+            local = tokens - self.part.vocabulary.start
+            ours = local.clamp(0, len(self.part.vocabulary) - 1)
+            rows = self.peers.sum(torch.where((local == ours)[:, None], self.embedding.look_up(ours).float(), 0))
+        return rows if self.spec.embedding_scale == 1 else rows * self.spec.embedding_scale
 
     def forward(self, residual: Tensor, batch: Batch, cache: list[Tensor], record: Recorder | None = None) -> Tensor:
         """The hidden states after the final norm."""
         if self.learned_positions is not None:
             residual += F.embedding(batch.positions[0], self.learned_positions)
-        cos_sin = self.rotary.at(batch.positions) if self.rotary else None
+        if self.rotary:
+            batch = replace(batch, cos_sin=self.rotary.at(batch.positions))
         if record:
             record("positions", batch.positions.T)
             record("embeddings", residual)
-        return self._layers(residual, cos_sin, batch, cache, record)
+        return self._layers(residual, batch, cache, record)
 
-    def _layers(
-        self, residual: Tensor, cos_sin: Tensor | None, batch: Batch, cache: list[Tensor], record: Recorder | None
-    ) -> Tensor:
-        spec, part, ops, peers = self.spec, self.part, self.ops, self.peers
-        heads = len(part.heads)
-        x = ops.add_norm(residual, self.first_norm)
-        for index, (block, layer_cache) in enumerate(zip(self.blocks, cache, strict=True)):
-            qkv = ops.linear(x, *block.qkv).unflatten(1, (-1, spec.head_size))
-            ops.rotate_and_cache(qkv, heads, cos_sin, layer_cache, batch.slot_mapping, block.head_norm)
-            x = ops.paged_attention(qkv, heads, layer_cache, batch.paged, part.grouping).flatten(1)
-            branch = peers.combine(ops.k_splits(x, block.attention_out.weight, part.attention_bounds))
-            x = ops.add_norm(residual, block.mlp_norm, branch, block.attention_out.bias, block.attention_scale)
-
-            x = ops.linear(x, *block.mlp_in, spec.activation, spec.gated)
-            branch = peers.combine(ops.k_splits(x, block.mlp_out.weight, part.mlp_bounds))
-            x = ops.add_norm(residual, block.next_norm, branch, block.mlp_out.bias, block.mlp_scale)
+    def _layers(self, residual: Tensor, batch: Batch, cache: list[Tensor], record: Recorder | None) -> Tensor:
+        stream = ResidualStream(residual, self.first_norm, self.ops, self.peers, self.branch_scale)
+        for index, (layer, layer_cache) in enumerate(zip(self.layers, cache, strict=True)):
+            stream.add(layer.mixer.forward(stream, batch, layer_cache), layer.feed_forward_norm)
+            stream.add(layer.feed_forward.forward(stream), layer.next_norm)
             if record:
-                record(f"decoder.{index}", residual)
-            for first, deepstack_features in batch.deepstack_features:
-                if index < deepstack_features.shape[1]:
-                    rows = slice(first, first + len(deepstack_features))
-                    ops.add_norm(residual[rows].add_(deepstack_features[:, index]), block.next_norm, out=x[rows])
-        return x
+                record(f"decoder.{index}", stream.values)
+            for first, features in batch.deepstack_features:
+                if index < features.shape[1]:
+                    stream.add_to_rows(first, features[:, index])
+        return stream.normed()
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 `[rows, vocabulary]`, the same on every rank."""
-        ours = self.ops.k_splits(hidden, self.head, (0, self.spec.width)).float()
+        ours = self.head.k_splits(hidden, (0, self.spec.width)).float()
         if self.spec.logit_scale != 1:
             ours *= self.spec.logit_scale
         if self.peers.ranks == 1:
             return ours[0]
-        padded = F.pad(ours, (0, self.part.vocabulary_stride - len(self.head)))
+        padded = F.pad(ours, (0, self.part.vocabulary_stride - len(self.part.vocabulary)))
         return self.peers.gather(padded).transpose(0, 1).flatten(1)[:, : self.spec.vocabulary]
 
 

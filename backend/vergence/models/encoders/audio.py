@@ -96,7 +96,7 @@ def audio_table(spec: AudioSpec) -> Table:
 class AudioEncoder:
     def __init__(self, spec: AudioSpec, weights: Weights, ops: Ops) -> None:
         self.spec, self.weights, self.ops = spec, weights, ops
-        self.first_norm, self.blocks = stack(weights, spec.layers, _EPS, centered=True)
+        self.first_norm, self.blocks = stack(weights, spec.layers, _EPS, True, ops)
         self.device, self.dtype = self.first_norm.weight.device, self.first_norm.weight.dtype
         exponents = torch.arange(0, spec.width, 2).float() * -(math.log(_POSITION_BASE) / spec.width)
         self.frequencies = exponents.exp().to(self.device)
@@ -113,9 +113,9 @@ class AudioEncoder:
 
         x = ops.add_norm(residual, self.first_norm)
         for index, block in enumerate(self.blocks):
-            x = self._attend(index, ops.bulk_linear(x, *block.qkv), sinusoids, packing)
-            x = ops.add_norm(residual, block.mlp_norm, ops.bulk_linear(x, *block.attention_out)[None])
-            x = ops.bulk_linear(ops.bulk_linear(x, *block.mlp_in).relu_(), *block.mlp_out)
+            x = self._attend(index, block.qkv.bulk(x), sinusoids, packing)
+            x = ops.add_norm(residual, block.mlp_norm, block.attention_out.bulk(x)[None])
+            x = block.mlp_out.bulk(block.mlp_in.bulk(x).relu_())
             x = ops.add_norm(residual, block.next_norm, x[None])
             if record:
                 record(f"audio.{index}", residual)

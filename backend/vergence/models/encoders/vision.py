@@ -1,13 +1,11 @@
 """The vision tower that the families share: pixels in, one row for each image token out."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from dataclasses import replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from vergence_kernels.cpu.kernels import PackedWeight
 from vergence_kernels.ops import Ops
 from vergence_kernels.torch.packed_attention import Packing
 
@@ -22,13 +20,15 @@ _ALIGNMENT = 8  # cuBLAS has its fast kernels only for such widths
 
 
 class Tower:
-    def __init__(self, spec: VisionSpec, weights: Weights, ops: Ops, panels: Mapping[str, PackedWeight] = {}) -> None:
+    def __init__(self, spec: VisionSpec, weights: Weights, ops: Ops) -> None:
         self.spec, self.ops = spec, ops
-        if not panels:
-            _align_mlps(spec, weights)
         self.patches = linear(weights, "patches")
         self.positions, self.class_token = weights.get("positions"), weights.get("class_token")
-        self.first_norm, self.blocks = stack(weights, spec.layers, spec.eps, spec.centered_norm, panels)
+        self.first_norm, self.blocks = stack(weights, spec.layers, spec.eps, spec.centered_norm, ops)
+        if missing := -spec.mlp_width % _ALIGNMENT:  # zeros, which change nothing
+            for index, block in enumerate(self.blocks):
+                mlp_in, mlp_out = block.mlp_in.padded(missing, gated=spec.gated), block.mlp_out.padded(inputs=missing)
+                self.blocks[index] = replace(block, mlp_in=mlp_in, mlp_out=mlp_out)
         self.ends_with_norm = "final_norm.weight" in weights
         self.connector: Merging | Resampling
         self.taps: dict[int, Merging] = {}
@@ -36,8 +36,8 @@ class Tower:
             self.connector = Resampling(spec.connector, weights, ops)
         else:
             self.connector = Merging(spec.connector, weights, "connector", ops)
-            for index, block in enumerate(spec.tapped_blocks):
-                self.taps[block] = Merging(replace(spec.connector, norm_eps=spec.eps), weights, f"tap.{index}", ops)
+            for index, tapped in enumerate(spec.tapped_blocks):
+                self.taps[tapped] = Merging(replace(spec.connector, norm_eps=spec.eps), weights, f"tap.{index}", ops)
         self.device = self.patches.weight.device
         self.mean, self.std = torch.tensor([spec.mean, spec.std], device=self.device).view(2, 3, 1, 1)
         half = spec.width // spec.heads // 2
@@ -64,16 +64,16 @@ class Tower:
         del normed
         for index, block in enumerate(self.blocks):
             # `x` is rebound at each stage, so that no more than two whole-image tensors live beside the residual.
-            x = ops.bulk_linear(x, *block.qkv).unflatten(1, (3 * heads, -1))
+            x = block.qkv.bulk(x).unflatten(1, (3 * heads, -1))
             if cos_sin is not None:
                 ops.rotate_and_cache(x, heads, cos_sin)
             packing = whole if index in spec.whole_view_blocks else windows
             x = ops.packed_attention(x[:, :heads], x[:, heads:-heads], x[:, -heads:], packing).flatten(1)
             for start in range(0, len(x), CHUNK):
                 rows = residual[start : start + CHUNK]
-                y = ops.bulk_linear(x[start : start + CHUNK], *block.attention_out)
+                y = block.attention_out.bulk(x[start : start + CHUNK])
                 y = ops.add_norm(rows, block.mlp_norm, y[None], None, block.attention_scale)
-                y = ops.bulk_linear(ops.bulk_linear(y, *block.mlp_in, spec.activation, spec.gated), *block.mlp_out)
+                y = block.mlp_out.bulk(block.mlp_in.bulk(y, spec.activation, spec.gated))
                 ops.add_norm(rows, block.next_norm, y[None], None, block.mlp_scale, out=x[start : start + CHUNK])
             if record:
                 record(f"vision.{index}", residual)
@@ -108,14 +108,3 @@ class Tower:
     def _rotation(self, places: Tensor) -> Tensor:
         angles = (places[:, :, None] * self.frequencies).flatten(1)
         return torch.cat((angles.cos(), angles.sin()), dim=1)
-
-
-def _align_mlps(spec: VisionSpec, weights: Weights) -> None:
-    """Widens each MLP with zeros, which change nothing."""
-    if not (missing := -spec.mlp_width % _ALIGNMENT):
-        return
-    for index in range(spec.layers):
-        weights[f"{index}.mlp_out.weight"] = F.pad(weights[f"{index}.mlp_out.weight"], (0, missing))
-        for name in (f"{index}.mlp_in.weight", f"{index}.mlp_in.bias"):
-            halves = weights[name].split(spec.mlp_width)
-            weights[name] = torch.cat([rows for h in halves for rows in (h, h.new_zeros(missing, *h.shape[1:]))])

@@ -5,6 +5,7 @@ from typing import Literal
 
 from vergence_kernels.torch.activation import Activation
 
+from ..linear import Matrix
 from ..loading.weights import Source, Table, whole
 
 # Everything but attention works on this many patches at a time, so a large image needs little more than its q, k, v.
@@ -123,11 +124,10 @@ class VisionNames:
 
 
 def vision_table(spec: VisionSpec, names: VisionNames) -> Table:
-    def stacked(ours: str, theirs: list[str], rows: int) -> Table:
-        weights, biases = ([f"{name}.{kind}" for name in theirs] for kind in ("weight", "bias"))
+    def stacked(ours: str, theirs: list[str], rows: int, columns: int, gated: bool = False) -> Table:
         return {
-            f"{ours}.weight": [Source(name, (rows, width)) for name in weights],
-            f"{ours}.bias": [Source(name, (rows,)) for name in biases],
+            f"{ours}.weight": Matrix([Source(f"{name}.weight", (rows, columns)) for name in theirs], gated),
+            f"{ours}.bias": [Source(f"{name}.bias", (rows,)) for name in theirs],
         }
 
     width, time_axis = spec.width, (spec.frames,) if spec.frames else ()
@@ -140,11 +140,11 @@ def vision_table(spec: VisionSpec, names: VisionNames) -> Table:
     for index in range(spec.layers):
         block = f"{names.blocks}.{index}."
         table |= whole(f"{index}.attention_norm", block + names.attention_norm, (width,), spec.centered_norm)
-        table |= stacked(f"{index}.qkv", [block + name for name in names.qkv], 3 * width // len(names.qkv))
-        table |= whole(f"{index}.attention_out", block + names.attention_out, (width, width), bias=True)
+        table |= stacked(f"{index}.qkv", [block + name for name in names.qkv], 3 * width // len(names.qkv), width)
+        table |= stacked(f"{index}.attention_out", [block + names.attention_out], width, width)
         table |= whole(f"{index}.mlp_norm", block + names.mlp_norm, (width,), spec.centered_norm)
-        table |= stacked(f"{index}.mlp_in", [block + name for name in names.mlp_in], spec.mlp_width)
-        table |= whole(f"{index}.mlp_out", block + names.mlp_out, (width, spec.mlp_width), bias=True)
+        table |= stacked(f"{index}.mlp_in", [block + name for name in names.mlp_in], spec.mlp_width, width, spec.gated)
+        table |= stacked(f"{index}.mlp_out", [block + names.mlp_out], width, spec.mlp_width)
         for ours, theirs in zip(("attention_scale", "mlp_scale"), names.branch_scales, strict=False):
             table[f"{index}.{ours}"] = [Source(block + theirs, (width,))]
     if names.final_norm:
@@ -166,7 +166,7 @@ def _merger_table(ours: str, merger: Merger, names: list[str], tower_width: int)
 
 def _resampler_table(resampler: Resampler, name: str, tower_width: int) -> Table:
     width = resampler.width
-    table = {
+    table: Table = {
         "resampler.queries": [Source(f"{name}.query", (resampler.queries, width))],
         "resampler.qkv.weight": [Source(f"{name}.attn.in_proj_weight", (3 * width, width))],
         "resampler.qkv.bias": [Source(f"{name}.attn.in_proj_bias", (3 * width,))],

@@ -1,60 +1,69 @@
-"""Which matrices the CPU's C kernels multiply, and the type that each is held in. See `vergence_kernels.c_kernels`."""
+"""The way of holding a matrix that the CPU's C kernels read."""
 
-import re
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
-from vergence_kernels.cpu.kernels import PackedWeight, arrange, padded_rows, room_for_packed
+from vergence_kernels.cpu.matmul import PackedWeight, arrange, padded_rows, room_for_packed
+from vergence_kernels.ops import Ops, Products
 
 from ...checkpoint import STORED_DTYPES, StoredTensor
+from ..linear import PLAIN, LinearMethod, Matrix, Stack
 from . import weights
-from .weights import Reader, Source, Table, Weights
+from .weights import Table
 
 Stored = Mapping[str, StoredTensor] | None  # None for random weights, which are bfloat16
-_OF_A_BLOCK = re.compile(r"\d+\.(qkv|attention_out|mlp_in|mlp_out)\.weight")
 
 
-def _held_types(stored: Stored, table: Table, dtype: torch.dtype) -> dict[str, torch.dtype]:
-    """For the blocks' plain matrices and the head."""
+class _Arena:
+    """One allocation for all of a table's matrices, made when the first is loaded."""
 
-    def held(sources: list[Source]) -> torch.dtype:
-        names = {STORED_DTYPES[stored[source.name].dtype] if stored else "bfloat16" for source in sources}
-        # Widening is exact, so it can wait until the product.
-        return getattr(torch, names.pop()) if dtype == torch.float32 and len(names) == 1 else dtype
+    def __init__(self) -> None:
+        self.sizes: list[int] = []
 
-    if "embedding" not in table and dtype != torch.float32:
-        return {}  # a tower always has many rows, for which the library's 16-bit instructions are faster
-    head = "head" if "head" in table else "embedding"
-    return {name: held(sources) for name, sources in table.items() if name == head or _OF_A_BLOCK.fullmatch(name)}
+    @functools.cached_property
+    def spans(self) -> tuple[Tensor, ...]:
+        return room_for_packed(self.sizes)
+
+
+@dataclass(frozen=True)
+class PackedMethod(LinearMethod):
+    held: torch.dtype
+    arena: _Arena
+    span: int
+
+    def held_bytes(self, matrix: Matrix, dtype: torch.dtype) -> int:
+        return padded_rows(matrix.rows) * matrix.columns * self.held.itemsize
+
+    def load(self, matrix: Matrix, stack: Stack, dtype: torch.dtype) -> PackedWeight:
+        return arrange(stack(matrix.sources, self.held), matrix.gated, self.arena.spans[self.span])
+
+    def nbytes(self, weight: PackedWeight) -> int:
+        return weight.values.nbytes
+
+    def products(self, ops: Ops) -> Products:
+        assert ops.packed
+        return ops.packed
 
 
 def held_bytes(stored: Stored, table: Table, dtype: torch.dtype) -> int:
-    """`weights.held_bytes`, for what `load` returns."""
-    types = _held_types(stored, table, dtype)
-    return sum(_sizes(table, types)) + weights.held_bytes(_without(table, types), dtype)
+    return weights.held_bytes(for_c_kernels(table, dtype, stored), dtype)
 
 
-def load(
-    stored: Stored, table: Table, read: Reader, dtype: torch.dtype, done: Callable[[int], None], gated: bool
-) -> tuple[Weights, dict[str, PackedWeight]]:
-    """`weights.load`, with the panels apart from the plain tensors."""
-    panels, types, device = {}, _held_types(stored, table, dtype), torch.device("cpu")
-    rooms = dict(zip(types, room_for_packed(_sizes(table, types)), strict=True))
-    # A matrix is held twice while it is arranged, so the large ones go first, while most of the room is untouched.
-    for name in sorted(types, key=lambda name: -len(rooms[name])):
-        matrix = weights.load({name: table[name]}, read, types[name], device, done).pop(name)
-        panels[name] = arrange(matrix, gated and ".mlp_in." in name, rooms[name])
-        del matrix
-    return weights.load(_without(table, types), read, dtype, device, done), panels
-
-
-def _sizes(table: Table, types: Mapping[str, torch.dtype]) -> list[int]:
-    return [
-        padded_rows(sum(source.our_shape[0] for source in table[name])) * table[name][0].our_shape[1] * held.itemsize
-        for name, held in types.items()
-    ]
-
-
-def _without(table: Table, names: Mapping[str, torch.dtype]) -> Table:
-    return {name: sources for name, sources in table.items() if name not in names}
+def for_c_kernels(table: Table, dtype: torch.dtype, stored: Stored) -> Table:
+    """The same table with its plain matrices packed."""
+    if "embedding.weight" not in table and dtype != torch.float32:
+        return table  # a tower always has many rows, for which the library's 16-bit instructions are faster
+    table, arena = dict(table), _Arena()
+    for name, matrix in table.items():
+        if isinstance(matrix, Matrix) and matrix.method is PLAIN:
+            kinds = {STORED_DTYPES[stored[source.name].dtype] if stored else "bfloat16" for source in matrix}
+            # Widening is exact, so it can wait until the product.
+            held = getattr(torch, kinds.pop()) if dtype == torch.float32 and len(kinds) == 1 else dtype
+            method = PackedMethod(held, arena, len(arena.sizes))
+            arena.sizes.append(method.held_bytes(matrix, dtype))
+            table[name] = replace(matrix, method=method)
+    return table

@@ -1,79 +1,73 @@
 """Tables from a checkpoint's tensors to ours. The loader, the memory plan and the checks all read the same table."""
 
-import math
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from vergence_kernels.ops import Ops
+
 from ...checkpoint import StoredTensor
 from ...errors import SetupError
+from ..linear import PLAIN, LinearMethod, Matrix, Projection
+from .source import _STORED_TYPES, Source
 
-Role = Literal["numbers", "levels", "zero_points", "scales"]  # the last three make up a quantized matrix
-
-
-class _Form(NamedTuple):
-    stored: tuple[str, ...]  # the types that a file may hold it in
-    loaded: torch.dtype | None  # None: the model's dtype
-    kept: bool = True
-
-
-_FORMS: dict[Role, _Form] = {
-    "numbers": _Form(("F64", "F32", "F16", "BF16"), None),
-    "levels": _Form(("I32",), torch.int32),
-    "zero_points": _Form(("I32",), torch.int32, kept=False),  # they move into the scales' spare bits
-    "scales": _Form(("F16", "BF16"), torch.float32),
-}
-
-
-@dataclass(frozen=True)
-class Source:
-    """A stored tensor, or the part that one rank needs. Rows and columns are ours: counted after any transposition."""
-
-    name: str
-    shape: tuple[int, ...]  # as stored
-    rows: range | None = None
-    columns: range | None = None
-    transposed: bool = False
-    role: Role = "numbers"
-
-    @property
-    def index(self) -> tuple[slice, ...]:
-        spans = (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
-        return tuple(slice(None) if s is None else slice(s.start, s.stop) for s in spans)[: len(self.shape)]
-
-    @property
-    def our_shape(self) -> tuple[int, ...]:
-        """A convolution's kernel becomes a matrix, as does a table that was stored as a batch of one."""
-        shape = self.shape[1:] if len(self.shape) == 3 and self.shape[0] == 1 else self.shape
-        rows, *rest = shape[::-1] if self.transposed else shape
-        rows = rows if self.rows is None else len(self.rows)
-        return (rows, math.prod(rest) if self.columns is None else len(self.columns)) if rest else (rows,)
-
-
-Table = dict[str, list[Source]]  # each of our tensors is its sources, one below the other
-Weights = dict[str, Tensor]
+Table = dict[str, list[Source] | Matrix]  # each of our tensors is its sources, one below the other
 Reader = Callable[[Source], Tensor]
+
+
+class Weights(dict[str, Tensor]):
+    """A loaded table. Its `Matrix` entries are reached through `projection`."""
+
+    def __init__(self) -> None:
+        self.matrices: dict[str, tuple[LinearMethod, Any]] = {}
+
+    @property
+    def nbytes(self) -> int:
+        matrices = sum(method.nbytes(weight) for method, weight in self.matrices.values())
+        return matrices + sum(tensor.nbytes for tensor in self.values())
+
+    def projection(self, name: str, ops: Ops) -> Projection:
+        """A matrix is handed over, so that one which its layer then pads is not held twice."""
+        key = f"{name}.weight"
+        method, weight = self.matrices.pop(key, None) or (PLAIN, self[key])
+        return Projection(weight, self.get(f"{name}.bias"), method, method.products(ops))
+
+    def under(self, prefix: str) -> "Weights":
+        """Those whose names start so, without the prefix."""
+        some = Weights()
+        some.update({name.removeprefix(prefix): self[name] for name in self if name.startswith(prefix)})
+        some.matrices = {name.removeprefix(prefix): m for name, m in self.matrices.items() if name.startswith(prefix)}
+        return some
 
 
 def whole(ours: str, theirs: str, shape: tuple[int, ...], bias: bool) -> Table:
     """A layer that every rank holds in full."""
-    table = {f"{ours}.weight": [Source(f"{theirs}.weight", shape)]}
+    table: Table = {f"{ours}.weight": [Source(f"{theirs}.weight", shape)]}
     return table | {f"{ours}.bias": [Source(f"{theirs}.bias", shape[:1])]} if bias else table
 
 
 def parameters(table: Table) -> int:
-    return sum(math.prod(source.our_shape) for sources in table.values() for source in sources)
+    return sum(source.size for sources in table.values() for source in sources)
 
 
 def held_bytes(table: Table, dtype: torch.dtype) -> int:
     """What the table takes on the device, in a model that runs in `dtype`."""
-    sources = [(source, _FORMS[source.role]) for sources in table.values() for source in sources]
-    return sum(math.prod(source.our_shape) * (form.loaded or dtype).itemsize for source, form in sources if form.kept)
+    return sum(_held_bytes(entry, dtype) for entry in table.values())
+
+
+def expanded_bytes(table: Table, dtype: torch.dtype) -> int:
+    """The largest plain copy that a product makes of a quantized matrix."""
+    return max((m.method.expanded_bytes(m, dtype) for m in table.values() if isinstance(m, Matrix)), default=0)
+
+
+def _held_bytes(entry: list[Source] | Matrix, dtype: torch.dtype) -> int:
+    if isinstance(entry, Matrix):
+        return entry.method.held_bytes(entry, dtype)
+    return sum(source.size for source in entry) * dtype.itemsize
 
 
 def check_tensors(tables: Iterable[Table], stored: Mapping[str, StoredTensor]) -> None:
@@ -95,7 +89,7 @@ def check_tensors(tables: Iterable[Table], stored: Mapping[str, StoredTensor]) -
         "not in a type that we run": [
             f"{tensor.name} is {tensor.dtype}, not {' or '.join(types)}"
             for name, tensor in found
-            if tensor.dtype not in (types := _FORMS[wanted[name].role].stored)
+            if tensor.dtype not in (types := wanted[name].stored_types)
         ],
     }
     listed = [
@@ -111,17 +105,25 @@ def check_tensors(tables: Iterable[Table], stored: Mapping[str, StoredTensor]) -
 
 def load(table: Table, read: Reader, dtype: torch.dtype, device: torch.device, done: Callable[[int], None]) -> Weights:
     """Copies each slice straight to its place on the device, and tells `done` how many numbers that was."""
-    weights = {}
-    for name, sources in table.items():
+
+    def stack(sources: list[Source], held: torch.dtype) -> Tensor:
         heights = [source.our_shape[0] for source in sources]
-        loaded = _FORMS[sources[0].role].loaded or dtype
-        weights[name] = torch.empty(sum(heights), *sources[0].our_shape[1:], dtype=loaded, device=device)
-        for source, target in zip(sources, weights[name].split(heights), strict=True):
+        stacked = torch.empty(sum(heights), *sources[0].our_shape[1:], dtype=held, device=device)
+        for source, target in zip(sources, stacked.split(heights), strict=True):
             values = read(source)
             target.copy_((values.T if source.transposed else values).reshape(target.shape))
-            if loaded == torch.float16 != values.dtype and target.isinf().any() and not values.isinf().any():
-                raise SetupError(f"{source.name} holds values too large for float16. Choose bfloat16 or float32.")
+            if held == torch.float16 != values.dtype and target.isinf().any() and not values.isinf().any():
+                raise SetupError(f"{source.name} holds values too large for float16.", "Choose bfloat16 or float32.")
             done(target.numel())
+        return stacked
+
+    weights = Weights()
+    # A method may hold a matrix twice while it rearranges it, so the large ones go first, while there is room.
+    for name, entry in sorted(table.items(), key=lambda item: -_held_bytes(item[1], dtype)):
+        if isinstance(entry, Matrix):
+            weights.matrices[name] = entry.method, entry.method.load(entry, stack, dtype)
+        else:
+            weights[name] = stack(entry, dtype)
     return weights
 
 
@@ -149,3 +151,6 @@ def random_reader(device: torch.device) -> Reader:
         return values.normal_(1.0 if is_norm_scale else 0.0, 0.02, generator=generator)[source.index]
 
     return read
+
+
+_FORMS: Any = {role: type("Form", (), {"stored": types}) for role, types in _STORED_TYPES.items()}  # LEGACY

@@ -1,0 +1,68 @@
+"""What a checkpoint calls a decoder's tensors, and the table entries that a layer makes of them."""
+
+from dataclasses import dataclass
+
+from ..linear import PLAIN, Matrix
+from ..loading.awq import Awq
+from ..loading.source import Source
+from ..loading.weights import Table, whole
+
+
+@dataclass(frozen=True)
+class DecoderNames:
+    """The defaults are Llama's. Names from `attention_norm` on are inside a layer."""
+
+    body: str
+    head: str = "lm_head"
+    embedding: str = "embed_tokens"
+    positions: str = ""
+    final_norm: str = "norm"
+    layers: str = "layers"
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one fused tensor
+    qkv_by_group: bool = False  # the fused tensor holds, for each KV head in turn, its queries, its key and its value
+    head_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    attention_out: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    mlp_out: str = "mlp.down_proj"
+    transposed: bool = False  # a layer's matrices are stored [inputs, outputs]
+
+
+@dataclass(frozen=True)
+class LayerTables:
+    """Writes the entries of one layer. `theirs` is a name inside the layer, and `ours` what the part loads."""
+
+    names: DecoderNames
+    index: int
+    width: int
+    awq: Awq | None
+
+    def norm(self, ours: str, theirs: str, size: int, bias: bool = False) -> Table:
+        return whole(ours, self._stored(theirs), (size,), bias)
+
+    def column_parallel(
+        self, ours: str, pieces: list[tuple[str, int, range]], bias: bool, gated: bool = False
+    ) -> Table:
+        """Ranks share the outputs. A piece is a stored matrix, its number of outputs, and this rank's."""
+        table = self._matrix(ours, [self._source(name, (size, self.width), rows) for name, size, rows in pieces], gated)
+        if bias:
+            table[f"{ours}.bias"] = [Source(f"{self._stored(name)}.bias", (size,), rows) for name, size, rows in pieces]
+        return table
+
+    def row_parallel(self, ours: str, theirs: str, inputs: int, columns: range, bias: bool) -> Table:
+        """Ranks share the inputs, and add up their products."""
+        table = self._matrix(ours, [self._source(theirs, (self.width, inputs), None, columns)])
+        if bias:
+            table[f"{ours}.bias"] = [Source(f"{self._stored(theirs)}.bias", (self.width,))]
+        return table
+
+    def _stored(self, name: str) -> str:
+        return f"{self.names.body}{self.names.layers}.{self.index}.{name}"
+
+    def _source(self, theirs: str, shape: tuple[int, int], rows: range | None, columns: range | None = None) -> Source:
+        transposed = self.names.transposed
+        return Source(f"{self._stored(theirs)}.weight", shape[::-1] if transposed else shape, rows, columns, transposed)
+
+    def _matrix(self, ours: str, sources: list[Source], gated: bool = False) -> Table:
+        return {f"{ours}.weight": Matrix(sources, gated, self.awq.method_for(sources) if self.awq else PLAIN)}
