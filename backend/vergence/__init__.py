@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .engine import Engine
     from .executor.cluster import Cluster, run_agent
     from .inputs.files import media_kind, read_media
+    from .inputs.host_memory import HostMemory, Lease
     from .inputs.media.sources import Access
     from .inputs.prompt import Prompt
     from .inputs.vision import ImagePlan
@@ -41,7 +42,9 @@ _ON_FIRST_USE = {
     "Access": ".inputs.media.sources",
     "Cluster": ".executor.cluster",
     "Engine": ".engine",
+    "HostMemory": ".inputs.host_memory",
     "ImagePlan": ".inputs.vision",
+    "Lease": ".inputs.host_memory",
     "Probe": ".runtime.request",
     "Prompt": ".inputs.prompt",
     "ReferenceOptions": ".comparison.reference_side",
@@ -65,8 +68,10 @@ __all__ = [
     "EngineError",
     "EngineInfo",
     "Health",
+    "HostMemory",
     "HostMemoryExceeded",
     "ImagePlan",
+    "Lease",
     "MediaError",
     "ModelInfo",
     "Options",

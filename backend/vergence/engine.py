@@ -16,6 +16,7 @@ from .errors import RequestError, VergenceError
 from .estimates import Estimator
 from .executor.cluster import Cluster
 from .info import EngineInfo, Health, ModelInfo, Stats
+from .inputs.host_memory import HostMemory, Lease
 from .inputs.media.sources import Access
 from .inputs.prompt import Prompt
 from .inputs.text.streaming import TextStream
@@ -43,6 +44,7 @@ class Engine:
     """
 
     info: EngineInfo
+    host_memory: HostMemory
     estimate: Estimator
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
@@ -105,11 +107,12 @@ class Engine:
         min_pixels: int | None = None,
         max_pixels: int | None = None,
         access: Access | None = None,
+        lease: Lease | None = None,
     ) -> Prompt:
         """Decodes the media and tokenises the text, on the caller's thread. `access` limits what may be named."""
         return self._model.input_processor.chat(messages, access or Access(), min_pixels, max_pixels)
 
-    def prepare_completion(self, text_or_ids: str | Sequence[int]) -> Prompt:
+    def prepare_completion(self, text_or_ids: str | Sequence[int], lease: Lease | None = None) -> Prompt:
         """A prompt to be continued as it is, with no chat template."""
         return self._model.input_processor.completion(text_or_ids)
 
@@ -172,6 +175,7 @@ class Engine:
         scheduler, totals, memory = self._loop.scheduler, self._loop.totals, self._model.decisions.memory
         running = len(scheduler.running)
         return Stats(
+            preparing=0,
             waiting=max(0, self._loop.open_requests - running),
             running=running,
             kv_blocks=scheduler.pool.counts(),
@@ -207,6 +211,7 @@ class Engine:
         launch = Launch(options, cluster, progress)
         self._stop = weakref.finalize(self, launch.stop)  # at exit, too
         self._model, self._loop, self._speech = launch.model, launch.loop, launch.speech
+        self.host_memory = launch.host_memory
         self._sampling_defaults, self._lending = launch.sampling_defaults, threading.Lock()
         self.info = engine_info(self._model, self._speech.why_mute)
         self.tokenizer, self.estimate = self._model.tokenizer, Estimator(self._model)

@@ -75,6 +75,7 @@ class EngineInfo:
 class Stats:
     """The load at one moment, and totals since the engine started."""
 
+    preparing: int  # this and the next two count requests
     waiting: int
     running: int
     kv_blocks: Mapping[str, int]  # "used", "cached" and "free"

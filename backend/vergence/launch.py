@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from .errors import SetupError, VergenceError, is_out_of_memory, one_line
 from .executor.cluster import Cluster
 from .executor.create import create_executor
+from .inputs.host_memory import HostMemory
 from .inputs.processor import InputProcessor
 from .inputs.text.tokenizer import Tokenizer
 from .loaded import LoadedModel
@@ -26,6 +27,7 @@ class Launch:
 
     model: LoadedModel
     loop: Loop
+    host_memory: HostMemory
 
     def __init__(self, options: Options, cluster: Cluster | None, progress: Progress | None) -> None:
         device = select_device(options)
@@ -43,6 +45,7 @@ class Launch:
                 log.warning("%s", note)
             setup, memory = decisions.setup, decisions.memory
             loaded = executor.load(setup, self._report)
+            self.host_memory = HostMemory(decisions.host_bytes)
             inputs = InputProcessor(family, tokenizer, memory.max_length, decisions.pixels, options.audio_dither)
             self.model = LoadedModel(
                 options, device, checkpoint, family, tokenizer, inputs, decisions, hardware, loaded

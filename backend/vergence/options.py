@@ -144,7 +144,7 @@ def _choice(name: str, value: object) -> str:
     choice = dtype_name(value) if name.endswith("dtype") else str(value).lower()
     if name == "device" and choice == "nvidia":
         return "cuda"
-    if re.sub(r"^cuda:[0-9]{1,3}$", "cuda:N", choice) not in _CHOICES[name]:
+    if re.sub(r"^cuda:[0-9]{1,3}\Z", "cuda:N", choice) not in _CHOICES[name]:
         raise SetupError(f"Unknown {_flag(name)} {str(value)!r}. Choose one of: {', '.join(_CHOICES[name])}.")
     return choice
 
