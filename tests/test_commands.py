@@ -1,5 +1,6 @@
 """The commands, as users type them."""
 
+import importlib.metadata
 import shutil
 import socket
 import subprocess
@@ -60,6 +61,40 @@ def test_an_unsupported_architecture_is_named(vergence, tiny_copy):
     assert "'mamba'" in err
 
 
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["./one", "--model", "./other"], "Two models are named"),
+        (["./nowhere"], "no folder ./nowhere"),
+        (["--log-level", "loud"], "Unknown --log-level"),
+        (["--allow-origin", "app.example"], "--allow-origin takes"),
+        (["--allow-origin", "https://app.example/path"], "--allow-origin takes"),
+        (["--drain-timeout", "-1"], "--drain-timeout must"),
+        (["--api-key", "a", "--api-key", " "], "--api-key is empty"),
+        (["--api-key-file", "nowhere"], "cannot be read"),
+        (["--host-memory", "lots"], "is not a size"),
+    ],
+)
+def test_a_mistake_in_serving_gets_one_line_and_status_2(vergence, arguments, cause):
+    status, out, err = vergence("serve", "--port", 0, *arguments)
+    assert (status, out, len(err.splitlines())) == (2, "", 1), err
+    assert cause in err
+
+
+@pytest.mark.parametrize("command", [[], ["serve"]])
+def test_the_version(vergence, command):
+    assert vergence(*command, "--version") == (0, f"vergence {importlib.metadata.version('vergence')}\n", "")
+
+
+def test_a_key_from_the_environment_is_one_key(vergence, monkeypatch):
+    sites = []
+    monkeypatch.setenv("VERGENCE_API_KEY", "open sesame")
+    monkeypatch.setattr("vergence_demo.server.serve_until_stopped", lambda _, site, *__: sites.append(site))
+    vergence("serve")
+    vergence("serve", "--api-key", "a", "--api-key", "b")
+    assert [site.api_keys for site in sites] == [{"key-1": "open sesame"}, {"key-1": "a", "key-2": "b"}]
+
+
 def test_a_busy_port_is_named_before_the_model_is_looked_at(vergence):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         status, _, err = vergence("serve", "--model", "./nowhere", "--port", busy.getsockname()[1])
@@ -67,6 +102,7 @@ def test_a_busy_port_is_named_before_the_model_is_looked_at(vergence):
     assert "Choose another --host or --port" in err
 
 
+@pytest.mark.slow
 @pytest.mark.real_weights
 def test_gpt2_on_two_ranks_starts_with_the_blocks_that_fit():
     flags = ("--num-blocks", 1024, "--block-size", 256, "--max-batch-size", 32, "--max-new-tokens", 512)
@@ -76,6 +112,7 @@ def test_gpt2_on_two_ranks_starts_with_the_blocks_that_fit():
         assert "of the 1,024 blocks asked for fit in memory" in server.output
 
 
+@pytest.mark.slow
 @pytest.mark.real_weights
 def test_the_default_model_answers_about_a_photograph_on_two_cpu_ranks():
     with app("--tp", 2, "--device", "cpu") as server, client_of(server.url()) as client:
@@ -85,6 +122,7 @@ def test_the_default_model_answers_about_a_photograph_on_two_cpu_ranks():
         assert len(ranks_of(server.process.pid)) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.real_weights
 @pytest.mark.parametrize("model", [GPT2, Options.DEFAULT_MODELS["cpu"]])
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -95,6 +133,7 @@ def test_each_of_two_ranks_holds_at_most_60_percent_of_the_decoder(model, determ
     assert max(halves) <= 0.6 * whole
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_answers(source, tiny, tmp_path, monkeypatch):
     """The new environment borrows this one's libraries, but not its editable link to the checkout."""

@@ -1,4 +1,4 @@
-"""The one door to the server. It checks credentials, and only then picks the API or the page.
+"""Stands before every route. It checks credentials, and only then picks the API or the page.
 
 Since it stands in front of Gradio, it guards every route that Gradio has or will add.
 """
@@ -7,46 +7,71 @@ import base64
 import ipaddress
 import secrets
 from contextlib import suppress
+from html import escape
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
-from starlette.responses import RedirectResponse
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import HTMLResponse, RedirectResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .api.errors import error_response
+from .api.errors import ErrorResponse
+from .request_log import entry_of
 from .site import Site
 
-_API_PATHS = ("/v1", "/chat", "/metrics", "/health")
+_MODEL_PATHS, _MONITORING_PATHS = ("/v1", "/chat"), ("/metrics", "/health")
 _DOCS_PATHS = ("/docs", "/openapi.json")
 _PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 OPERATOR = "vergence.operator"  # the key under which a request's scope says whether it is the operator's
 OPERATOR_LOGIN = "/operator"
+_NOT_LOGGED_IN = (
+    '<!doctype html><meta name=viewport content="width=device-width"><meta name=color-scheme content="light dark">'
+    '<title>Vergence</title><body style="font-family:system-ui;margin:3rem"><h1>Not logged in</h1>'
+    '<p>Log in with {login}.</p><p><a href="">Try again</a> · <a href="{prefix}/">Back to the page</a></p>'
+)
 
 
 class Gate:
     def __init__(self, site: Site, api: ASGIApp, page: ASGIApp | None) -> None:
         self._site, self._api, self._page = site, api, page or api
+        # Outside the checks: a browser's preflight has no key, and a page should be able to read why it was refused.
+        self._across_origins = CORSMiddleware(
+            self._guard, site.origins, ("GET", "POST"), ("*",), expose_headers=("x-request-id", "retry-after")
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._page(scope, receive, send)
-        path, prefix = scope["path"], self._site.prefix
-        if prefix and f"{path}/".startswith(f"{prefix}/"):  # proxies differ on whether they strip it
-            path = path.removeprefix(prefix) or "/"
-            scope = {**scope, "path": path, "raw_path": scope["raw_path"].removeprefix(prefix.encode()) or b"/"}
-        headers, is_api = Headers(scope=scope), any(f"{path}/".startswith(f"{start}/") for start in _API_PATHS)
+        if (prefix := self._site.prefix) and _is_under(
+            scope["path"], prefix
+        ):  # proxies differ on whether they strip it
+            path, raw_path = scope["path"].removeprefix(prefix), scope["raw_path"].removeprefix(prefix.encode())
+            scope = {**scope, "path": path or "/", "raw_path": raw_path or b"/"}
+        entry_of(scope).is_api = _is_under(scope["path"], *_MODEL_PATHS)
+        is_shared = self._site.origins and _is_under(scope["path"], *_MODEL_PATHS, *_MONITORING_PATHS)
+        await (self._across_origins if is_shared else self._guard)(scope, receive, send)
+
+    async def _guard(self, scope: Scope, receive: Receive, send: Send) -> None:
+        site, path, headers = self._site, scope["path"], Headers(scope=scope)
+        is_api = _is_under(path, *_MODEL_PATHS, *_MONITORING_PATHS)
         offered, password = _credentials(headers.get("authorization", ""))
+        label = next((label for label, key in site.api_keys.items() if _matches(password, key)), None)
+        entry_of(scope).key = label or ("login" if _matches(offered, site.auth) else "-")
         scope = {**scope, OPERATOR: self._is_operator(scope, headers, offered)}
+        is_allowed_origin = is_api and {"*", headers.get("origin")} & set(site.origins)
 
         target: ASGIApp = self._api if is_api or path in _DOCS_PATHS else self._page
-        if target is not self._api and prefix and path.startswith(f"{prefix}/"):
-            target = error_response(404, "Not found.")  # Gradio would strip it again, behind the file guard's back
-        elif scope["method"] not in ("GET", "HEAD") and _from_another_site(headers):
-            target = error_response(403, "Another site's page may not send requests here.")
-        elif path != "/health" and not self._admits(offered, password, is_api, path in _DOCS_PATHS):
+        if target is not self._api and site.prefix and path.startswith(f"{site.prefix}/"):
+            target = ErrorResponse(404, "Not found.")  # Gradio would strip it again, behind the file guard's back
+        elif scope["method"] not in ("GET", "HEAD") and _from_another_site(headers) and not is_allowed_origin:
+            remedy = " The operator can allow it with --allow-origin." if is_api else ""
+            target = ErrorResponse(403, f"Another site's page may not send requests here.{remedy}")
+        elif path != "/health" and not self._admits(offered, label is not None, is_api, path in _DOCS_PATHS):
             target = self._challenge(is_api)
-        elif path == OPERATOR_LOGIN and self._site.operator:
-            target = RedirectResponse(f"{prefix}/") if scope[OPERATOR] else _ask_for("the server's --operator")
+        elif path == OPERATOR_LOGIN and site.operator:
+            target = (
+                RedirectResponse(f"{site.prefix}/") if scope[OPERATOR] else self._ask_for("the server's --operator")
+            )
         await target(scope, receive, send)
 
     def _is_operator(self, scope: Scope, headers: Headers, offered: bytes) -> bool:
@@ -60,33 +85,34 @@ class Gate:
         places = (site.host, (scope.get("client") or [""])[0], headers.get("host", ""))
         return not proxied and all(map(_is_loopback, places))
 
-    def _admits(self, offered: bytes, password: bytes, is_api: bool, is_docs: bool) -> bool:
+    def _admits(self, offered: bytes, has_key: bool, is_api: bool, is_docs: bool) -> bool:
         """Where only one secret is set, it guards both ways in."""
-        key, login = self._site.api_key, self._site.auth
-        if not (key or login):
+        keys, login = self._site.api_keys, self._site.auth
+        if not (keys or login):
             return True
-        has_key = _matches(password, key)
         has_login = _matches(offered, login) or (not is_api and _matches(offered, self._site.operator))
-        if is_docs or not (key and login):
+        if is_docs or not (keys and login):
             return has_key or has_login
         return has_key if is_api else has_login
 
     def _challenge(self, is_api: bool) -> ASGIApp:
         if not is_api:
-            return _ask_for(
+            return self._ask_for(
                 "the server's --auth" if self._site.auth else "any user name, and the API key as the password"
             )
-        wanted = "the server's --api-key" if self._site.api_key else "the server's --auth USER:PASSWORD"
-        response = error_response(401, f"Send {wanted} as `Authorization: Bearer ...`.", code="invalid_api_key")
+        wanted = "the server's --api-key" if self._site.api_keys else "the server's --auth USER:PASSWORD"
+        response = ErrorResponse(401, f"Send {wanted} as `Authorization: Bearer ...`.", code="invalid_api_key")
         response.headers["www-authenticate"] = "Bearer"
         return response
 
+    def _ask_for(self, login: str) -> ASGIApp:
+        """There is one realm, so that a browser sends the operator's login in place of the one that it had."""
+        page = _NOT_LOGGED_IN.format(login=escape(login), prefix=self._site.prefix)
+        return HTMLResponse(page, 401, {"www-authenticate": 'Basic realm="Vergence", charset="UTF-8"'})
 
-def _ask_for(login: str) -> ASGIApp:
-    """There is one realm, so that a browser sends the operator's login in place of the one that it had."""
-    response = error_response(401, f"Log in with {login}.")
-    response.headers["www-authenticate"] = 'Basic realm="Vergence", charset="UTF-8"'
-    return response
+
+def _is_under(path: str, *folders: str) -> bool:
+    return any(f"{path}/".startswith(f"{folder}/") for folder in folders)
 
 
 def _credentials(authorization: str) -> tuple[bytes, bytes]:

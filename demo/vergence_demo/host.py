@@ -15,6 +15,7 @@ log = logging.getLogger("vergence")
 
 _POLL_SECONDS = 0.05
 _CLOSING_SECONDS = 10
+_STOPPING = "The server is stopping."
 
 
 @dataclass
@@ -44,30 +45,38 @@ class Host:
         self.observers: list[Callable[[Engine], None]] = []  # told of a new engine before it serves
         self.reloading: Reload | None = None
         self.paused = False  # new requests wait
-        self._leases = self._waiting = 0
-        self._stopping = False
+        self.draining = False  # new requests are refused
+        self.leases = self.waiting = 0
         self._why_empty: str | None = None  # set while no model is loaded
         self._changed = threading.Condition()
 
     def health(self) -> Health:
-        return Health(self._why_empty) if self._why_empty else self.engine.health()
+        trouble = _STOPPING if self.draining else "The model is being reloaded." if self.paused else self._why_empty
+        return Health(trouble) if trouble else self.engine.health()
+
+    def check_open(self) -> None:
+        """Raises if `lease` would, however long it waited."""
+        if self.draining:
+            raise OutOfService(_STOPPING)
+        if self._why_empty and not self.paused:
+            raise OutOfService(self._why_empty)
 
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[Engine]:
         """Waits for a reload to end, and then holds the next one off."""
-        if self._waiting >= self.flags.max_queue:
+        if self.waiting >= self.flags.max_queue:
             raise Overloaded("The model is being reloaded, and the queue is full. Try again shortly.")
-        self._waiting += 1
+        self.waiting += 1
         try:
             while not self._take_lease():
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
-            self._waiting -= 1
+            self.waiting -= 1
         try:
             yield self.engine
         finally:
             with self._changed:
-                self._leases -= 1
+                self.leases -= 1
                 self._changed.notify()
 
     def reload(self, **changes: Any) -> Reload:
@@ -83,10 +92,14 @@ class Host:
         if reload := self.reloading:
             reload.cancelled = True
 
-    def stop(self) -> None:
-        """Ends open requests with an error that says why. Safe in a signal handler."""
-        self._stopping = True
+    def drain(self) -> None:
+        """Open requests go on."""
+        self.draining = True
         self.cancel_reload()
+
+    def stop(self) -> None:
+        """Ends open requests with an error that says why. It does not block."""
+        self.drain()
         self.engine.close(wait=False)
 
     def close(self) -> None:
@@ -97,11 +110,8 @@ class Host:
 
     def _take_lease(self) -> bool:
         with self._changed:
-            if self._stopping:
-                raise OutOfService("The engine is closed.")
-            if self._why_empty and not self.paused:
-                raise OutOfService(self._why_empty)
-            self._leases += not self.paused
+            self.check_open()
+            self.leases += not self.paused
             return not self.paused
 
     def _run(self, reload: Reload, changes: dict[str, Any]) -> None:
@@ -109,7 +119,7 @@ class Host:
             options = self._options_with(changes)
             refuse_faults(options)
             Engine.inspect(options)  # most faults show here, while the old engine still serves
-            self._drain(reload)
+            self._pause(reload)
             self._replace(options, reload)
         except Exception as error:
             reload.failure = _cause(error)
@@ -138,10 +148,10 @@ class Host:
         options = replace(options, max_model_len=length, audio_dither=dither)
         return options if model.vision else replace(options, min_pixels=None, max_pixels=None, vision_dtype=None)
 
-    def _drain(self, reload: Reload) -> None:
+    def _pause(self, reload: Reload) -> None:
         with self._changed:
             self.paused = True
-            while count := self._leases:
+            while count := self.leases:
                 reload.report(f"Waiting for {count} running request{'s' * (count > 1)} to end")
                 self._changed.wait(_POLL_SECONDS)
         reload.report("Loading")
@@ -155,12 +165,12 @@ class Host:
             return
         except Exception as error:
             failure = _cause(error)  # as text, since the traceback would keep the half-loaded weights
-        if self._stopping:
+        if self.draining:
             raise SetupError(failure)
 
         def report(activity: str, share: float | None = None) -> None:
-            if self._stopping:  # a cancel does not count here, as it would leave no model at all
-                raise SetupError("The server is stopping.")
+            if self.draining:  # a cancel does not count here, as it would leave no model at all
+                raise SetupError(_STOPPING)
             reload.activity, reload.share = activity, share
 
         report("Loading the earlier model again")

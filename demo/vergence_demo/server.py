@@ -1,74 +1,84 @@
 """Puts the page and the API on one port, over one engine."""
 
 import asyncio
+import functools
 import logging
+import math
 import signal
 import socket
 import sys
 import threading
+import time
 import webbrowser
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from types import FrameType
+from typing import Any
 
 import uvicorn
-from starlette.types import Receive, Scope, Send
 
-from vergence import Cluster, Engine, Options, OutOfService, VergenceError
+from vergence import Cluster, Options
 
-from .api.errors import describe, error_response
+from .api.intake import Intake
+from .api.metrics import Metrics
 from .api.routes import build_api
+from .connections import ACCEPTED_AT_ONCE, Connection, most_connections
 from .gate import Gate
 from .host import Host
+from .request_log import RequestLog
 from .site import Site
 from .starting import start_engine
 
 log = logging.getLogger("vergence")
 
 _UNDER_TORCHRUN = "torchrun started these ranks, so a change needs a restart with other flags."
-
-
-class FollowingApi:
-    """The API of whichever engine the host holds."""
-
-    def __init__(self, host: Host, site: Site) -> None:
-        self._host, self._site = host, site
-        self._api = build_api(host.engine, site)
-        host.observers.append(self._follow)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with AsyncExitStack() as held:
-            try:
-                if scope.get("method") == "POST":
-                    await held.enter_async_context(self._host.lease())
-                elif scope.get("path") == "/health" and self._host.paused:
-                    raise OutOfService("The model is being reloaded.")
-                elif scope.get("path") == "/health" and (trouble := self._host.health().trouble):
-                    raise OutOfService(trouble)
-            except VergenceError as error:
-                return await error_response(*describe(error))(scope, receive, send)
-            await self._api(scope, receive, send)
-
-    def _follow(self, engine: Engine) -> None:
-        self._api = build_api(engine, self._site)
+_BACKLOG = 2048
+_LAST_WORDS_SECONDS = 1
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, host: Host) -> None:
+    """SIGTERM drains it. A second one, or Ctrl-C, stops it at once."""
+
+    def __init__(self, config: uvicorn.Config, host: Host, intake: Intake, drain_seconds: float) -> None:
         super().__init__(config)
-        self._host = host
+        self._host, self._intake, self._drain_seconds = host, intake, drain_seconds
+        self._stop_at = math.inf
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or []:  # asyncio has one number for this queue, and for how many it accepts at once
+            listener.listen(_BACKLOG)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self._host.stop()  # open requests then end with an error that says why, not with a cut connection
-        super().handle_exit(sig, frame)
+        if sig == signal.SIGTERM and self._stop_at == math.inf:
+            self._stop_at = time.monotonic() + self._drain_seconds
+        else:
+            self._stop_at = -math.inf
+            super().handle_exit(sig, frame)
+
+    async def on_tick(self, counter: int) -> bool:
+        for connection in self._connections():
+            connection.enforce_deadline()
+        if math.isfinite(self._stop_at):
+            if not self._host.draining:
+                log.info("Stopping: open requests have %g s to finish.", self._drain_seconds)
+                self._host.drain()
+            is_idle = not (self._host.leases or self._intake.unanswered)
+            self.should_exit |= is_idle or time.monotonic() > self._stop_at
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        def hang_up() -> None:  # an open page holds streams that never end by themselves
-            for connection in list(self.server_state.connections):
-                connection.transport.close()
+        def hang_up() -> None:  # on clients that neither read nor leave
+            for connection in self._connections():
+                connection.transport.abort()
 
-        asyncio.get_running_loop().call_later(1, hang_up)
+        if self._stop_at < math.inf:
+            self._host.stop()  # open requests then end with an error that says why, not with a cut connection
+        asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, hang_up)
         await super().shutdown(sockets)
+
+    def _connections(self) -> list[Connection]:
+        return [one for one in self.server_state.connections if isinstance(one, Connection)]
 
 
 def serve_until_stopped(options: Options, site: Site, cluster: Cluster | None, open_browser: bool) -> None:
@@ -81,7 +91,8 @@ def serve_until_stopped(options: Options, site: Site, cluster: Cluster | None, o
             name, port = listener.getsockname()[:2]
             name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(name, name)
             address = f"http://{f'[{name}]' if ':' in name else name}:{port}{site.prefix}"
-            log.info("Ready: %sthe API at %s/v1", f"the page is at {address}/ and " if site.page else "", address)
+            page = f"the page is at {address}/ and " if site.page else ""
+            log.log(max(logging.INFO, log.level), "Ready: %sthe API at %s/v1", page, address)  # at any --log-level
             if open_browser:
                 threading.Thread(target=webbrowser.open, args=(f"{address}/",), daemon=True).start()
             server.run([listener])
@@ -95,9 +106,21 @@ def web_server(host: Host, site: Site, listener: socket.socket) -> Iterator[uvic
             from .page.app import page_app
 
             page = cleanup.enter_context(page_app(host, site))
-        gate = Gate(site, FollowingApi(host, site), page)
+        intake = Intake(host)
+        metrics = Metrics(host, intake)
+        app = RequestLog(Gate(site, build_api(host, site, intake, metrics), page), metrics.count_request)
+        connection: Any = functools.partial(Connection, most_connections(), metrics.count_refusal)
+        config = uvicorn.Config(
+            app,
+            http=connection,
+            ws="none",
+            backlog=ACCEPTED_AT_ONCE,
+            log_level=max(logging.WARNING, log.level),
+            access_log=False,
+            timeout_graceful_shutdown=5,
+        )
         try:
-            listener.listen(2048)
+            listener.listen(_BACKLOG)
         except OSError as error:
             raise site.cannot_listen(error) from error
-        yield _Server(uvicorn.Config(gate, log_level="warning", ws="none", timeout_graceful_shutdown=5), host)
+        yield _Server(config, host, intake, site.drain_seconds)

@@ -1,9 +1,11 @@
 """Where the server listens and whom it lets in. All of it is checked before the model loads."""
 
 import ipaddress
+import math
 import re
 import socket
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vergence import SetupError
@@ -14,7 +16,7 @@ class Site:
     host: str = "127.0.0.1"
     port: int = 7860
     served_model_name: str | None = None
-    api_key: str | None = None
+    api_keys: Mapping[str, str] = field(default_factory=dict)  # by label
     auth: str | None = None
     root_path: str = ""
     media_hosts: tuple[str, ...] = ()
@@ -23,9 +25,11 @@ class Site:
     reference: str | None = None  # for the Compare tab
     reference_python: str | None = None
     operator: str | None = None  # the login that may change the engine and use Checkpoints
+    origins: tuple[str, ...] = ()  # sites whose pages may call the API
+    drain_seconds: float = 30
 
     def __post_init__(self) -> None:
-        if self.api_key is not None and not self.api_key.strip():
+        if not all(key.strip() for key in self.api_keys.values()):
             raise SetupError("--api-key is empty. Give a key, or leave the flag out.")
         for flag, login in (("--auth", self.auth), ("--operator", self.operator)):
             if login is not None and not all(login.partition(":")):
@@ -42,6 +46,11 @@ class Site:
         for host in self.media_hosts:
             if "/" in host or "*" in host:
                 raise SetupError(f"--allow-media-host takes one host, or host:port, not {host!r}.")
+        for origin in self.origins:
+            if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s?#@]+", origin):
+                raise SetupError(f"--allow-origin takes an origin such as https://app.example, or *, not {origin!r}.")
+        if not 0 <= self.drain_seconds < math.inf:
+            raise SetupError(f"--drain-timeout must be a number of seconds, not {self.drain_seconds}.")
 
     @property
     def prefix(self) -> str:
@@ -63,4 +72,23 @@ class Site:
         return SetupError(f"Cannot listen on {self.host}:{self.port}: {cause}. Choose another --host or --port.")
 
     def is_open_to_strangers(self, listener: socket.socket) -> bool:
-        return not (self.api_key or self.auth or ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+        return not (self.api_keys or self.auth or ipaddress.ip_address(listener.getsockname()[0]).is_loopback)
+
+
+def labelled_keys(keys: Sequence[str], file: Path | None) -> dict[str, str]:
+    """Those of --api-key are called key-1, key-2 and so on. The file has a label and a key on each line."""
+    labelled = {f"key-{number}": key for number, key in enumerate(keys, 1)}
+    if file is None:
+        return labelled
+    try:
+        lines = file.read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"--api-key-file {file} cannot be read: {getattr(error, 'strerror', 'not UTF-8')}.") from error
+    for number, words in enumerate(map(str.split, lines), 1):
+        if words and not words[0].startswith("#"):
+            if len(words) != 2 or not re.fullmatch(r"[\w.@-]+", words[0]) or words[0] in labelled:
+                raise SetupError(f"Line {number} of --api-key-file {file} must be a new label, a space and a key.")
+            labelled[words[0]] = words[1]
+    if len(labelled) == len(keys):
+        raise SetupError(f"--api-key-file {file} holds no key.")
+    return labelled

@@ -27,11 +27,11 @@ def serving(engine, **site):
 
 
 @contextmanager
-def hosting(host, **site):
+def hosting(host, api_key=None, **site):
     """With the page. Gradio keeps its folder in the environment, so a process serves one page at a time."""
     from vergence_demo.server import web_server
 
-    site = Site(**{"port": 0} | site)
+    site = Site(**{"port": 0, "api_keys": {"key-1": api_key} if api_key else {}} | site)
     with (
         site.bind() as listener,
         web_server(host, site, listener) as server,
@@ -93,7 +93,7 @@ def client_of(url):
 class Command:
     """A process whose output is collected, and which is ended when the block is left."""
 
-    def __init__(self, *arguments, env=None, cwd=ROOT):
+    def __init__(self, *arguments, env=None, cwd=ROOT, echo=True):
         self.process = subprocess.Popen(
             list(map(str, arguments)),
             cwd=cwd,
@@ -102,7 +102,7 @@ class Command:
             stderr=subprocess.STDOUT,
             text=True,
         )
-        self.output = ""
+        self.output, self._echo = "", echo
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
@@ -125,7 +125,8 @@ class Command:
         finally:
             self.process.kill()
             self._reader.join(5)
-            print(self.output)
+            if self._echo:
+                print(self.output)
 
 
 def app(*flags, **options):

@@ -168,10 +168,10 @@ def test_a_full_queue_answers_429(start, tiny):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_ends_its_generation(client, qwen, stream):
     replies, body = [], json.dumps({"prompt": "Go on.", "ignore_eos": True, "stream": stream, "n": 2})
-    qwen.loop.observers.append(replies.append)
+    qwen.observe(replies.append)
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
         connection.sendall(f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        eventually(lambda: len(qwen.loop.scheduler.running) == 2)
+        eventually(lambda: qwen.stats().running == 2)
     assert_no_block_lost(qwen)
     assert [reply.finish_reason for reply in eventually(lambda: replies[1:] and replies)] == ["cancelled"] * 2
 

@@ -1,21 +1,32 @@
-"""A server in a process of its own, under a long mixed load and under input past every limit."""
+"""A server in a process of its own: under a long mixed load, under input past every limit, stopped and killed."""
 
 import json
 import random
+import re
 import resource
+import shutil
 import socket
+import subprocess
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
-import psutil
+import httpx
 import pytest
 
-from support.requests import ask, data_url, eventually, noise, png_declaring
-from support.servers import app, client_of, metric
+from support.requests import ROOT, ask, data_url, eventually, noise, png_declaring
+from support.servers import Command, app, client_of, hosting, metric
+from trials import cases
+from trials.target import started
 from vergence import limits
 from vergence.limits import MIB
-from vergence_demo.api.intake import BODY_BYTES
+from vergence_demo.api.bodies import BODY_BYTES
+from vergence_demo.host import Host
 
+pytestmark = pytest.mark.slow
+
+HOST_MEMORY = 384 * MIB
 CHAT = "/v1/chat/completions"
 MALFORMED = [
     *(b"", b"{", b"[]", b"\xff\xfe\x00", b'{"prompt": "\\ud83d"}', b'{"prompt": "a", "temperature": NaN}'),
@@ -25,11 +36,16 @@ MALFORMED = [
 
 
 @pytest.fixture(scope="module")
-def server(tiny):
-    flags = ("--no-page", "--device", "cpu", "--num-blocks", 150, "--max-batch-size", 24)
-    with app("--model", tiny("qwen2_vl"), *flags) as server, client_of(server.url()) as client:
-        yield client, psutil.Process(server.process.pid)
-    assert "Traceback" not in server.output
+def target(tiny, tmp_path_factory):
+    flags = ("--num-blocks", 150, "--max-batch-size", 24, "--host-memory", f"{HOST_MEMORY // MIB}MiB")
+    with started(tiny("qwen2_vl"), tmp_path_factory.mktemp("media"), *flags) as target:
+        yield target
+
+
+@pytest.fixture(scope="module")
+def server(target):
+    with client_of(target.url) as client:
+        yield client, target.process
 
 
 def send_and_leave(client, body, sent):
@@ -105,15 +121,100 @@ def test_input_past_a_limit_is_refused_under_a_memory_cap(server, body, status, 
     assert cause in response.json()["error"]["message"]
 
 
-def test_stopping_the_server_ends_open_requests_with_the_reason(tiny):
-    with app("--model", tiny("qwen2_vl"), "--no-page") as server, client_of(server.url()) as client:
-        with ThreadPoolExecutor() as threads:
-            asking = threads.submit(client.post, CHAT, json={"prompt": "Go on.", "ignore_eos": True, "n": 8})
-            eventually(lambda: metric(client, 'vergence_requests{state="running"}'))
+@pytest.mark.parametrize("name", [name for name in cases.TRIALS if name not in cases.NEED_AUDIO])
+def test_a_small_trial_stays_within_the_host_memory(target, name):
+    measures, _ = cases.run(name, target, full_size=False)
+    assert not measures.failures
+    assert measures.peak < HOST_MEMORY and measures.left < HOST_MEMORY / 2
+
+
+def stream_on(client, **fields):
+    return client.stream("POST", CHAT, json={"prompt": "Go on.", "ignore_eos": True, "stream": True, **fields})
+
+
+def test_sigterm_lets_replies_finish_and_a_second_one_does_not(tiny):
+    flags = ("--no-page", "--drain-timeout", 600, "--log-level", "warning", "--api-key", "a", "--api-key", "b")
+    with app(tiny("qwen2_vl"), *flags) as server, client_of(server.url()) as client, ThreadPoolExecutor() as threads:
+        client.headers["authorization"] = "Bearer a"
+        endless = threads.submit(client.post, CHAT, json={"prompt": "Go on.", "ignore_eos": True, "n": 8})
+        eventually(lambda: metric(client, 'vergence_requests{state="running"}') == 8)
+        with stream_on(client, max_tokens=300, return_token_ids=True) as response:
             server.process.terminate()
-        assert (asking.result().status_code, asking.result().json()["error"]["message"]) == (
+            eventually(lambda: client.get("/health").status_code == 503)
+            assert (
+                client.post(CHAT, json={"prompt": "Too late"}).json()["error"]["message"] == "The server is stopping."
+            )
+            assert b'"finish_reason":"length"' in response.read()
+        server.process.terminate()
+        assert (endless.result().status_code, endless.result().json()["error"]["message"]) == (
             503,
             "The engine is closed.",
         )
         assert server.process.wait(30) == 0
-    assert "Traceback" not in server.output
+    assert "Traceback" not in server.output and "status=" not in server.output
+
+
+@contextmanager
+def documented_proxy(folder, ports):
+    """nginx with the manual's configuration, but for its ports and its certificate's place. Yields a client."""
+    if not (shutil.which("nginx") and shutil.which("openssl")):
+        pytest.skip("there is no nginx, or no openssl, on the PATH")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    site = re.search(r"```nginx\n(.*?)```", (ROOT / "docs" / "deployment.md").read_text(), re.DOTALL)[1]
+    places = {":7860": f":{ports[0]}", ":7861": f":{ports[1]}", "443": address, "/etc/vergence": str(folder)}
+    site = re.sub("|".join(places), lambda found: places[found[0]], site)
+    own = "".join(f"{use}_temp_path {folder}/{use};" for use in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    alone = f"daemon off; master_process off; pid {folder}/pid; events {{}}"
+    (folder / "nginx.conf").write_text(f"{alone} http {{ access_log off; {own} {site} }}")
+    keys = ("-newkey", "rsa:2048", "-nodes", "-keyout", "private.pem", "-out", "certificate.pem")
+    subprocess.run(["openssl", "req", "-x509", "-subj", "/CN=test", *keys], cwd=folder, check=True, capture_output=True)
+    with (
+        Command("nginx", "-e", "stderr", "-c", folder / "nginx.conf"),
+        httpx.Client(base_url=f"https://{address}", verify=False, timeout=120, trust_env=False) as client,
+    ):
+        eventually((folder / "pid").exists)
+        yield client
+
+
+def test_behind_nginx_a_killed_replica_loses_only_its_open_streams(server, qwen, tmp_path):
+    """This ends the module's server, so it comes last."""
+    (doomed, process), outcomes, done = server, Counter(), threading.Event()
+
+    def keep_asking(stream):
+        while not done.is_set():
+            try:
+                response = proxy.post(
+                    CHAT, json={"prompt": "Hi", "max_tokens": 20, "ignore_eos": True, "stream": stream}
+                )
+                outcomes[response.status_code, '"finish_reason":"length"' in response.text] += 1
+            except httpx.RemoteProtocolError:
+                outcomes["cut off", stream] += 1
+
+    def replies_of(replica):
+        return metric(replica, 'vergence_responses_total{status="200"}')
+
+    with (
+        hosting(Host(qwen)) as survivor,
+        documented_proxy(tmp_path, [replica.base_url.port for replica in (doomed, survivor)]) as proxy,
+        ThreadPoolExecutor(8) as clients,
+    ):
+        with stream_on(proxy, return_token_ids=True) as response:
+            next(lines := response.iter_lines())  # it comes while the reply goes on
+            assert sum(metric(one, 'vergence_requests{state="running"}') for one in (doomed, survivor)) == 1
+            assert "x-request-id" in response.headers and lines
+        earlier, asking = replies_of(doomed), [clients.submit(keep_asking, index % 2 == 0) for index in range(8)]
+        try:
+            eventually(
+                lambda: replies_of(doomed) > earlier + 10 and metric(doomed, 'vergence_requests{state="running"}')
+            )
+            process.kill()
+            answered = outcomes[200, True]
+            eventually(lambda: outcomes[200, True] > answered + 30)
+        finally:
+            done.set()
+        assert [one.result() for one in asking] == [None] * 8
+        assert set(outcomes) <= {(200, True), ("cut off", True)} and outcomes["cut off", True] <= 4
+        assert [proxy.get(path).status_code for path in ("/health", "/metrics")] == [200, 404]
+        assert "Vergence" in proxy.get("/").text
+        assert proxy.get("/config").json()["root"] == str(proxy.base_url).rstrip("/")

@@ -115,7 +115,7 @@ def test_a_client_that_leaves_ends_the_speech(completions, vita):
         messages=ASKED, stream=True, extra_body={"ignore_eos": True}, **SPOKEN | {"max_tokens": 5000}
     ) as chunks:
         next(chunk for chunk in chunks if chunk.choices[0].delta.to_dict()["audio"].get("data"))
-    eventually(lambda: not vita.loop.open_requests and not vita._speech._speaker.open)
+    eventually(lambda: not vita.stats().running and not vita._speech._speaker.open)
 
 
 def test_a_video_is_the_engines_streamed_or_not(completions, vita):

@@ -12,6 +12,8 @@ from support.processes import alive, ranks_of
 from support.requests import ask, data_url, eventually, noise
 from support.servers import Command, app, client_of
 
+pytestmark = pytest.mark.slow
+
 QUESTION = {"messages": ask(data_url(noise(90, 70)), "What?"), "max_tokens": 12, "return_token_ids": True}
 FLAGS = ("--tp", 2, "--dtype", "fp32", "--no-page", "--rank-timeout", 6, "--gpu-memory", "4GiB")
 

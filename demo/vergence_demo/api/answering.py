@@ -1,17 +1,17 @@
-"""Delivers a request's replies, and ends their generation the moment the client leaves."""
+"""Collects a request's replies as the engine writes them, and sends them as fast as the client reads."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Iterator
+from concurrent.futures import Executor
 from itertools import groupby
 from typing import Any
 
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
-from vergence import Piece, Reply, Stream, VergenceError
+from vergence import Lease, Piece, Prompt, Reply, Sampling, Stream, VergenceError
 
-from .errors import describe, error_body, error_response, json_response
+from ..request_log import Entry
+from .errors import describe, error_body, to_json
 from .formats import Format
 
 _EVENT_HEADERS = [
@@ -19,40 +19,61 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the pieces back
 ]
+_PIECES_AT_ONCE, _BYTES_AT_ONCE = 64, 64 * 1024
+
+# Bytes of the host's memory, rounded up from what these objects take in CPython.
+_UNREAD_PIECE, _TOKEN, _PROMPT_TOKEN = 512, 128, 32
+_TOKEN_LOGPROB, _TOP_LOGPROB, _LOGPROB_AS_JSON = 256, 128, 320
+_AUDIO_COPIES = 6  # the pieces, the whole, and its base64 as text and as JSON
+_CHARGED_AT_ONCE = 128 * 1024
 
 
-class Answer(Response):
-    def __init__(self, streams: list[Stream], form: Format) -> None:
-        super().__init__()
-        self._streams, self._form = streams, form
+def memory_for_logprobs(sampling: Sampling, tokens: int, streams: bool) -> int:
+    """They can make a reply large, so a request waits for this before it starts. The rest counts as it comes."""
+    as_json = 0 if streams else _LOGPROB_AS_JSON
+    return sampling.logprobs * tokens * (_TOKEN_LOGPROB + as_json + sampling.top_logprobs * (_TOP_LOGPROB + as_json))
+
+
+class Answer:
+    def __init__(self, form: Format, prompts: list[Prompt], lease: Lease, entry: Entry) -> None:
+        self.streams: list[Stream] = []  # one for each choice
+        self._form, self._lease, self._entry = form, lease, entry
+        self._prompt_bytes, self._uncharged = sum(getattr(prompt, "nbytes", 0) for prompt in prompts), 0
         self._replies: dict[int, Reply] = {}
         self._arrivals: asyncio.Queue[tuple[int, Piece] | VergenceError] = asyncio.Queue()
+        form.prompt_token_ids = [prompt.token_ids for prompt in prompts]
+        entry.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
+        entry.image_tokens = sum(prompt.image_tokens for prompt in prompts)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        helpers = [self._watch(receive), *map(self._pump, range(len(self._streams)))]
-        tasks = list(map(asyncio.create_task, helpers))
+    async def collect(self) -> None:
+        """Returns when generation has ended, however little of it has been sent."""
+        self._charge(_PROMPT_TOKEN * self._entry.prompt_tokens * len(self.streams) // len(self._form.prompt_token_ids))
         try:
-            if self._form.request.stream:
-                await self._send_events(send)
-            else:
-                response = await self._whole()
-                await response(scope, receive, send)
+            await asyncio.gather(*map(self._pump, range(len(self.streams))))
         finally:
-            self._cancel()
-            for task in tasks:
-                task.cancel()
+            self.close()
+        self._lease.release(self._prompt_bytes)
 
-    async def _whole(self) -> Response:
-        try:
-            async for _ in self._batches():
-                pass
-        except VergenceError as error:
-            return error_response(*describe(error))
-        return json_response(await asyncio.to_thread(self._form.whole, self._in_order()))
+    async def deliver(self, send: Send, threads: Executor) -> None:
+        """Raises a failure that comes before the first byte."""
+        if self._form.streams:
+            return await self._send_events(send)
+        async for _ in self._batches():
+            pass
+        body = await asyncio.wrap_future(threads.submit(lambda: to_json(self._form.whole(self._in_order())).encode()))
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for start in range(0, len(body), _BYTES_AT_ONCE):
+            stop = start + _BYTES_AT_ONCE
+            await send({"type": "http.response.body", "body": body[start:stop], "more_body": stop < len(body)})
+
+    def close(self) -> None:
+        for stream in self.streams:
+            stream.close()
 
     async def _send_events(self, send: Send) -> None:
         async def emit(*events: Any, more: bool = True) -> None:
-            lines = (event if event == "[DONE]" else json.dumps(event, separators=(",", ":")) for event in events)
+            lines = (event if event == "[DONE]" else to_json(event) for event in events)
             body = "".join(f"data: {line}\n\n" for line in lines).encode()
             await send({"type": "http.response.body", "body": body, "more_body": more})
 
@@ -60,39 +81,45 @@ class Answer(Response):
         try:
             async for batch in self._batches():
                 await emit(*filter(None, (self._form.chunk(*arrival) for arrival in _joined(batch))))
-            if self._form.request.stream_options.include_usage:
+            if self._form.includes_usage:
                 await emit(self._form.usage_chunk(self._in_order()))
         except VergenceError as error:
-            await emit(error_body(*describe(error)))
+            status, message, param, code = describe(error)
+            self._entry.end(status, code)
+            await emit(error_body(status, message, param, code))
         await emit("[DONE]", more=False)
 
     async def _batches(self) -> AsyncIterator[list[tuple[int, Piece]]]:
-        """All that has arrived since the last time, so that a fast engine does not cost a write for each token."""
-        while len(self._replies) < len(self._streams):
+        """What has arrived since the last time, so that a fast engine does not cost a write for each token."""
+        while len(self._replies) < len(self.streams):
             arrivals = [await self._arrivals.get()]
-            arrivals += [self._arrivals.get_nowait() for _ in range(self._arrivals.qsize())]
-            batch = [arrival for arrival in arrivals if isinstance(arrival, tuple)]
+            arrivals += [self._arrivals.get_nowait() for _ in range(min(self._arrivals.qsize(), _PIECES_AT_ONCE))]
+            failed_at = next((at for at, one in enumerate(arrivals) if isinstance(one, VergenceError)), None)
+            batch = [arrival for arrival in arrivals[:failed_at] if isinstance(arrival, tuple)]
             self._replies |= {index: piece.reply for index, piece in batch if piece.reply}
             yield batch
+            self._charge(-_UNREAD_PIECE * len(batch))
             for arrival in arrivals:
                 if isinstance(arrival, VergenceError):
                     raise arrival
+            if not self._arrivals.empty():
+                await asyncio.sleep(0)  # a backlog must not keep the other connections waiting
 
     async def _pump(self, index: int) -> None:
         try:
-            async for piece in self._streams[index]:
+            async for piece in self.streams[index]:
                 self._arrivals.put_nowait((index, piece))
+                self._charge(_UNREAD_PIECE + _TOKEN + (_AUDIO_COPIES * len(piece.audio.pcm) if piece.audio else 0))
+                self._entry.count(piece)
         except VergenceError as error:
             self._arrivals.put_nowait(error)
+            self.close()
 
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._cancel()
-
-    def _cancel(self) -> None:
-        for stream in self._streams:
-            stream.close()
+    def _charge(self, size: int) -> None:
+        self._uncharged += size
+        if abs(self._uncharged) >= _CHARGED_AT_ONCE:
+            size, self._uncharged = self._uncharged, 0
+            (self._lease.charge if size > 0 else self._lease.release)(abs(size))
 
     def _in_order(self) -> list[Reply]:
         return [self._replies[index] for index in sorted(self._replies)]

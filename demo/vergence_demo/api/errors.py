@@ -1,11 +1,23 @@
 """Errors in OpenAI's shape."""
 
 import json
+import operator
 from typing import Any
 
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from vergence import ContextOverflow, OutOfService, Overloaded, RequestError, TooLarge, VergenceError
+from vergence import (
+    ContextOverflow,
+    HostMemoryExceeded,
+    OutOfService,
+    Overloaded,
+    RequestError,
+    TooLarge,
+    VergenceError,
+)
+
+from ..request_log import entry_of
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
@@ -15,6 +27,7 @@ class UnknownModel(RequestError):
 
 
 _STATUSES: list[tuple[type[VergenceError], int, str | None]] = [
+    (HostMemoryExceeded, 413, "host_memory_exceeded"),
     (TooLarge, 413, "request_too_large"),
     (UnknownModel, 404, "model_not_found"),
     (ContextOverflow, 400, "context_length_exceeded"),
@@ -25,9 +38,9 @@ _STATUSES: list[tuple[type[VergenceError], int, str | None]] = [
 ]
 
 
-def json_response(content: Any, status: int = 200) -> Response:
-    # ASCII escapes, so that quoting a client's broken Unicode cannot fail
-    return Response(json.dumps(content, separators=(",", ":")), status, media_type="application/json")
+def to_json(content: Any) -> str:
+    """A function in `content` stands for its result. Each call lets other threads in, and its result is soon freed."""
+    return json.dumps(content, separators=(",", ":"), default=operator.call)  # in ASCII, so broken Unicode cannot fail
 
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:
@@ -35,14 +48,20 @@ def error_body(status: int, message: str, param: str | None = None, code: str | 
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def error_response(status: int, message: str, param: str | None = None, code: str | None = None) -> Response:
-    response = json_response(error_body(status, message, param, code), status)
-    if status in (429, 503):
-        response.headers["retry-after"] = "1"
-    return response
+class ErrorResponse(Response):
+    media_type = "application/json"
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        headers = {"retry-after": "1"} if status in (429, 503) else None
+        super().__init__(to_json(error_body(status, message, param, code)), status, headers)
+        self._code = code
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        entry_of(scope).end(self.status_code, self._code)
+        await super().__call__(scope, receive, send)
 
 
 def describe(error: VergenceError) -> tuple[int, str, str | None, str | None]:
-    """The arguments of `error_body` and `error_response`."""
+    """The arguments of `error_body` and `ErrorResponse`."""
     status, code = next((status, code) for kind, status, code in _STATUSES if isinstance(error, kind))
     return status, str(error), getattr(error, "param", None), code

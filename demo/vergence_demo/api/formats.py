@@ -1,12 +1,13 @@
 """Writes replies as OpenAI does, whole or in chunks."""
 
+import functools
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
 
-from vergence import Piece, Prompt, Reply, TokenLogprob, Tokens
+from vergence import Piece, Reply, TokenLogprob, Tokens
 
 from .schemas import Generation
 
@@ -18,8 +19,11 @@ class Format(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, request: Generation, model: str, prompts: list[Prompt], tokenizer: Tokens) -> None:
-        self.request, self._prompts, self._tokenizer = request, prompts, tokenizer
+    def __init__(self, request: Generation, model: str, tokenizer: Tokens) -> None:
+        """It does not keep `request`, whose messages may be large."""
+        self.streams, self.includes_usage = request.stream, request.stream_options.include_usage
+        self.prompt_token_ids: list[list[int]] = []  # set once the prompts are prepared
+        self._choices, self._returns_ids, self._tokenizer = request.n, request.return_token_ids, tokenizer
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._wants_logprobs = bool(request.settings()["logprobs"] or request.settings()["top_logprobs"])
         self._begun: set[int] = set()
@@ -34,7 +38,7 @@ class Format(ABC):
 
     def chunk(self, index: int, piece: Piece) -> Json | None:
         """None for a token that brings the client nothing."""
-        if not (piece.text or piece.audio or piece.reply or piece.logprobs or self.request.return_token_ids):
+        if not (piece.text or piece.audio or piece.reply or piece.logprobs or self._returns_ids):
             return None
         first = self._prompt_ids() if not self._begun else {}
         last = {"notices": piece.reply.notices} if piece.reply else {}
@@ -54,18 +58,18 @@ class Format(ABC):
         choice = {"index": index, **self._content(piece, streaming, first=index not in self._begun)}
         choice["logprobs"] = self._logprobs(index, piece.logprobs) if self._wants_logprobs else None
         choice["finish_reason"] = piece.reply.finish_reason if piece.reply else None
-        if self.request.return_token_ids:
+        if self._returns_ids:
             choice["token_ids"] = piece.token_ids
-            if len(self._prompts) > 1 and index not in self._begun:
-                choice["prompt_token_ids"] = self._prompts[index // self.request.n].token_ids
+            if len(self.prompt_token_ids) > 1 and index not in self._begun:
+                choice["prompt_token_ids"] = self.prompt_token_ids[index // self._choices]
         self._begun.add(index)
         return choice
 
     def _prompt_ids(self) -> Json:
-        return {"prompt_token_ids": self._prompts[0].token_ids} if self.request.return_token_ids else {}
+        return {"prompt_token_ids": self.prompt_token_ids[0]} if self._returns_ids else {}
 
     def _usage(self, replies: list[Reply]) -> Json:
-        firsts = replies[:: self.request.n]  # a prompt counts once, however many choices it has
+        firsts = replies[:: self._choices]  # a prompt counts once, however many choices it has
         prompt = sum(len(reply.prompt_token_ids) for reply in firsts)
         completion = sum(len(reply.token_ids) for reply in replies)
         details = {name: sum(getattr(reply, name) for reply in firsts) for name in ("cached_tokens", "image_tokens")}
@@ -92,7 +96,10 @@ class ChatFormat(Format):
                 "bytes": [*self._tokenizer.token_bytes(token)],
             }
 
-        return {"content": [one(e.token_id, e.logprob) | {"top_logprobs": [one(*p) for p in e.top]} for e in entries]}
+        def position(entry: TokenLogprob) -> Json:
+            return one(entry.token_id, entry.logprob) | {"top_logprobs": [one(*pair) for pair in entry.top]}
+
+        return {"content": [functools.partial(position, entry) for entry in entries]}  # `to_json` calls them
 
 
 class CompletionFormat(Format):
@@ -106,6 +113,9 @@ class CompletionFormat(Format):
         return {"text": piece.text}
 
     def _logprobs(self, index: int, entries: list[TokenLogprob]) -> Json:
+        def likeliest(entry: TokenLogprob) -> Json:
+            return {self._tokenizer.spelling(token): logprob for token, logprob in entry.top}
+
         offsets = []
         for entry in entries:
             offsets.append(self._characters[index])
@@ -114,9 +124,7 @@ class CompletionFormat(Format):
         return {
             "tokens": [self._tokenizer.spelling(entry.token_id) for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [
-                {self._tokenizer.spelling(token): logprob for token, logprob in entry.top} for entry in entries
-            ],
+            "top_logprobs": [functools.partial(likeliest, entry) for entry in entries],
             "text_offset": offsets,
         }
 

@@ -1,100 +1,153 @@
-"""Takes a request in: reads its body within the limits, prepares it off the event loop, and queues it."""
+"""Sees a request through, whatever it asks: within the limits, in its turn, and no longer than its client stays.
+
+Its body is received, then parsed and prepared on a thread of its own, then answered. From parsing to the last byte
+sent, it draws on the engine's budget for the host's memory.
+"""
 
 import asyncio
-import functools
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import IO
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
 
-from vergence import Access, Engine, Overloaded, RequestError, TooLarge
-from vergence.limits import GIB, MIB, in_units
+from vergence import Engine, Lease, Overloaded, RequestError, VergenceError
 
-from ..site import Site
-from .answering import Answer
-from .errors import UnknownModel
-from .formats import ChatFormat, CompletionFormat, Format
-from .schemas import ChatRequest, CompletionRequest
-from .spoken import SpokenFormat, Transcripts
+from ..host import Host
+from ..request_log import CLIENT_LEFT, Entry, entry_of
+from .answering import Answer, memory_for_logprobs
+from .bodies import Bodies
+from .errors import ErrorResponse, describe
+from .formats import Json
+from .json_body import memory_to_parse, parse_object
+from .translation import Job
 
-BODY_BYTES = 128 * MIB  # so that media past its own limit is refused by Content-Length, without being read
-ALL_BODIES_BYTES = GIB
-BODY_PAUSE_SECONDS = 60
-LOGPROB_ENTRIES = 200_000  # over all of a request's choices; each takes some 500 bytes
+LOGPROB_ENTRIES = 200_000  # over all of a request's choices
+
+Translate = Callable[[Engine, Json], Job]
 
 
 class Intake:
-    def __init__(self, engine: Engine, site: Site) -> None:
-        self.model_name = site.served_model_name or engine.info.model.name
-        self._engine, self._access = engine, Access(site.media_hosts, site.media_folders)
-        self._threads = ThreadPoolExecutor(64, "vergence-prepare")
-        self._preparing = self._buffered = 0
-        self._transcripts = Transcripts()
+    def __init__(self, host: Host) -> None:
+        self._host, self.bodies = host, Bodies()
+        self.unanswered = 0  # requests whose body has come, and whose reply has not all been sent
+        self.parsing: set[Lease] = set()  # of requests that the engine does not know of yet
+        # A thread for each place in the queue. A large request then waits for memory, and a small one passes it.
+        self._threads = ThreadPoolExecutor(2 * host.engine.info.max_requests, "vergence-prepare")
 
-    async def answer(self, request: Request, schema: type[ChatRequest | CompletionRequest]) -> Answer:
-        body = bytearray()
+    async def serve(self, translate: Translate, scope: Scope, receive: Receive, send: Send) -> None:
+        entry = entry_of(scope)
         try:
-            self._check_room()
-            await self._read(request, body)
-            self._check_room()
-            self._preparing += 1
-            try:
-                return await asyncio.get_running_loop().run_in_executor(self._threads, self._start, schema, body)
-            finally:
-                self._preparing -= 1
+            self._host.check_open()
+            self._check_room(self._host.engine)
+            async with self.bodies.receive(Request(scope, receive)) as body:
+                entry.mark("received")
+                answering = asyncio.create_task(self._answer(translate, body, entry, send))
+                watching = asyncio.create_task(_until_disconnect(receive, answering))
+                self.unanswered += 1
+                try:
+                    await answering
+                finally:
+                    self.unanswered -= 1
+                    watching.cancel()
+        except VergenceError as error:
+            await ErrorResponse(*describe(error))(scope, receive, send)
+        except ClientDisconnect:
+            entry.end(CLIENT_LEFT)
+        except asyncio.CancelledError:
+            if not (task := asyncio.current_task()) or task.cancelling():
+                raise
+            entry.end(CLIENT_LEFT)
+
+    async def _answer(self, translate: Translate, body: IO[bytes], entry: Entry, send: Send) -> None:
+        with ExitStack() as held:
+            async with self._host.lease() as engine:  # a reload waits for generation, but not for a slow reader
+                self._check_room(engine)
+                lease = held.enter_context(engine.host_memory.lease())
+                answer = await self._started(engine, lease, translate, body, entry)
+                delivery = asyncio.create_task(answer.deliver(send, self._threads))
+                held.callback(delivery.cancel)
+                await answer.collect()
+            await delivery
+
+    async def _started(self, engine: Engine, lease: Lease, *request: object) -> Answer:
+        self.parsing.add(lease)
+        starting = asyncio.wrap_future(self._threads.submit(_without_frames, self._start, engine, lease, *request))
+        try:
+            return await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            lease.cancel()
+            with suppress(VergenceError):  # its memory is in use until the thread has stopped
+                (await starting).close()
+            raise
         finally:
-            self._buffered -= len(body)
+            self.parsing.discard(lease)
 
-    def _check_room(self) -> None:
-        stats = self._engine.stats()
-        if (count := self._preparing + stats.waiting + stats.running) >= self._engine.info.max_requests:
-            raise Overloaded(f"The queue is full: {count} requests are open. Try again shortly.")
+    def _start(self, engine: Engine, lease: Lease, translate: Translate, body: IO[bytes], entry: Entry) -> Answer:
+        parsed_bytes = memory_to_parse(body)
+        with body, lease.scratch(parsed_bytes, keep=parsed_bytes):
+            job = translate(engine, parse_object(body, lease.check))
+        job, notices = _within_limits(engine, job)
+        tokens = job.choices * len(job.prompts) * _longest_reply(engine, job)
+        lease.reserve(memory_for_logprobs(job.sampling, tokens, job.form.streams))
+        self.parsing.discard(lease)
+        prompts = [prepare(lease=lease) for prepare in job.prompts]
+        job.prompts.clear()  # and with them the parsed body
+        lease.release(parsed_bytes)
+        entry.mark("prepared")
 
-    async def _read(self, request: Request, body: bytearray) -> None:
-        declared, chunks = int(request.headers.get("content-length", 0)), request.stream()
-        try:
-            while max(declared, len(body)) <= BODY_BYTES:
-                if (chunk := await asyncio.wait_for(anext(chunks, None), BODY_PAUSE_SECONDS)) is None:
-                    return
-                body += chunk
-                self._buffered += len(chunk)
-                if self._buffered > ALL_BODIES_BYTES:
-                    raise Overloaded("Too many large requests are arriving at once. Try again shortly.")
-        except (ClientDisconnect, TimeoutError) as error:
-            raise RequestError("The body stopped before its end.") from error
-        raise TooLarge(f"The body is larger than the limit of {in_units(BODY_BYTES)}.")
-
-    def _start(self, schema: type[ChatRequest | CompletionRequest], body: bytearray) -> Answer:
-        engine, request = self._engine, schema.parse(body)
-        if request.model not in (None, self.model_name, engine.info.model.name):
-            raise UnknownModel(f"This server runs {self.model_name!r}, not {request.model!r:.100}.", "model")
-        sampling = engine.sampling(request.settings())
-        form: Callable[..., Format]
-        speak = False
-        if isinstance(request, ChatRequest):
-            form = ChatFormat
-            if encoding := request.audio_format():
-                engine.info.model.check_speaks("modalities")
-                form, speak = functools.partial(SpokenFormat, self._transcripts, encoding), True
-            messages, pixels = self._transcripts.as_text(request.conversation()), request.mm_processor_kwargs
-            prompts = [engine.prepare(messages, **pixels.model_dump(), access=self._access)]
-        else:
-            prompts, form = list(map(engine.prepare_completion, request.prompts())), CompletionFormat
-        if (choices := len(prompts) * request.n) > (room := engine.info.max_requests):
-            raise RequestError(f"{choices} choices are more than the {room} that the queue holds.", "n")
-        most = LOGPROB_ENTRIES // (choices * (sampling.top_logprobs + 1))
-        if sampling.logprobs and most < min(sampling.max_tokens or engine.info.max_length, engine.info.max_length):
-            notice = f"Each choice was held to {most} tokens, since a reply lists {LOGPROB_ENTRIES:,} logprobs at most."
-            prompts = [replace(prompt, notices=[*prompt.notices, notice]) for prompt in prompts]
-            sampling = replace(sampling, max_tokens=most)
-        streams = []
+        answer = Answer(job.form, prompts, lease, entry)
         try:
             for prompt in prompts:
-                for choice in range(request.n):
-                    streams.append(engine.submit(prompt, replace(sampling, seed=sampling.seed + choice), speak=speak))
+                noted = replace(prompt, notices=[*prompt.notices, *notices])
+                for choice in range(job.choices):
+                    lease.check()
+                    sampling = replace(job.sampling, seed=job.sampling.seed + choice)
+                    answer.streams.append(engine.submit(noted, sampling, speak=job.speak))
         except BaseException:
-            for stream in streams:
-                stream.close()
+            answer.close()
             raise
-        return Answer(streams, form(request, self.model_name, prompts, engine.tokenizer))
+        return answer
+
+    def _check_room(self, engine: Engine) -> None:
+        stats = engine.stats()
+        if (count := len(self.parsing) + stats.preparing + stats.waiting + stats.running) >= engine.info.max_requests:
+            raise Overloaded(f"The queue is full: {count} requests are open. Try again shortly.")
+
+
+def _within_limits(engine: Engine, job: Job) -> tuple[Job, list[str]]:
+    info, sampling = engine.info, job.sampling
+    if (choices := job.choices * len(job.prompts)) > info.max_requests:
+        raise RequestError(f"{choices} choices are more than the {info.max_requests} that the queue holds.", "n")
+    most = LOGPROB_ENTRIES // (choices * (sampling.top_logprobs + 1))
+    if not sampling.logprobs or _longest_reply(engine, job) <= most:
+        return job, []
+    notice = f"Each choice was held to {most} tokens, since a reply lists {LOGPROB_ENTRIES:,} logprobs at most."
+    return replace(job, sampling=replace(sampling, max_tokens=most)), [notice]
+
+
+def _longest_reply(engine: Engine, job: Job) -> int:
+    return min(filter(None, (job.sampling.max_tokens, engine.info.options.max_new_tokens, engine.info.max_length)))
+
+
+def _without_frames(start: Callable[..., Answer], *arguments: object) -> Answer:
+    """A refusal's traceback would keep the body and its media alive, after their memory has been given back."""
+    try:
+        return start(*arguments)
+    except VergenceError as error:
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        error.__cause__ = error.__context__ = None
+        raise error.with_traceback(None) from None
+
+
+async def _until_disconnect(receive: Receive, answering: asyncio.Task[None]) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    answering.cancel()

@@ -1,7 +1,6 @@
 """The routes."""
 
 import time
-from importlib.metadata import distributions
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -9,65 +8,78 @@ from fastapi.openapi.docs import get_swagger_ui_html
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
-from vergence import Engine, OutOfService, VergenceError
+from vergence import OutOfService, VergenceError
 
+from .. import version
+from ..host import Host
 from ..site import Site
-from .errors import UnknownModel, describe, error_response
-from .intake import Intake
+from .errors import ErrorResponse, UnknownModel, describe
+from .intake import Intake, Translate
 from .metrics import Metrics
 from .schemas import ChatRequest, CompletionRequest
+from .translation import Translator
 
 
-def build_api(engine: Engine, site: Site) -> FastAPI:
-    api = FastAPI(
-        title="Vergence",
-        version=next((found.version for found in distributions(name="vergence")), "not installed"),
-        servers=[{"url": site.prefix or "/"}],
-        docs_url=None,
-        redoc_url=None,
-    )
-    intake, counters = Intake(engine, site), Metrics(engine)
-    card = {"id": intake.model_name, "object": "model", "created": int(time.time()), "owned_by": "vergence"}
-    card["max_model_len"] = engine.info.max_length
+class _Generation(Response):
+    """Leaves the body, and all that follows, to the intake."""
+
+    def __init__(self, intake: Intake, translate: Translate) -> None:
+        super().__init__()
+        self._intake, self._translate = intake, translate
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._intake.serve(self._translate, scope, receive, send)
+
+
+def build_api(host: Host, site: Site, intake: Intake, counters: Metrics) -> FastAPI:
+    """The API of whichever engine the host holds."""
+    servers = [{"url": site.prefix or "/"}]
+    api = FastAPI(title="Vergence", version=version(), servers=servers, docs_url=None, redoc_url=None)
+    translator, started = Translator(site), int(time.time())
+
+    def card() -> dict[str, Any]:
+        facts = {"created": started, "owned_by": "vergence", "max_model_len": host.engine.info.max_length}
+        return {"id": translator.model_name(host.engine), "object": "model", **facts}
 
     @api.exception_handler(VergenceError)
     async def refusal(_: Request, error: VergenceError) -> Response:
-        return error_response(*describe(error))
+        return ErrorResponse(*describe(error))
 
     @api.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
-        return error_response(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
+        return ErrorResponse(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
 
     @api.exception_handler(Exception)
     async def fault(_: Request, error: Exception) -> Response:
-        return error_response(500, f"The server failed with {type(error).__name__}; its log has the details.")
+        return ErrorResponse(500, f"The server failed with {type(error).__name__}; its log has the details.")
 
     @api.post("/v1/chat/completions", openapi_extra=_body(ChatRequest))
     @api.post("/chat/completions", openapi_extra=_body(ChatRequest))
-    async def chat(request: Request) -> Response:
+    async def chat() -> Response:
         """Answers a conversation. With `stream`, as server-sent events."""
-        return await intake.answer(request, ChatRequest)
+        return _Generation(intake, translator.chat)
 
     @api.post("/v1/completions", openapi_extra=_body(CompletionRequest))
-    async def complete(request: Request) -> Response:
+    async def complete() -> Response:
         """Continues a text."""
-        return await intake.answer(request, CompletionRequest)
+        return _Generation(intake, translator.completion)
 
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card()]}
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        if name != intake.model_name:
-            raise UnknownModel(f"This server runs {intake.model_name!r}, not {name!r:.100}.", "model")
-        return card
+        if name != (served := translator.model_name(host.engine)):
+            raise UnknownModel(f"This server runs {served!r}, not {name!r:.100}.", "model")
+        return card()
 
     @api.get("/health")
     async def health() -> dict[str, str]:
         """200 only while requests can be served."""
-        if trouble := engine.health().trouble:
+        if trouble := host.health().trouble:
             raise OutOfService(trouble)
         return {"status": "ok"}
 

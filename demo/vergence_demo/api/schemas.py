@@ -1,15 +1,12 @@
 """The request bodies. They check types and field names; the engine checks values and messages."""
 
-import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from vergence import RequestError, TooLarge
+from vergence import RequestError
 
 MOST_CHOICES = 128
-MOST_VALUES = 500_000
-DEEPEST_NESTING = 32
 _VOICES = ("default", "vita", "alloy")  # OpenAI's clients must name one, and its examples name the last
 _AUDIO_FORMATS = ("wav", "pcm16")
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # they say who asks, not what
@@ -71,10 +68,10 @@ class Generation(Strict):
     return_token_ids: bool = False
 
     @classmethod
-    def parse(cls, body: bytes | bytearray) -> Self:
+    def parse(cls, body: dict[str, Any]) -> Self:
         given = {
             name: value
-            for name, value in _json_object(body).items()
+            for name, value in body.items()
             if value is not None and name not in _LABELS and value not in _NEUTRAL.get(name, ())
         }
         try:
@@ -152,30 +149,3 @@ class CompletionRequest(Generation):
         if not all(map(is_one, prompts)):
             raise RequestError("prompt must be a string, a list of token ids, or a list of those.", "prompt")
         return prompts
-
-
-def _has_too_many(body: bytes | bytearray, mark: int) -> bool:
-    at = -1  # `find` is ten times faster than `count` through an image's base64
-    return all((at := body.find(mark, at + 1)) >= 0 for _ in range(MOST_VALUES))
-
-
-def _json_object(body: bytes | bytearray) -> dict[str, Any]:
-    # Parsing holds the GIL, and a body of tiny values would hold it for seconds.
-    if any(_has_too_many(body, mark) for mark in b",[{"):
-        raise TooLarge(f"The body holds more than {MOST_VALUES:,} JSON values.")
-    too_deep = RequestError(f"The body is nested more than {DEEPEST_NESTING} levels deep.")
-    try:
-        parsed = json.loads(body)
-    except RecursionError as error:
-        raise too_deep from error
-    except ValueError as error:
-        raise RequestError(f"The body is not JSON: {error}.") from error
-    if not isinstance(parsed, dict):
-        raise RequestError("The body must be a JSON object.")
-    level: list[Any] = [parsed]
-    for _ in range(DEEPEST_NESTING):
-        inner = (value for outer in level for value in (outer.values() if isinstance(outer, dict) else outer))
-        level = [value for value in inner if isinstance(value, dict | list)]
-    if level:
-        raise too_deep
-    return parsed

@@ -1,4 +1,4 @@
-"""The engine's flags, declared once for every command that starts an engine."""
+"""The flags that several commands share, declared once."""
 
 import functools
 import inspect
@@ -8,6 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from vergence import Options
+
+from .. import version
 
 _FLAGS: dict[str, tuple[type, str]] = {
     "model": (str, "Hub id or folder. Default: Qwen2-VL-2B-Instruct with a CUDA GPU, else SmolVLM2-500M."),
@@ -36,6 +38,17 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "trust_remote_code": (bool, "Lets a comparison's reference run a checkpoint's code. The engine never does."),
 }
 _ALIASES = {"tp": ("--tensor-parallel-size",)}
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"vergence {version()}")
+        raise typer.Exit
+
+
+Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")]
+ReferenceModel = Annotated[str | None, typer.Option(help="Another checkpoint for transformers' side of a comparison.")]
+ReferencePython = Annotated[str | None, typer.Option(help="The interpreter in which transformers runs.")]
 
 
 def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
