@@ -1,0 +1,77 @@
+"""`Engine` and its public types: all that the command line, the API and the page may use."""
+
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+
+import vergence
+from support.requests import ROOT, ask, assert_no_block_lost, eventually, noise
+from vergence import Access, Engine, Options, OutOfService, RequestError, SetupError
+
+
+def test_every_public_name_exists_and_is_in_the_manual():
+    manual = (ROOT / "docs" / "usage.md").read_text()
+    members = [name for name in vars(Engine) if not name.startswith(("_", "describe", "lending"))]  # LEGACY
+    assert [name for name in vergence.__all__ if getattr(vergence, name) is None] == []
+    assert [name for name in (*vergence.__all__, *members) if name not in manual] == []
+
+
+@pytest.mark.slow
+def test_the_command_line_starts_without_pytorch():
+    code = "import sys, vergence_demo.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_prepared_prompt_gives_what_chat_gives_as_often_as_it_is_submitted(qwen):
+    messages, settings = ask(noise(90, 60), "What?"), {"max_tokens": 6, "ignore_eos": True}
+    expected, prompt = qwen.chat(messages, max_pixels=3136, **settings), qwen.prepare(messages, max_pixels=3136)
+    assert (prompt.token_ids, prompt.notices) == (expected.prompt_token_ids, expected.notices)
+    assert prompt.image_tokens == qwen.estimate.image((90, 60), max_pixels=3136).tokens
+    for stream in [qwen.submit(prompt, qwen.sampling(settings)) for _ in range(2)]:
+        assert list(stream)[-1].reply.token_ids == expected.token_ids
+    with pytest.raises(RequestError, match="allow-media-folder"):
+        qwen.prepare(ask(ROOT / "assets" / "examples" / "cat.png"), access=Access(hosts=(), folders=()))
+
+
+def test_info_stats_and_health_follow_an_engine_from_start_to_end(tiny):
+    options = Options.parse(model=tiny("qwen2_vl"), dtype="fp32", gpu_memory="4GiB", max_batch_size=1, max_queue=2)
+    heard, replies = [], []
+    with Engine.from_options(options, progress=lambda *report: heard.append(report)) as engine:
+        info = engine.info
+        assert heard and info.model == Engine.inspect(options)
+        assert (info.model.takes, info.dtype, info.max_length, info.max_requests) == (
+            ("image", "video"),
+            "float32",
+            4096,
+            3,
+        )
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            info.max_length = 1
+        assert engine.estimate.why_not(deterministic=True) is None
+        assert "4096 positions" in engine.estimate.why_not(max_model_len=5000)
+
+        engine.observe(replies.append)
+        with engine.stream("One", ignore_eos=True), engine.stream("Two", ignore_eos=True):
+            busy = eventually(lambda: (stats := engine.stats()).kv_blocks["used"] and stats.running and stats)
+        assert_no_block_lost(engine)
+        assert (busy.running, busy.waiting, engine.health().ok) == (1, 1, True)
+        assert [reply.finish_reason for reply in eventually(lambda: replies[1:] and replies)] == ["cancelled"] * 2
+    assert engine.health().trouble == "The engine is closed."
+    with pytest.raises(OutOfService):
+        engine.chat("Three")
+
+
+def test_options_for_the_device_and_the_host():
+    options = Options.parse(device="CUDA:3", host_memory="1.5 GiB")
+    assert (options.device_type, options.first_gpu, options.host_memory_bytes) == ("cuda", 3, 3 * 2**29)
+    for wrong in (
+        {"device": "cuda:x"},
+        {"device": "cuda:N"},
+        {"device": "cpu:0"},
+        {"host_memory": "2"},
+        {"revision": ""},
+    ):
+        with pytest.raises(SetupError, match=next(iter(wrong)).replace("_", "-")):
+            Options.parse(**wrong)
