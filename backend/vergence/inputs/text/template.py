@@ -27,6 +27,7 @@ class ChatTemplateError(SetupError):
 class ChatTemplate:
     source: str
     file: str
+    is_given: bool = False  # by --chat-template
     named_tokens: Mapping[str, Any] = field(default_factory=dict)  # `bos_token` and the like
 
     def render(self, messages: list[dict[str, Any]], /, **variables: Any) -> str:
@@ -122,7 +123,7 @@ def _given(checkpoint: Checkpoint) -> ChatTemplate | None:
     )
     if not source:
         raise ChatTemplateError(f"--chat-template {file} holds no chat template.", "Give a Jinja file.")
-    return ChatTemplate(source, file)
+    return ChatTemplate(source, file, is_given=True)
 
 
 def _default_of(templates: Any) -> str | None:
