@@ -1,6 +1,7 @@
 """Encodes views and recordings, shared out between the ranks, and keeps their rows."""
 
 from collections.abc import Generator, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,6 +14,14 @@ from ..models.encoders.audio import AudioEncoder
 from ..models.encoders.vision import Tower
 from ..runtime.protocol import Setup
 from .recording import Recording
+
+
+@dataclass
+class _Job:
+    shares: list[list[Item]]  # by rank
+    progress: Iterator[float]  # does this rank's share, and says how far it is
+    failed: list[str]
+    done: float = 0.0
 
 
 class Encoder:
@@ -29,10 +38,17 @@ class Encoder:
         self._rows_of: dict[str, Tensor] = {}
         self._free = torch.arange(len(self._pool), device=self._pool.device)  # the entries from `_taken` on
         self._taken = 0
-        self._shares: list[list[Item]] = []  # the job under way, by rank
-        self._job: Iterator[float] = iter(())
-        self._done = 0.0
-        self._failed: list[str] = []
+        self._paused: _Job | None = None
+
+    def warm_up(self, smallest_view: tuple[int, int]) -> None:
+        """Launches every kernel variant once."""
+        width, height = smallest_view
+        list(self.tower.encode([torch.zeros(height, width, 3, dtype=torch.uint8, device=self._pool.device)]))
+        if self.audio_encoder:
+            self.audio_encoder.encode(torch.zeros(64, self.audio_encoder.spec.bank.bins))
+
+    def capture(self) -> None:
+        """Records CUDA graphs, after `warm_up`."""
 
     def rows(self, key: str, first: int, count: int) -> Tensor:
         return self._pool[self._rows_of[key][first : first + count]]
@@ -41,30 +57,49 @@ class Encoder:
         rows = self._rows_of.pop(key)
         self._taken -= len(rows)
         self._free[self._taken : self._taken + len(rows)] = rows
+        if self._paused and self._paused.shares[0][0].key == key:
+            self._paused = None
 
-    def begin(self, views: list[Item], recording: Recording) -> None:
-        shares = self._shares = [[] for _ in range(self._peers.ranks)]
-        for view in sorted(views, key=lambda view: -view.tokens):
-            min(shares, key=lambda share: sum(other.tokens for other in share)).append(view)
-            self._rows_of[view.key] = self._free[self._taken : self._taken + view.tokens].clone()
-            self._taken += view.tokens
-        self._job = (done for group in self._passes(shares[self._peers.rank]) for done in self._try(group, recording))
-        self._done, self._failed = 0.0, []
+    def encode(self, items: list[Item], recording: Recording) -> list[str]:
+        """Returns the keys for which memory ran out. Their rows are NaN, which keeps the ranks in step."""
+        return self._finish(self._start(items, recording))
 
-    def advance(self, until: float) -> list[str]:
-        """At 1, returns the keys for which memory ran out. Their rows are NaN, which keeps the ranks in step."""
-        if until < 1:  # only a job of one view is ever taken in parts
-            while self._done < until:
-                self._done = next(self._job, 1.0)
+    def begin_sliced(self, item: Item) -> None:
+        """Starts on an item that `advance` takes in slices, with other work in between. There is one at a time."""
+        self._paused = self._start([item], Recording())
+
+    def begin(self, items: list[Item], recording: Recording) -> None:
+        self._paused = self._start(items, recording)
+
+    def advance(self, share: float) -> list[str]:
+        """Takes the sliced item this far. At 1, returns what `encode` does."""
+        job = self._paused
+        assert job
+        if share < 1:
+            while job.done < share:
+                job.done = next(job.progress, 1.0)
             return []
-        for _ in self._job:
+        self._paused = None
+        return self._finish(job)
+
+    def _start(self, items: list[Item], recording: Recording) -> _Job:
+        shares: list[list[Item]] = [[] for _ in range(self._peers.ranks)]
+        for item in sorted(items, key=lambda item: -item.tokens):
+            min(shares, key=lambda share: sum(other.tokens for other in share)).append(item)
+            self._rows_of[item.key] = self._free[self._taken : self._taken + item.tokens].clone()
+            self._taken += item.tokens
+        failed: list[str] = []
+        passes = self._passes(shares[self._peers.rank])
+        return _Job(shares, (done for group in passes for done in self._try(group, recording, failed)), failed)
+
+    def _finish(self, job: _Job) -> list[str]:
+        for _ in job.progress:
             pass
-        shares, self._shares = self._shares, []
-        for owner, share in enumerate(shares):
+        for owner, share in enumerate(job.shares):
             if share and self._peers.ranks > 1:
                 where = self._where(share)
                 self._pool[where] = self._peers.broadcast(self._pool[where], owner)
-        return self._failed
+        return job.failed
 
     def _passes(self, views: list[Item]) -> Iterator[list[Item]]:
         group: list[Item] = []
@@ -77,7 +112,7 @@ class Encoder:
         if group:
             yield group
 
-    def _try(self, views: list[Item], recording: Recording) -> Iterator[float]:
+    def _try(self, views: list[Item], recording: Recording, failed: list[str]) -> Iterator[float]:
         try:
             self._pool[self._where(views)] = yield from self._run(views, recording)
             return
@@ -86,10 +121,10 @@ class Encoder:
                 raise
         if len(views) > 1:
             for view in views:
-                yield from self._try([view], recording)
+                yield from self._try([view], recording, failed)
         else:
             self._pool.index_fill_(0, self._where(views), torch.nan)
-            self._failed.append(views[0].key)
+            failed.append(views[0].key)
 
     def _run(self, items: list[Item], recording: Recording) -> Generator[float, None, Tensor]:
         if self.audio_encoder and isinstance(sound := items[0], Sound):
