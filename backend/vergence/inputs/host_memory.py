@@ -192,9 +192,11 @@ class Lease:
             self.memory._count(self, -min(size, self.kept), 0)
             self.memory._serve()
 
-    def settle(self) -> None:
-        """Says that the request will not wait again, which lets others start."""
+    def settle(self, kept: int | None = None) -> None:
+        """Says that the request will not wait again, which lets others start; and perhaps all that it really keeps."""
         with self.memory._lock:
+            if kept is not None:
+                self.memory._count(self, (0 if self._closed else kept) - self.kept, 0)
             self.memory._unsettled.discard(self)
             self.memory._serve()
         allocator.relax(self)
@@ -215,8 +217,7 @@ class Lease:
     def close(self) -> None:
         self._closed = True
         self.cancel()
-        self.release(self.memory.used)
-        self.settle()
+        self.settle(0)
 
     def __enter__(self) -> "Lease":
         return self

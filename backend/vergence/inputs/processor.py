@@ -1,30 +1,27 @@
 """Prepares a request on the caller's thread: messages in; token ids, positions and the encoders' items out."""
 
-import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-from PIL import Image
-
-from .. import limits
-from ..errors import ContextOverflow, RequestError
-from ..families.family import Family
-from .media.audio import process_audio
-from .media.images import open_image
-from .media.sources import Access, read_source
-from .media.views import ViewMaker
-from .prompt import Item, Prompt, Sound, Span, View
-from .text.chat_format import SLOT, VIEW
+from ..errors import OutOfService, RequestError
+from .host_memory import HostMemory, Lease
+from .layout import Layout, PromptBuilder
+from .media.loader import MediaLoader, Pending, Wanted
+from .media.loader import about as about
+from .media.sources import Access
+from .prompt import MediaInfo, Prompt, Span
+from .protocol import MediaProcessor, PixelRange
+from .text.chat_format import SLOT
 from .text.messages import MediaPart, media_of, parse_messages, pixel_count
 from .text.tokenizer import Tokenizer
-from .vision import ImagePlan, PixelRange, VisionProcessor
 
-_AUDIO_PLACEHOLDER = -500  # no token stands for sound; VITA's published code writes this id
 _VIDEO_SHARE = 0.75  # of the context. It does not follow the text, so a follow-up question finds the same frames.
+_CHARACTER_BYTES, _TEMPLATE_COPIES = 4, 12  # the most that Python takes for one; copies of the text while it is written
+_NO_PIXELS = "This model takes text only, so it has no pixel limits."
+_CLOSED = "The engine is closed."
+
 
 
 @dataclass(frozen=True)
@@ -33,196 +30,149 @@ class PixelLimits:
     ceiling_cause: str  # ends the sentence "... was held to N pixels, "
 
 
-class _Opened(NamedTuple):
-    kind: str
-    number: int  # among those of its kind, from 1
-    source: bytes | Image.Image
-    pixels: PixelRange
-    notices: list[str]
-
-
-class _Shown(NamedTuple):
-    markup: str  # with VIEW for each item
-    placeholder: str | int
-    items: Sequence[Item]
-    notices: list[str]
-    times: list[int] | None = None
+class _Conversation(NamedTuple):
+    texts: list[str]  # what the template wrote before, between and after the files
+    files: list[Pending]
 
 
 class InputProcessor:
+    """Safe from several threads.
+
+    A call draws on its `lease` before it allocates, and raises `Cancelled` within one file's decoding once that is
+    cancelled. It leaves `Prompt.nbytes` reserved, or nothing if it fails. Without a lease, it holds one while it runs.
+    """
+
     def __init__(
         self,
-        family: Family,
+        processor: MediaProcessor,
         tokenizer: Tokenizer,
+        vocabulary: int,
         max_length: int,
-        pixels: PixelLimits | None,
-        dither: float | None = None,
+        pixels: PixelLimits | None = None,
+        memory: HostMemory = None,  # type: ignore[assignment]
     ) -> None:
-        self._family, self._tokenizer, self._max_length, self._pixels = family, tokenizer, max_length, pixels
-        self._views, self._dither = ViewMaker(family.vision) if family.vision else None, dither
+        if family := getattr(processor, "decoder", None) and processor:  # LEGACY
+            from .native import NativeProcessor
 
-    def chat(self, messages: Any, access: Access, min_pixels: Any = None, max_pixels: Any = None) -> Prompt:
-        vision, turns = self._family.vision, parse_messages(messages, self._family.takes)
-        asked = (pixel_count(min_pixels, "min_pixels"), pixel_count(max_pixels, "max_pixels"))
-        if vision is None and any(asked):
-            raise RequestError("This model takes text only, so it has no pixel limits.", "max_pixels")
-        self._check_characters(sum(len(part) for turn in turns for part in turn.parts if isinstance(part, str)))
-        before, *afters = self._tokenizer.render(turns).split(SLOT)
-        if len(afters) != len(parts := media_of(turns)):
-            raise RequestError("The model's chat template has no place for an image in such a message.", "messages")
-        if vision is None or not parts:
-            return self._assemble(self._tokenizer.encode_rendered(before), [], [])
+            old: Any = (family, vocabulary, max_length, pixels)
+            processor = NativeProcessor(old[0].vision, old[0].audio, old[0].decoder.axes, old[3])
+            vocabulary, max_length, pixels, memory = old[0].decoder.vocabulary, old[1], old[2], HostMemory(2**32)
+        self._processor, self._tokenizer, self._max_length, self._pixels = processor, tokenizer, max_length, pixels
+        self._memory, self.media_loader = memory, MediaLoader(processor, memory.cache_bytes)
+        self._builder = PromptBuilder(processor, tokenizer, vocabulary, max_length)
+        self._under_way: set[Lease] = set()
+        self._closed = False
 
-        opened, tokens = self._open(vision, parts, access, asked)
-        if tokens >= self._max_length:  # known from the headers, before anything is decoded
-            self._check_length(len(self._tokenizer.encode_rendered(before + "".join(afters))), tokens)
-        shown, notices, video_tokens = [], [], self.video_tokens(sum(part.kind == "video" for part in parts))
-        for one in opened:
-            with about(one.kind, one.number):
-                shown.append(self._show(vision, one, video_tokens))
-            notices += [f"{one.kind.title()} {one.number} {phrase}" for phrase in shown[-1].notices + one.notices]
-        text = before + "".join(media.markup + after for media, after in zip(shown, afters, strict=True))
-        return self._assemble(*self._lay_out(text, shown), notices)
+    @property
+    def preparing(self) -> int:
+        """How many calls are under way."""
+        return len(self._under_way)
 
-    def completion(self, prompt: str | Sequence[int]) -> Prompt:
+    def chat(
+        self, messages: Any, access: Access, min_pixels: Any = None, max_pixels: Any = None, lease: Lease | None = None
+    ) -> Prompt:
+        def build(lease: Lease) -> Prompt:
+            conversation = self._read(messages, access, min_pixels, max_pixels, lease)
+            planned = list(map(self._describe, conversation.files))
+            layout = self._builder.from_chat(conversation.texts, planned, lease)  # refuses before any is decoded
+            if not planned:
+                return _prompt(layout, [])
+            self.media_loader.decode(conversation.files, lease)
+            media = list(map(self._describe, conversation.files))
+            if any(before.plan != after.plan for before, after in zip(planned, media, strict=True)):
+                layout = self._builder.from_chat(conversation.texts, media, lease)
+            return _prompt(layout, media)
+
+        return self._run(build, lease)
+
+    def completion(self, prompt: str | Sequence[int], lease: Lease | None = None) -> Prompt:
         """Text, or token ids, to be continued with no chat template."""
         if isinstance(prompt, str):
-            self._check_characters(len(prompt))
-            return self._assemble(self._tokenizer.encode_plain(prompt), [], [])
-        self._check_length(len(prompt), 0)
-        if not all(0 <= token < self._family.decoder.vocabulary for token in prompt):
-            raise RequestError(f"Token ids must be between 0 and {self._family.decoder.vocabulary - 1}.", "prompt")
-        return self._assemble(list(prompt), [], [])
+            return self._run(lambda lease: _prompt(self._builder.from_text(prompt, lease), []), lease)
+        return self._run(lambda lease: _prompt(self._builder.from_ids(prompt, lease), []), lease)
+
+    def pixel_range(self, *asked: Any) -> tuple[PixelRange, list[str]]:
+        """The bounds that an image gets if these are asked for, and phrases on how they differ."""
+        least, most = asked[-2:]  # LEGACY
+        if self._pixels is None:
+            raise RequestError(_NO_PIXELS, "max_pixels")
+        default, least_pixels, phrases = self._pixels.default, self._processor.least_pixels, []
+        if least and most and least > most:
+            raise RequestError(f"has min_pixels {least} above its max_pixels {most}.", "min_pixels")
+        if max(least or 0, most or 0) > default.most:
+            phrases.append(self._held_to_ceiling())
+        if most and most < least_pixels:
+            phrases.append(f"got {least_pixels:,} pixels, the least that this model takes.")
+        most = max(min(most or default.most, default.most), least_pixels)
+        return PixelRange(min(least or default.least, most), most), phrases
 
     def video_tokens(self, videos: int) -> int:
         """What each of a request's videos may take."""
         return int(_VIDEO_SHARE * self._max_length) // max(videos, 1)
 
-    def pixel_range(self, vision: VisionProcessor, least: int | None, most: int | None) -> tuple[PixelRange, list[str]]:
-        assert self._pixels
-        default, notices = self._pixels.default, []
-        if least and most and least > most:
-            raise RequestError(f"has min_pixels {least} above its max_pixels {most}.", "min_pixels")
-        if max(least or 0, most or 0) > default.most:
-            notices.append(self._held())
-        if most and most < vision.least_pixels:
-            notices.append(f"got {vision.least_pixels:,} pixels, the least that this model takes.")
-        most = max(min(most or default.most, default.most), vision.least_pixels)
-        return PixelRange(min(least or default.least, most), most), notices
+    def close(self) -> None:
+        """Calls under way, and later ones, raise `OutOfService`."""
+        self._closed = True
+        for lease in list(self._under_way):
+            lease.cancel(OutOfService, _CLOSED)
+        self.media_loader.close()
 
-    def _open(
-        self, vision: VisionProcessor, parts: list[MediaPart], access: Access, asked: tuple[int | None, int | None]
-    ) -> tuple[list[_Opened], int]:
-        """Reads the files, and counts the images' tokens from their headers."""
-        assert self._pixels
-        opened, numbers, tokens, size = [], Counter[str](), 0, 0
-        for part in parts:
+    def _run(self, work: Callable[[Lease], Prompt], given: Lease | None) -> Prompt:
+        """Once `work` has returned, all that it allocated but its result is gone, and the lease can say so."""
+        lease = given or self._memory.lease()
+        kept = lease.kept
+        self._under_way.add(lease)
+        try:
+            if self._closed:
+                raise OutOfService(_CLOSED)
+            result = work(lease)
+            lease.check()
+            kept += result.nbytes if given else 0
+            return result
+        finally:
+            self._under_way.discard(lease)
+            lease.settle(kept)
+
+    def _read(self, messages: Any, access: Access, min_pixels: Any, max_pixels: Any, lease: Lease) -> _Conversation:
+        turns = parse_messages(messages, self._processor.takes)
+        asked = (pixel_count(min_pixels, "min_pixels"), pixel_count(max_pixels, "max_pixels"))
+        if any(asked) and self._pixels is None:
+            raise RequestError(_NO_PIXELS, "max_pixels")
+        characters = sum(len(part) for turn in turns for part in turn.parts if isinstance(part, str))
+        self._builder.check_characters(characters)
+        with lease.scratch(_TEMPLATE_COPIES * (size := _CHARACTER_BYTES * characters), keep=2 * size):
+            texts = self._tokenizer.render(turns).split(SLOT)
+        if len(texts) != len(parts := media_of(turns)) + 1:
+            raise RequestError("The model's chat template has no place for an image in such a message.", "messages")
+        files = self.media_loader.plan(self._wanted(parts, *asked), access, lease) if parts else []
+        return _Conversation(texts, files)
+
+    def _wanted(self, parts: list[MediaPart], least: int | None, most: int | None) -> list[Wanted]:
+        wanted, numbers = [], Counter[str]()
+        share = self.video_tokens(sum(part.kind == "video" for part in parts))
+        for index, part in enumerate(parts):
             numbers[part.kind] += 1
-            with about(part.kind, numbers[part.kind]):
-                source = (
-                    part.source if isinstance(part.source, Image.Image) else read_source(part.source, access, part.kind)
-                )
-                if (size := size + (len(source) if isinstance(source, bytes) else 0)) > limits.REQUEST_IMAGE_BYTES:
-                    raise RequestError(f"takes the request past {limits.in_units(limits.REQUEST_IMAGE_BYTES)}.")
-                pixels, held = self.pixel_range(vision, part.min_pixels or asked[0], part.max_pixels or asked[1])
-                if part.kind == "image":
-                    width, height = open_image(source).size
-                    tokens += vision.plan((width, height), pixels).tokens
-                    if width * height > self._pixels.default.most == pixels.most and not held:
-                        held = [self._held()]
-                opened.append(_Opened(part.kind, numbers[part.kind], source, pixels, held * (part.kind != "audio")))
-        return opened, tokens
+            pixels, phrases = PixelRange(0, 0), list[str]()
+            if part.kind != "audio":
+                with about(part.kind, numbers[part.kind], index):
+                    pixels, phrases = self.pixel_range(part.min_pixels or least, part.max_pixels or most)
+            tokens = share if part.kind == "video" else 0
+            wanted.append(Wanted(part.kind, numbers[part.kind], index, part.source, pixels, tokens, phrases))
+        return wanted
 
-    def _show(self, vision: VisionProcessor, media: _Opened, video_tokens: int) -> _Shown:
-        assert self._views
-        if media.kind == "image" or not isinstance(media.source, bytes):
-            seen = self._views.process_image(media.source, media.pixels)
-        elif media.kind == "video":
-            seen = self._views.process_video(media.source, media.pixels, video_tokens)
-        else:
-            return self._process_audio(media.source)
-        if isinstance(seen.plan, ImagePlan):
-            return _Shown(vision.markup(seen.plan, media.number - 1), vision.placeholder, seen.views, seen.notices)
-        assert vision.video_placeholder is not None
-        return _Shown(seen.plan.markup, vision.video_placeholder, seen.views, seen.notices, seen.plan.times)
+    def _describe(self, file: Pending) -> MediaInfo:
+        wanted, (size, plan, phrases, items) = file.wanted, file.media
+        area = size[0] * size[1] if size and wanted.kind == "image" else 0
+        above = self._pixels and area > self._pixels.default.most == wanted.pixels.most
+        held = wanted.phrases or ([self._held_to_ceiling()] if above else [])
+        return MediaInfo(wanted.kind, wanted.number, size, plan, phrases + held, items)
 
-    def _process_audio(self, recording: bytes) -> _Shown:
-        assert self._family.audio
-        features, notices = process_audio(recording, self._family.audio, self._dither)
-        key = f"sound:{hashlib.sha256(features.tobytes()).hexdigest()}"
-        return _Shown(
-            VIEW, _AUDIO_PLACEHOLDER, [Sound(key, features, self._family.audio.tokens(len(features)))], notices
-        )
-
-    def _held(self) -> str:
+    def _held_to_ceiling(self) -> str:
         assert self._pixels
         return f"was held to {self._pixels.default.most:,} pixels, {self._pixels.ceiling_cause}."
 
-    def _lay_out(self, text: str, shown: list[_Shown]) -> tuple[list[int], list[Span]]:
-        first, *others = map(self._tokenizer.encode_rendered, text.split(VIEW))
-        ids, following, spans = first, iter(others), []
-        for media in shown:
-            for index, item in enumerate(media.items):
-                spans.append(Span(len(ids), item, media.times[index] if media.times and index else None))
-                ids += [self._tokenizer.id_of(media.placeholder)] * item.tokens + next(following)
-        return ids, spans
 
-    def _assemble(self, ids: list[int], spans: list[Span], notices: list[str]) -> Prompt:
-        media_tokens = sum(span.item.tokens for span in spans)
-        self._check_length(len(ids) - media_tokens, media_tokens)
-        vision, axes = self._family.vision, self._family.decoder.axes
-        if max(ids) >= self._family.decoder.vocabulary:
-            raise RequestError(f"The tokenizer gave id {max(ids)}, for which the model has no embedding.", "messages")
-        positions = np.tile(np.arange(len(ids), dtype=np.int32), (axes, 1))
-        if vision and spans and axes > 1:
-            _spread_over_axes(positions, spans, vision.spec.token_side)
-        prompt = Prompt(ids, positions, spans, notices)
-        if prompt.length >= self._max_length:
-            raise ContextOverflow(
-                f"The video's running time takes {prompt.length:,} positions, which leaves no room for a reply in "
-                f"the context of {self._max_length:,}. Send a shorter video.",
-                "messages",
-            )
-        return prompt
-
-    def _check_characters(self, count: int) -> None:
-        if count > (most := self._max_length * limits.CHARACTERS_PER_TOKEN):
-            raise ContextOverflow(
-                f"The text has {count:,} characters; a context of {self._max_length:,} tokens takes {most:,} at most.",
-                "messages",
-            )
-
-    def _check_length(self, text_tokens: int, image_tokens: int) -> None:
-        if not text_tokens + image_tokens:
-            raise RequestError("The prompt is empty.", "prompt")
-        if text_tokens + image_tokens >= self._max_length:
-            remedy = "Send fewer images, or lower max_pixels." if image_tokens > text_tokens else "Shorten the text."
-            raise ContextOverflow(
-                f"The prompt has {text_tokens} text tokens and {image_tokens} image tokens, which leaves no room "
-                f"for a reply in the context of {self._max_length} tokens. {remedy}",
-                "messages",
-            )
-
-
-def _spread_over_axes(positions: np.ndarray, spans: list[Span], token_side: int) -> None:
-    """M-RoPE: an image's or a video's tokens count (time, row, column) from where it starts. Text goes on past all."""
-    placed = following = origin = 0
-    for span in spans:
-        assert isinstance(span.item, View)
-        positions[:, placed : span.start] = np.arange(following, following := following + span.start - placed)
-        origin = following if span.time is None else origin
-        columns, rows = (side // token_side for side in span.item.size)
-        grid = origin + np.indices((1, rows, columns)).reshape(3, -1)
-        grid[0] += span.time or 0
-        positions[:, span.start : span.stop] = grid
-        placed, following = span.stop, max(following, int(grid.max()) + 1)
-    positions[:, placed:] = following + np.arange(positions.shape[1] - placed)
-
-
-@contextmanager
-def about(kind: str, number: int) -> Iterator[None]:
-    """Puts the item's name before the phrase that an error holds."""
-    try:
-        yield
-    except RequestError as error:
-        raise RequestError(f"{kind.title()} {number} {error}", error.param or "messages") from error
+def _prompt(layout: Layout, media: list[MediaInfo]) -> Prompt:
+    items = (item for one in media for item in one.items)
+    spans = [Span(start, item, run.time) for (start, run), item in zip(layout.placeholders, items, strict=True)]
+    return Prompt(layout.token_ids, layout.positions, spans, [line for one in media for line in one.notices], media)

@@ -1,44 +1,17 @@
 """A prepared prompt: token ids, positions, and the items that the encoders turn into embeddings."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
+from .items import Item as Item
+from .items import Sound as Sound
+from .items import View as View
+from .protocol import Plan, Size
 
-@dataclass(frozen=True, eq=False)
-class View:
-    """A picture or a tile that the encoder takes whole."""
-
-    key: str  # a hash of the pixels
-    pixels: np.ndarray  # uint8 [height, width, 3]; or [frames, height, width, 3], where frames share their tokens
-    tokens: int
-    record: bool = False
-
-    @property
-    def size(self) -> tuple[int, int]:
-        return self.pixels.shape[-2], self.pixels.shape[-3]
-
-    @property
-    def nbytes(self) -> int:
-        return self.pixels.nbytes
-
-
-@dataclass(frozen=True, eq=False)
-class Sound:
-    """A recording, as the audio encoder takes it."""
-
-    key: str
-    features: np.ndarray  # float32 [frames, bins]
-    tokens: int
-    record: bool = False
-
-    @property
-    def nbytes(self) -> int:
-        return self.features.nbytes
-
-
-Item = View | Sound
+TOKEN_BYTES = 80  # of the host's memory: its id as a Python int, in three lists, and its positions
 
 
 class Span(NamedTuple):
@@ -54,11 +27,37 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
+class MediaInfo:
+    """One image, video or recording of a request."""
+
+    kind: str
+    number: int  # among those of its kind, from 1
+    size: Size | None  # as a viewer shows it; None for a recording
+    plan: Plan
+    phrases: list[str]  # what was changed on the way, in words that go on from its name
+    items: Sequence[Item] = ()  # once it is decoded
+
+    @property
+    def tokens(self) -> int:
+        return self.plan.tokens
+
+    @property
+    def notices(self) -> list[str]:
+        return [f"{self.kind.title()} {self.number} {phrase}" for phrase in self.phrases]
+
+
+@dataclass(frozen=True)
 class Prompt:
     token_ids: list[int]  # negative within a span, for a family that has no placeholder token
     positions: np.ndarray  # int32 [axes, tokens]
     spans: list[Span] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    media: list[MediaInfo] = field(default_factory=list)  # in the order of the messages' parts
+
+    @property
+    def nbytes(self) -> int:
+        """Of the host's memory, while its request is open."""
+        return TOKEN_BYTES * len(self.token_ids) + sum(span.item.nbytes for span in self.spans)
 
     @property
     def image_tokens(self) -> int:

@@ -1,59 +1,16 @@
-"""How a family sees pictures and video. All of it is pure and runs on the CPU."""
+"""How one of our own families resizes, cuts and marks up pictures and video. All of it is pure."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
 
 from PIL import Image
 
 from ..models.encoders.vision_spec import VisionNames, VisionSpec
+from .protocol import Footage as Footage
+from .protocol import ImagePlan as ImagePlan
+from .protocol import PixelRange as PixelRange
+from .protocol import Size as Size
+from .protocol import VideoPlan as VideoPlan
 from .text.chat_format import VIEW
-
-Size = tuple[int, int]  # width, height, as in Pillow
-
-
-class PixelRange(NamedTuple):
-    """Bounds on the area that the encoder is fed for one image."""
-
-    least: int
-    most: int
-
-
-@dataclass(frozen=True)
-class ImagePlan:
-    """How a picture of a given size will be shown to the model."""
-
-    resizes: tuple[Size, ...]  # applied in turn; the last is what `tiles` cuts
-    views: tuple[Size, ...]  # what the encoder gets, each on its own
-    tokens: int
-    tiles: tuple[int, int] = (1, 1)  # columns and rows
-    padding: Size | None = None  # a picture that is too thin first goes in the corner of a white one of this shape
-
-    @property
-    def pixels(self) -> int:
-        return sum(width * height for width, height in self.views)
-
-
-class Footage(Protocol):
-    size: Size
-    count: int  # frames
-    rate: float  # frames a second
-
-
-@dataclass(frozen=True)
-class VideoPlan:
-    indices: list[int]  # of the frames shown
-    frame: ImagePlan  # how each is cut
-    markup: str  # with VIEW for each view
-    together: int = 1  # frames that share a view
-    times: list[int] | None = None  # with M-RoPE: each view's place in time, where they all share one origin
-    settings: dict[str, object] = field(
-        default_factory=dict
-    )  # as `VisionProcessor.processor_settings`, for these frames
-
-    @property
-    def tokens(self) -> int:
-        return len(self.indices) // self.together * self.frame.tokens
 
 
 class VisionProcessor(ABC):
@@ -104,7 +61,8 @@ class VisionProcessor(ABC):
     def planned(
         self, resizes: list[Size], views: list[Size], tiles: tuple[int, int] = (1, 1), padding: Size | None = None
     ) -> ImagePlan:
-        return ImagePlan(tuple(resizes), tuple(views), sum(self.spec.tokens(*view) for view in views), tiles, padding)
+        tokens = sum(self.spec.tokens(*view) for view in views)
+        return ImagePlan(tuple(resizes), tuple(views), tokens, tiles, padding)
 
     def resized(self, picture: Image.Image, size: Size, padding: Size | None = None) -> Image.Image:
         if padding is None:

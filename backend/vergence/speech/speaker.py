@@ -15,7 +15,7 @@ import torch
 
 from .. import limits
 from ..errors import EngineError, OutOfService, Overloaded, VergenceError, one_line
-from ..hardware import use_one_thread
+from ..hardware import use_device, use_one_thread
 from ..replies import Audio, Mailbox, Piece, Reply
 from .sentences import Sentences, seconds_to_say
 from .voice import Voice
@@ -55,6 +55,7 @@ class Speaker:
             self._thread.join()
 
     def _run(self, one_thread: bool) -> None:
+        use_device(self.voice.device)
         if one_thread:
             use_one_thread()
         while not self._closed:

@@ -31,7 +31,7 @@ class Voice:
         self.decoder = SpeechDecoder(spec.decoder, tensors)
         self.codec = Codec(spec.codec, read if random else pickle_reader(checkpoint, CODEC), device)
         self.rate, self._embed = spec.codec.rate, _row_reader(embedding)
-        self._stream = None
+        self.device, self._stream = device, None
         if device.type == "cuda":
             torch.cuda.synchronize(device)
             self._stream = torch.cuda.Stream(device)  # so that a code does not wait for the engine's queued steps

@@ -7,13 +7,16 @@ import importlib.util
 import io
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, BinaryIO
 
-import numpy as np
-from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageMode, TiffImagePlugin, UnidentifiedImageError
 
 from ... import limits
 from ...errors import RequestError, one_line
+from ..host_memory import Lease, Underestimated
+from .colours import STRIP_BYTES, ToRgb, is_plain_rgb, strips, tiff_tags
+from .sources import MediaFile
 
 _FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "AVIF", "TIFF", "BMP", "PPM"]
 if importlib.util.find_spec("pillow_heif"):
@@ -23,6 +26,11 @@ if importlib.util.find_spec("pillow_heif"):
     _FORMATS.append("HEIF")
 # Pillow's own guard would turn away a 200-megapixel photograph. Ours, in `open_image`, is as early.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, limits.IMAGE_PIXELS)
+# Pillow can unpack deep grey TIFFs of either byte order and either polarity, but lists only some of them.
+for _order, _mode in ((TiffImagePlugin.II, "I;16"), (TiffImagePlugin.MM, "I;16B")):
+    for _polarity in (0, 1):
+        TiffImagePlugin.OPEN_INFO.setdefault((_order, _polarity, (1,), 1, (12,), ()), ("I;16", "I;12"))
+        TiffImagePlugin.OPEN_INFO.setdefault((_order, _polarity, (1,), 1, (16,), ()), (_mode, _mode))
 
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -33,40 +41,68 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS, _LAST_ROW_FIRST = (5, 6, 7, 8), (3, 4, 6, 7)
 _TOO_LARGE = f"the limits are {limits.IMAGE_PIXELS // 10**6} megapixels and {limits.IMAGE_SIDE:,} pixels a side."
+_LIBRARY_BYTES = {"WEBP": 12, "AVIF": 12, "HEIF": 8}  # a pixel: these decode into buffers of their own first
+_READ_SIZE = limits.MIB  # Pillow takes the GIL again for each read
+_LOCKS = [threading.Lock() for _ in range(61)]
 
 
-class _DecodingBudget:
-    """Decoding takes up to 20 bytes a pixel, so all threads together decode no more than one largest image."""
+room_to_decode = nullcontext  # LEGACY
 
-    def __init__(self) -> None:
-        self._left = limits.IMAGE_PIXELS
-        self._turn, self._freed = threading.Lock(), threading.Condition()
+
+class ImageReader:
+    """From the header alone: the `size` that a viewer shows, and the `working_bytes` that `read` allocates."""
+
+    def __init__(self, source: MediaFile | Image.Image, lease: Lease) -> None:
+        self._source = source
+        file_bytes = (
+            2 * source.size if isinstance(source, MediaFile) else 0
+        )  # some libraries read it whole, and copy it
+        with lease.scratch(file_bytes), self._opened() as image, _decoding():
+            self._orientation = _declared_orientation(image)
+            upright = image.size[::-1] if self._orientation in _SIDEWAYS else image.size
+            self.size = _with_square_pixels(image, upright)
+            self._copy_bytes = 4 * image.width * image.height
+            self.working_bytes = file_bytes + _decoding_bytes(image)
+            if not is_plain_rgb(image):
+                self.working_bytes += self._copy_bytes + min(STRIP_BYTES, 6 * self._copy_bytes)
+            elif self._orientation in _TO_UPRIGHT:
+                self.working_bytes += self._copy_bytes
+            if self.size != upright:
+                self.working_bytes += 4 * self.size[0] * self.size[1]
+
+    def read(self) -> tuple[Image.Image, list[str]]:
+        """As `upright_rgb`."""
+        with self._opened() as image:
+            if image.format == "PNG" and self._orientation == 1:  # its tag may follow its pixels
+                with _decoding():
+                    image.load()
+                if (found := _orientation(image)) in _TO_UPRIGHT:
+                    self._orientation, self.working_bytes = found, self.working_bytes + self._copy_bytes
+                    raise Underestimated
+            picture, notices = upright_rgb(image)
+            return picture._new(picture.im), notices  # the same pixels, without the file and its decoder
 
     @contextmanager
-    def __call__(self, image: Image.Image) -> Iterator[None]:
-        pixels = min(image.width * image.height, limits.IMAGE_PIXELS)
-        with self._turn, self._freed:  # in turn, or small images could keep a large one waiting for ever
-            self._freed.wait_for(lambda: self._left >= pixels)
-            self._left -= pixels
-        try:
-            yield
-        finally:
-            with self._freed:
-                self._left += pixels
-                self._freed.notify()
+    def _opened(self) -> Iterator[Image.Image]:
+        if isinstance(self._source, Image.Image):
+            # Pillow reads a caller's image from its file on first use, which two threads must not do at once.
+            with _LOCKS[id(self._source) % len(_LOCKS)]:
+                yield open_image(self._source)
+        else:
+            with self._source.open() as file:
+                yield open_image(file)
 
 
-room_to_decode = _DecodingBudget()  # hold it for as long as the picture is kept at full size
-
-
-def open_image(source: bytes | Image.Image) -> Image.Image:
+def open_image(source: bytes | BinaryIO | Image.Image) -> Image.Image:
     """Reads only the header, and holds the declared size to the limits. The format is told by content."""
-    if isinstance(source, bytes):
-        if not source:
+    if not isinstance(source, Image.Image):
+        if source == b"":
             raise RequestError("is empty.")
         with _decoding():
-            source = Image.open(io.BytesIO(source), formats=_FORMATS)
+            source = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS)
+            source.decodermaxblock = _READ_SIZE
     width, height = source.size
     if not width or not height:
         raise RequestError("has no pixels.")
@@ -82,21 +118,34 @@ def upright_rgb(image: Image.Image) -> tuple[Image.Image, list[str]]:
         if image.format != "MPO" and getattr(image, "is_animated", False):  # an MPO's further frames are previews
             notices.append("has several frames; only the first was used.")
         tagged = _orientation(image) if image.format == "TIFF" else None
+        square = _with_square_pixels(image, image.size)
         image.load()  # TIFF and HEIF turn themselves here
-        turn = _TO_UPRIGHT.get(_orientation(image))
-        if turn is not None or (tagged or image.info.get("original_orientation")) in _TO_UPRIGHT:
+        orientation = _orientation(image)
+        if {orientation, tagged, image.info.get("original_orientation")} & _TO_UPRIGHT.keys():
             notices.append("was turned upright, as its orientation tag says.")
+        if is_plain_rgb(image):
+            picture = _turned(image, orientation)
+        else:
+            picture = _converted(image, to_rgb := ToRgb(image), orientation)
+            notices += ["has transparent parts, which were put on white."] * to_rgb.saw_transparency
+        if image.format == "TIFF" and square != picture.size:
+            notices.append("has pixels that are not square, and was stretched to {}x{}.".format(*square))
+            picture = picture.resize(square, Image.Resampling.BILINEAR)
+    return picture, notices
 
-        picture = _eight_bit(image)
-        if picture.has_transparency_data:
-            layer = picture.convert({"La": "LA"}.get(picture.mode, "RGBA")).convert("RGBA")
-            if layer.getchannel("A").getextrema()[0] != 255:
-                notices.append("has transparent parts, which were put on white.")
-            picture = Image.new("RGB", layer.size, "white")
-            picture.paste(layer, mask=layer)
-        elif picture.mode != "RGB":
-            picture = _to_rgb(picture)
-    return picture if turn is None else picture.transpose(turn), notices
+
+def _converted(image: Image.Image, to_rgb: ToRgb, orientation: int) -> Image.Image:
+    """Strip by strip, so that the steps between take no copy of the whole."""
+    sideways = orientation in _SIDEWAYS
+    picture = Image.new("RGB", image.size[::-1] if sideways else image.size, None)
+    for top, strip in strips(image):
+        offset = image.height - top - strip.height if orientation in _LAST_ROW_FIRST else top
+        picture.paste(_turned(to_rgb(strip), orientation), (offset, 0) if sideways else (0, offset))
+    return picture
+
+
+def _turned(picture: Image.Image, orientation: int) -> Image.Image:
+    return picture.transpose(_TO_UPRIGHT[orientation]) if orientation in _TO_UPRIGHT else picture
 
 
 def _orientation(image: Image.Image) -> int:
@@ -106,30 +155,42 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scales deep grey levels, which Pillow's own conversion would clip."""
-    if image.mode != "F" and not image.mode.startswith("I"):
-        return image
-    levels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    low, high = float(levels.min()), float(levels.max())
-    usual_whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-    if image.format == "PPM" and image.mode == "I":
-        usual_whites = (65535,)
-    if low >= 0 and high <= usual_whites[-1]:
-        low, high = 0, next(white for white in usual_whites if high <= white)
-    grey = np.rint((levels - low) * (255 / ((high - low) or 1))).astype(np.uint8)
-    if (clear := image.info.get("transparency")) is None:
-        return Image.fromarray(grey)
-    return Image.fromarray(np.dstack((grey, (levels != clear) * np.uint8(255))))
+def _declared_orientation(image: Image.Image) -> int:
+    """Asking a PNG itself would decode it. A TIFF's size is upright already."""
+    header = Image.Image()
+    header.info = {} if image.format == "TIFF" else image.info
+    return _orientation(header)
 
 
-def _to_rgb(picture: Image.Image) -> Image.Image:
-    """Ink means little without its profile. RGB profiles are left alone, as the models' own pipelines leave them."""
-    if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
-        with suppress(OSError, ImageCms.PyCMSError):  # a damaged profile, or one that is not for inks
-            inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            return ImageCms.buildTransform(inks, ImageCms.createProfile("sRGB"), "CMYK", "RGB").apply(picture)
-    return picture.convert("RGB")
+def _with_square_pixels(image: Image.Image, size: tuple[int, int]) -> tuple[int, int]:
+    """A fax has half as many dots an inch down as across. Viewers heed that in a TIFF, and in no other format."""
+    tags, tag = tiff_tags(image), ExifTags.Base
+    with suppress(KeyError, TypeError, ValueError, ZeroDivisionError):
+        ratio = float(tags[tag.YResolution]) / float(tags[tag.XResolution])  # a pixel's width, over its height
+        ratio = 1 / ratio if getattr(image, "_tile_size", size) != size else ratio
+        if 1.1 < (stretch := max(ratio, 1 / ratio)) <= 4 and stretch * size[0] * size[1] <= limits.IMAGE_PIXELS:
+            return (round(size[0] * stretch), size[1]) if ratio > 1 else (size[0], round(size[1] * stretch))
+    return size
+
+
+def _decoding_bytes(image: Any) -> int:
+    """What `load` allocates at its peak."""
+    if not getattr(image, "tile", None) and image.format not in _LIBRARY_BYTES:
+        return 0  # a caller's image, already in memory
+    mode = ImageMode.getmode(image.mode)
+    stored = 4 if len(mode.bands) > 1 else int(mode.typestr[-1])
+    if image.format in _LIBRARY_BYTES:
+        extra = _LIBRARY_BYTES[image.format]
+    elif image.format in ("JPEG", "MPO"):
+        extra = 2 * len(mode.bands) * bool(image.info.get("progressive"))  # every coefficient, until the last scan
+    elif image.format in ("PNG", "GIF"):
+        extra = 2 * stored * ("duration" in image.info or image.format == "GIF")  # frames to go back to
+    else:
+        tags, tag = tiff_tags(image), ExifTags.Base
+        rows = min(int(tags.get(tag.RowsPerStrip, image.height)), image.height)
+        extra = 0 if image.tile[0].codec_name == "raw" else -(-8 * rows // image.height)  # a strip, unpacked
+        extra += stored * (tags.get(tag.Orientation) in _TO_UPRIGHT)
+    return (stored + extra) * image.width * image.height
 
 
 @contextmanager
@@ -137,7 +198,9 @@ def _decoding() -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError as error:
-        raise RequestError(f"is not an image, or its header is damaged. We read {', '.join(_FORMATS)}.") from error
+        raise RequestError(
+            f"is not an image, or its header is damaged or names a rare bit depth. We read {', '.join(_FORMATS)}."
+        ) from error
     except Image.DecompressionBombError as error:
         raise RequestError(f"declares too many pixels; {_TOO_LARGE}") from error
     except MemoryError as error:

@@ -24,6 +24,10 @@ class FilterBank:
     def frames(self, samples: int) -> int:
         return max(0, 1 + (samples - self.window) // self.hop)
 
+    def working_bytes(self, frames: int) -> int:
+        """A bound on what a call allocates beside its result: a few float64 copies of the frames at hand."""
+        return 6 * 8 * 2 * self.window * (min(frames, _FRAMES_AT_ONCE) + self.bins)
+
     def __call__(self, samples: np.ndarray, dither: float) -> np.ndarray:
         """float32 `[frames, bins]`. The dither's seed is fixed, so the same sound always gives the same features."""
         points, noise = 1 << (self.window - 1).bit_length(), np.random.default_rng(DITHER_SEED)
@@ -47,6 +51,16 @@ class FilterBank:
         return np.maximum(0, 1 - np.abs(mels - split_bounds[1:-1]) / (split_bounds[1] - split_bounds[0]))
 
 
+def resampled_length(samples: int, rate: int, new_rate: int) -> int:
+    return -(-samples * new_rate // rate)
+
+
+def resampling_bytes(samples: int, rate: int, new_rate: int) -> int:
+    """A bound on what `resample` allocates: a padded copy, the result, and the taps with their float64 makings."""
+    taps = new_rate // math.gcd(rate, new_rate) * (2 * _ZERO_CROSSINGS + 3) * max(1, -(-rate // new_rate))
+    return 0 if rate == new_rate else 4 * samples + 8 * resampled_length(samples, rate, new_rate) + 48 * taps
+
+
 def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
     """A Hann-windowed sinc. Each phase holds only its own few taps, so an odd rate takes little memory."""
     if rate == new_rate:
@@ -61,7 +75,7 @@ def resample(samples: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
     taps = (np.sinc(crossings) * hann * cutoff).astype(np.float32)
 
     windows = sliding_window_view(np.pad(samples, reach), 2 * reach + 1)
-    out = np.empty(-(-len(samples) * phases // stride), np.float32)
+    out = np.empty(resampled_length(len(samples), rate, new_rate), np.float32)
     for phase in range(min(phases, len(out))):
         out[phase::phases] = np.einsum("ij,j", windows[starts[phase] :: stride], taps[phase])
     return out
