@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Mapping
 
 from ..checkpoint import PREPARE, Checkpoint, StoredTensor
 from ..errors import SetupError
-from ..models.loading.weights import _FORMS
 from .family import Family
 
 _ONE_BY_ONE = 8  # more faults of one kind than this are reported as one
@@ -61,9 +60,9 @@ def tensor_faults(
         if tensor.shape != source.shape
     ]
     types = [
-        f"{tensor.name} is {tensor.dtype}, not {' or '.join(_FORMS[source.role].stored)}"
+        f"{tensor.name} is {tensor.dtype}, not {' or '.join(source.stored_types)}"
         for tensor, source in pairs
-        if tensor.dtype not in _FORMS[source.role].stored
+        if tensor.dtype not in source.stored_types
     ]
     for kind, tensors, remedy in (
         ("quantized, which only the decoder's layers can be, and only as 'quantization_config' says", packed, ""),
