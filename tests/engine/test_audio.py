@@ -14,7 +14,7 @@ import soundfile
 import torch
 from safetensors.torch import load_file
 
-from support.recordings import film, numbered, recording
+from support.recordings import film, numbered, recording, with_tracks
 from support.voice import ORACLE, generated
 from vergence import RequestError, SetupError
 from vergence.checkpoint import Checkpoint
@@ -63,7 +63,7 @@ def test_features_equal_the_published_codes(file, name):
     assert np.abs(features - EXPECTED[name].numpy()).max() < 1e-2
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "triton"])
+@pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=pytest.mark.slow)])
 def test_rows_equal_the_published_codes(attention):
     stages = {}
     rows = audio_encoder(attention).encode(torch.from_numpy(process_audio(QUESTION, SPEC, 0.0)[0]), stages.__setitem__)
@@ -129,6 +129,26 @@ def test_the_first_channel_is_heard_unless_it_is_silent():
         features, notices = process_audio(recording(np.stack(channels, axis=1)), SPEC, 1.0)
         assert np.array_equal(features, CLEAN)
         assert which in notices[0]
+
+
+@pytest.mark.parametrize(("format", "codec"), [("WAV", "FLOAT"), ("matroska", "pcm_f32le")])
+def test_more_than_two_channels_are_mixed(format, codec):
+    def features_of(**sounding):
+        channels = np.zeros((len(SAMPLES), 6), np.float32)
+        for name, samples in sounding.items():
+            channels[:, ["left", "right", "centre", "bass", "back_left", "back_right"].index(name)] = samples
+        features, notices = process_audio(recording(channels, 16000, format, codec), SPEC, 1.0)
+        assert notices == ["has 6 channels; those with sound were mixed into one."]
+        return features
+
+    assert np.array_equal(features_of(centre=SAMPLES), CLEAN)
+    assert np.array_equal(features_of(back_right=SAMPLES), CLEAN)
+    both = process_audio(recording((SAMPLES + SAMPLES[::-1]) / 2, codec="FLOAT"), SPEC, 1.0)[0]
+    assert np.array_equal(features_of(left=SAMPLES[::-1], centre=SAMPLES), both)
+
+
+def test_the_default_sound_track_is_heard():
+    assert np.array_equal(process_audio(with_tracks([SAMPLES[::-1], SAMPLES], default=1), SPEC, 1.0)[0], CLEAN)
 
 
 @pytest.mark.parametrize("size", [0, 2**32 - 1])

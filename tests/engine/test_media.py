@@ -2,6 +2,8 @@
 
 import base64
 import io
+import struct
+import zlib
 from urllib.parse import quote
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from support.requests import ask, data_url, noise, png_declaring, run, saved
-from vergence import RequestError
+from vergence import MediaError
 
 CLEAN = noise(84, 56)
 GREY = CLEAN.convert("L")
@@ -79,13 +81,77 @@ def test_modes_and_formats_are_read_by_content(qwen, stored, format, clean):
     assert_seen_as(qwen, data_url(saved(stored, format, lossless=True), "image/jpeg"), clean)
 
 
+def grey_tiff(levels, order, bits, white_is_zero, sample_format=1, deflate=False):
+    """Pillow writes few of the layouts that scanners and scientific cameras do."""
+    if bits == 12:
+        pairs = levels.reshape(-1, 2).astype(np.uint32) @ [4096, 1]
+        data = pairs.astype(">u4").view(np.uint8).reshape(-1, 4)[:, 1:].tobytes()
+    else:
+        data = levels.astype(f"{order}{'f' if sample_format == 3 else 'u'}{bits // 8}").tobytes()
+    data = zlib.compress(data) if deflate else data
+    height, width = levels.shape
+    shorts = {258: bits, 259: 8 if deflate else 1, 262: int(not white_is_zero), 277: 1, 339: sample_format}
+    longs = {256: width, 257: height, 273: 8 + 2 + 12 * 10 + 4, 278: height, 279: len(data)}
+    entries = [struct.pack(f"{order}HHIH2x", tag, 3, 1, value) for tag, value in shorts.items()]
+    entries += [struct.pack(f"{order}HHII", tag, 4, 1, value) for tag, value in longs.items()]
+    entries.sort(key=lambda entry: struct.unpack_from(f"{order}H", entry))
+    header = struct.pack(f"{order}2sHIH", b"II" if order == "<" else b"MM", 42, 8, len(entries))
+    return header + b"".join(entries) + bytes(4) + data
+
+
+@pytest.mark.parametrize("deflate", [False, True])
+@pytest.mark.parametrize(
+    ("order", "bits", "white_is_zero", "sample_format"),
+    [
+        *((order, bits, inverted, 1) for order in "<>" for bits in (8, 12, 16) for inverted in (False, True)),
+        ("<", 32, False, 1),
+        ("<", 32, True, 3),
+    ],
+)
+def test_a_tiffs_depth_and_polarity_count(qwen, order, bits, white_is_zero, sample_format, deflate):
+    shares = np.asarray(GREY) / 255
+    shares = 1 - shares if white_is_zero else shares
+    levels = shares if sample_format == 3 else np.rint(shares * (2**bits - 1))
+    file = grey_tiff(levels, order, bits, white_is_zero, sample_format, deflate)
+    assert np.array_equal(qwen.prepare(ask(file)).spans[0].item.pixels, GREY.convert("RGB"))
+
+
+def test_a_fax_gets_the_shape_of_its_page(qwen):
+    squashed = GREY.resize((84, 28))
+    stretched = squashed.resize((84, 56), Image.Resampling.BILINEAR)
+    assert_seen_as(qwen, saved(squashed, "TIFF", dpi=(200, 100)), stretched, "stretched to 84x56")
+    sideways = saved(squashed.rotate(90, expand=True), "TIFF", dpi=(100, 200), tiffinfo={274: 6})
+    assert_seen_as(qwen, sideways, stretched, "stretched to 84x56")
+    assert_seen_as(qwen, saved(GREY, "TIFF", dpi=(204, 196)), GREY)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_converting_in_strips_changes_nothing(qwen, monkeypatch, orientation):
+    monkeypatch.setattr("vergence.inputs.media.colours._STRIP_PIXELS", 84 * 5)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    file = saved(Image.fromarray(np.asarray(GREY) * np.uint16(257)), exif=exif)
+    clean = ImageOps.exif_transpose(Image.open(io.BytesIO(saved(GREY, exif=exif))))
+    assert np.array_equal(qwen.prepare(ask(file)).spans[0].item.pixels, clean.convert("RGB"))
+
+
+def test_a_pngs_orientation_may_follow_its_pixels(qwen):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    chunk, file = b"eXIf" + exif.tobytes()[6:], saved(CLEAN.rotate(90, expand=True))
+    late = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    assert_seen_as(qwen, file[:-12] + late + file[-12:], CLEAN, "upright")
+
+
 @pytest.mark.parametrize("format", ["PNG", "WEBP"])
 def test_damaged_metadata_does_not_cost_the_picture(qwen, format):
     assert_seen_as(qwen, saved(CLEAN, format, lossless=True, exif=b"Exif\0\0" + bytes(20)), CLEAN)
     assert_seen_as(qwen, saved(CLEAN.convert("CMYK"), "TIFF", icc_profile=b"junk"), CLEAN)
 
 
-def test_base64_as_other_encoders_write_it(qwen):
+@pytest.mark.parametrize("slice_size", [37, 2**20])
+def test_base64_as_other_encoders_write_it(qwen, monkeypatch, slice_size):
+    monkeypatch.setattr("vergence.inputs.media.sources._SLICE", slice_size)
     packed = base64.encodebytes(saved(CLEAN)).decode()
     for payload in (packed, quote(packed, safe=""), packed.translate(str.maketrans("+/", "-_", "="))):
         assert_seen_as(qwen, f"data:image/png;base64,{payload}", CLEAN)
@@ -109,6 +175,7 @@ def test_an_animation_gives_its_first_frame(qwen, format):
     assert_seen_as(qwen, saved(first, format, save_all=True, append_images=[second], lossless=True), first, "first")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen2_vl", "smolvlm"])
 def test_any_shape_is_answered_within_the_limit_with_a_notice(start, tiny, family):
     with start(tiny(family)) as engine:
@@ -137,5 +204,6 @@ def test_any_shape_is_answered_within_the_limit_with_a_notice(start, tiny, famil
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 def test_bad_bytes_are_refused_by_cause(qwen, source, cause):
     parts = [{"type": "image", "image": CLEAN}, {"type": "image", "image": source}]
-    with pytest.raises(RequestError, match=f"Image 2 .*{cause}"):
+    with pytest.raises(MediaError, match=f"Image 2 .*{cause}") as refusal:
         qwen.stream([{"role": "user", "content": parts}])
+    assert (refusal.value.kind, refusal.value.number, refusal.value.index) == ("image", 2, 1)

@@ -10,10 +10,10 @@ import wave
 import pytest
 
 from support.voice import speaking_copy
-from vergence import EngineError, Overloaded, RequestError, limits
-from vergence.inputs.media.sources import Access
-from vergence.runtime.request import Probe
+from vergence import EngineError, Overloaded, Probe, RequestError, limits
 from vergence.speech.voice import Voice
+
+pytestmark = pytest.mark.slow
 
 SECOND = 2 * 24000  # bytes
 
@@ -33,7 +33,7 @@ def saying(engine, text, **settings):
     """A spoken reply that starts with `text`, and ends there unless the settings say otherwise."""
     forced = engine.tokenizer.encode(text)
     sampling = engine.sampling({"temperature": 0, "max_tokens": len(forced), "ignore_eos": True} | settings)
-    return engine.submit(engine.input_processor.chat("Hi", Access()), sampling, Probe(forced), speak=True)
+    return engine.submit(engine.prepare("Hi"), sampling, Probe(forced), speak=True)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import socket
 import struct
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -58,6 +59,38 @@ def test_a_rotation_tag_is_obeyed(degrees, mirrored):
     assert video.size == shown.size
     assert np.array_equal(next(video.frames([1])), shown)
     assert ("upright" in " ".join(video.notices)) == bool(degrees or mirrored)
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska", "mpegts"])
+@pytest.mark.parametrize(("shape", "turn", "size"), [((2, 1), None, (128, 48)), ((3, 4), None, (48, 48)), ((2, 1), (90, False), (48, 128))])
+def test_pixels_that_are_not_square_are_stretched(format, shape, turn, size):
+    if turn and format == "mpegts":
+        turn, size = None, size[::-1]  # it has no rotation tag
+    video = open_video(film(FRAMES[:7], format, "libx264", turn=turn, declared={"sample_aspect_ratio": Fraction(*shape)}))
+    frame = next(video.frames([5]))
+    assert (video.size, frame.size, number_of(frame.rotate(-90 if turn else 0, expand=True))) == (size, size, 5)
+    assert "stretched to {}x{}".format(*size) in video.notices[-1]
+
+
+@pytest.mark.parametrize(("format", "codec"), [("mpegts", "libx264"), ("mpeg", "mpeg2video")])
+@pytest.mark.parametrize("second_starts", [0, 10, 9000])
+def test_recordings_joined_end_to_end_play_one_after_another(format, codec, second_starts):
+    first = film(FRAMES[:30], format, codec, rate=25, bf="2")
+    second = film(FRAMES[30:50], format, codec, rate=25, bf="2", stamps=range(second_starts, second_starts + 20))
+    video = open_video(first + second)
+    assert (video.count, video.rate) == (50, 25)
+    assert video.times == pytest.approx([number / 25 for number in range(50)])
+    assert numbers(video, list(range(50))) == list(range(50))
+    assert "one after another" in " ".join(video.notices)
+
+
+def test_transparent_frames_go_on_white_and_hdr_is_named():
+    frame = Image.new("RGBA", (64, 48), (200, 0, 0, 0))
+    frame.paste((0, 0, 200, 255), (0, 0, 32, 48))
+    video = open_video(film([frame] * 2, declared={"pix_fmt": "rgba"}))
+    assert [next(video.frames([1])).getpixel((x, 9)) for x in (9, 40)] == [(0, 0, 200), (255, 255, 255)]
+    assert video.notices == ["has transparent parts, which were put on white."]
+    assert "HDR" in open_video(film(FRAMES[:2], "mp4", "libx264", declared={"color_trc": 18})).notices[0]
 
 
 def test_a_wrong_frame_count_is_not_believed():

@@ -20,21 +20,26 @@ def number_of(frame):
 
 
 def film(
-    frames, format="mov", codec="png", rate=10, stamps=None, turn=None, sound=False, damage=(), muxer=None, **more
+    frames, format="mov", codec="png", rate=10, stamps=None, turn=None, sound=False, damage=(), muxer=None, declared=(), **more
 ):
-    """Lossless by default. `turn` is degrees anticlockwise, then mirrored or not; `damage` lists packets to garble."""
+    """Lossless by default. `turn` is degrees anticlockwise, then mirrored or not; `damage` lists packets to garble.
+
+    `declared` sets properties of the codec, by PyAV's names. `more` are the encoder's options.
+    """
     file = io.BytesIO()
     with av.open(file, "w", format, container_options=muxer) as container:
         stream = container.add_stream(codec, rate, options=more)
         stream.width, stream.height = frames[0].size
         stream.pix_fmt = {"png": "rgb24", "mjpeg": "yuvj420p", "gif": "rgb8"}.get(codec, "yuv420p")
+        for name, value in dict(declared).items():
+            setattr(stream.codec_context, name, value)
         if turn:
             stream.set_display_rotation(*turn)
         if sound:
             container.mux(_sound_packets(container, "aac", np.zeros((1, 8000), np.float32), 16000))
         packets = []
         for picture, stamp in zip(frames, stamps or range(len(frames)), strict=True):
-            frame = av.VideoFrame.from_image(picture)
+            frame = av.VideoFrame.from_ndarray(np.asarray(picture), {"RGB": "rgb24", "RGBA": "rgba"}[picture.mode])
             frame.pts = stamp
             packets += stream.encode(frame)
         for at, packet in enumerate(packets + stream.encode()):
@@ -56,8 +61,19 @@ def recording(samples, rate=16000, format="WAV", codec=None):
     return file.getvalue()
 
 
+def with_tracks(tracks, default):
+    """A Matroska file with a mono sound track for each array of samples."""
+    file = io.BytesIO()
+    with av.open(file, "w", "matroska") as container:
+        packets = [_sound_packets(container, "flac", samples[None], 16000) for samples in tracks]
+        container.streams[default].disposition = av.stream.Disposition.default
+        for track in packets:
+            container.mux(track)
+    return file.getvalue()
+
+
 def _sound_packets(container, codec, channels, rate):
-    layout = "mono" if len(channels) == 1 else "stereo"
+    layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(channels)]
     stream = container.add_stream(codec, 48000 if codec == "libopus" else rate, layout=layout)
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(channels), "fltp", layout)
     frame.sample_rate, frame.pts = rate, 0
