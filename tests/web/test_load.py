@@ -26,7 +26,7 @@ from vergence_demo.host import Host
 
 pytestmark = pytest.mark.slow
 
-HOST_MEMORY = 384 * MIB
+HOST_MEMORY = 512 * MIB
 CHAT = "/v1/chat/completions"
 MALFORMED = [
     *(b"", b"{", b"[]", b"\xff\xfe\x00", b'{"prompt": "\\ud83d"}', b'{"prompt": "a", "temperature": NaN}'),
