@@ -28,10 +28,10 @@ if TYPE_CHECKING:
     from .comparison.reference_side import ReferenceOptions
     from .engine import Engine
     from .executor.cluster import Cluster, run_agent
-    from .inputs.files import media_kind, read_media
+    from .inputs.files import media_kind, read_media, read_picture
     from .inputs.host_memory import HostMemory, Lease
     from .inputs.media.sources import Access
-    from .inputs.prompt import Prompt
+    from .inputs.prompt import MediaInfo, Prompt
     from .inputs.vision import ImagePlan
     from .random_checkpoint import write_random_checkpoint
     from .runtime.request import Probe
@@ -45,6 +45,7 @@ _ON_FIRST_USE = {
     "HostMemory": ".inputs.host_memory",
     "ImagePlan": ".inputs.vision",
     "Lease": ".inputs.host_memory",
+    "MediaInfo": ".inputs.prompt",
     "Probe": ".runtime.request",
     "Prompt": ".inputs.prompt",
     "ReferenceOptions": ".comparison.reference_side",
@@ -52,6 +53,7 @@ _ON_FIRST_USE = {
     "compare_endpoint": ".comparison.endpoint",
     "media_kind": ".inputs.files",
     "read_media": ".inputs.files",
+    "read_picture": ".inputs.files",
     "run_agent": ".executor.cluster",
     "write_random_checkpoint": ".random_checkpoint",
 }
@@ -73,6 +75,7 @@ __all__ = [
     "ImagePlan",
     "Lease",
     "MediaError",
+    "MediaInfo",
     "ModelInfo",
     "Options",
     "OutOfService",
@@ -97,6 +100,7 @@ __all__ = [
     "limits",
     "media_kind",
     "read_media",
+    "read_picture",
     "run_agent",
     "write_random_checkpoint",
 ]

@@ -23,7 +23,7 @@ from .inputs.text.streaming import TextStream
 from .launch import Launch
 from .loaded import engine_info, model_info
 from .options import Options
-from .replies import Reply, Stream
+from .replies import Ending, Reply, Stream
 from .runtime.protocol import Progress
 from .runtime.request import Probe, Request
 from .sampling import Sampling
@@ -94,7 +94,13 @@ class Engine:
         if speak:
             self.info.model.check_speaks()
         self._loop.check_room()
-        return self.submit(self.prepare(messages, min_pixels=min_pixels, max_pixels=max_pixels), sampling, speak=speak)
+        lease = self.host_memory.lease()
+        try:
+            prompt = self.prepare(messages, min_pixels=min_pixels, max_pixels=max_pixels, lease=lease)
+            return self._submit(prompt, sampling, None, speak, on_end=lease.close)
+        except BaseException:
+            lease.close()
+            raise
 
     def sampling(self, settings: Mapping[str, Any] | None = None) -> Sampling:
         """Checks the settings that `stream` takes, and fills in the checkpoint's defaults."""
@@ -109,36 +115,22 @@ class Engine:
         access: Access | None = None,
         lease: Lease | None = None,
     ) -> Prompt:
-        """Decodes the media and tokenises the text, on the caller's thread. `access` limits what may be named."""
-        return self._model.input_processor.chat(messages, access or Access(), min_pixels, max_pixels)
+        """Decodes the media and tokenises the text on the caller's thread, which waits its turn for `host_memory`.
+
+        `access` limits the addresses and paths that may be named. The prompt's bytes stay on `lease`, if one is
+        given, and cancelling that ends the work with `Cancelled`.
+        """
+        return self._model.input_processor.chat(messages, access or Access(), min_pixels, max_pixels, lease)
 
     def prepare_completion(self, text_or_ids: str | Sequence[int], lease: Lease | None = None) -> Prompt:
         """A prompt to be continued as it is, with no chat template."""
-        return self._model.input_processor.completion(text_or_ids)
+        return self._model.input_processor.completion(text_or_ids, lease)
 
     def submit(
         self, prompt: Prompt, sampling: Sampling | None = None, probe: Probe | None = None, speak: bool = False
     ) -> Stream:
         """Queues a prepared prompt, which may be submitted any number of times. It does not block."""
-        sampling, tokenizer = sampling or self.sampling(), self._model.tokenizer
-        room = self.info.max_length - prompt.length
-        most, notices = min(room, self.info.options.max_new_tokens or room), list(prompt.notices)
-        if sampling.max_tokens and sampling.max_tokens > most:
-            cause = "all that the context has left" if most == room else "the server's limit"
-            notices.append(f"The reply was held to {most} tokens, {cause}.")
-        stop_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else tokenizer.stop_ids)
-        text = TextStream(tokenizer.decode, sampling.stop)
-        length = min(most, sampling.max_tokens or most)
-        request = Request(prompt, sampling, length, stop_ids, text, notices, probe, tokenizer.notices)
-        reader = request.mailbox
-        spoken = self._speech.attach(request, functools.partial(self._loop.cancel, request)) if speak else None
-        try:
-            self._loop.submit(request)
-        except VergenceError as error:
-            if spoken:
-                spoken.fail(error)
-            raise
-        return Stream(reader, functools.partial(self._cancel, request, spoken))  # which keeps this engine alive
+        return self._submit(prompt, sampling or self.sampling(), probe, speak)
 
     def compare(
         self,
@@ -175,7 +167,7 @@ class Engine:
         scheduler, totals, memory = self._loop.scheduler, self._loop.totals, self._model.decisions.memory
         running = len(scheduler.running)
         return Stats(
-            preparing=0,
+            preparing=self._model.input_processor.preparing,
             waiting=max(0, self._loop.open_requests - running),
             running=running,
             kv_blocks=scheduler.pool.counts(),
@@ -226,6 +218,36 @@ class Engine:
 
     def describe(self) -> list[str]:  # LEGACY
         return list(self.info.summary)
+
+    def _submit(
+        self,
+        prompt: Prompt,
+        sampling: Sampling,
+        probe: Probe | None,
+        speak: bool,
+        on_end: Callable[[], None] | None = None,
+    ) -> Stream:
+        tokenizer = self._model.tokenizer
+        room = self.info.max_length - prompt.length
+        most, notices = min(room, self.info.options.max_new_tokens or room), list(prompt.notices)
+        if sampling.max_tokens and sampling.max_tokens > most:
+            cause = "all that the context has left" if most == room else "the server's limit"
+            notices.append(f"The reply was held to {most} tokens, {cause}.")
+        stop_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else tokenizer.stop_ids)
+        text = TextStream(tokenizer.decode, sampling.stop)
+        length = min(most, sampling.max_tokens or most)
+        request = Request(prompt, sampling, length, stop_ids, text, notices, probe, tokenizer.notices)
+        reader = request.mailbox
+        spoken = self._speech.attach(request, functools.partial(self._loop.cancel, request)) if speak else None
+        if on_end:
+            request.mailbox = Ending(request.mailbox, on_end)
+        try:
+            self._loop.submit(request)
+        except VergenceError as error:
+            if spoken:
+                spoken.fail(error)
+            raise
+        return Stream(reader, functools.partial(self._cancel, request, spoken))  # which keeps this engine alive
 
     def _cancel(self, request: Request, spoken: SpokenReply | None) -> None:
         if spoken:

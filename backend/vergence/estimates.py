@@ -45,4 +45,4 @@ class Estimator:
     def _vision(self, min_pixels: int | None, max_pixels: int | None) -> tuple[VisionProcessor, PixelRange]:
         if not (vision := self._model.family.vision):
             raise RequestError("This model takes text only.")
-        return vision, self._model.input_processor.pixel_range(vision, min_pixels, max_pixels)[0]
+        return vision, self._model.input_processor.pixel_range(min_pixels, max_pixels)[0]

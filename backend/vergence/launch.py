@@ -4,11 +4,13 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import closing
 
 from .errors import SetupError, VergenceError, is_out_of_memory, one_line
 from .executor.cluster import Cluster
 from .executor.create import create_executor
 from .inputs.host_memory import HostMemory
+from .inputs.native import NativeProcessor
 from .inputs.processor import InputProcessor
 from .inputs.text.tokenizer import Tokenizer
 from .loaded import LoadedModel
@@ -46,7 +48,10 @@ class Launch:
             setup, memory = decisions.setup, decisions.memory
             loaded = executor.load(setup, self._report)
             self.host_memory = HostMemory(decisions.host_bytes)
-            inputs = InputProcessor(family, tokenizer, memory.max_length, decisions.pixels, options.audio_dither)
+            media = NativeProcessor(family.vision, family.audio, family.decoder.axes, options.audio_dither)
+            inputs = InputProcessor(
+                media, tokenizer, family.decoder.vocabulary, memory.max_length, decisions.pixels, self.host_memory
+            )
             self.model = LoadedModel(
                 options, device, checkpoint, family, tokenizer, inputs, decisions, hardware, loaded
             )
@@ -89,7 +94,8 @@ class Launch:
                 started.set_exception(_as_setup_error(error))
                 return
             started.set_result(None)
-            self.loop.run()
+            with closing(self.model.input_processor):  # which ends the requests that are being prepared
+                self.loop.run()
         finally:
             executor.close()
 

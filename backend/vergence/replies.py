@@ -109,6 +109,18 @@ class Mailbox:
         self._rests_until = time.monotonic() + _REST_SECONDS
 
 
+class Ending(Mailbox):
+    """Passes pieces on to another mailbox, and calls `on_end` before the last, whether or not anyone reads it."""
+
+    def __init__(self, mailbox: Mailbox, on_end: Callable[[], None]) -> None:
+        self._mailbox, self._on_end = mailbox, on_end
+
+    def put(self, item: Piece | VergenceError) -> None:
+        if isinstance(item, VergenceError) or item.reply:
+            self._on_end()
+        self._mailbox.put(item)
+
+
 class Stream:
     """The pieces of one reply, for `for` or `async for`. Closing it, or dropping it, ends the generation."""
 

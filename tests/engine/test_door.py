@@ -35,6 +35,16 @@ def test_a_prepared_prompt_gives_what_chat_gives_as_often_as_it_is_submitted(qwe
         qwen.prepare(ask(ROOT / "assets" / "examples" / "cat.png"), access=Access(hosts=(), folders=()))
 
 
+def test_a_stream_holds_the_host_memory_until_it_ends_whether_or_not_it_is_read(qwen):
+    with qwen.stream(ask(noise(280, 280)), ignore_eos=True):
+        assert qwen.host_memory.used >= 280 * 280 * 3
+    unread = qwen.stream(ask(noise(280, 280)), max_tokens=1)
+    with pytest.raises(RequestError):
+        qwen.stream(ask(noise(280, 280), b"no picture"))
+    eventually(lambda: qwen.host_memory.used == 0)
+    assert next(unread).reply
+
+
 def test_info_stats_and_health_follow_an_engine_from_start_to_end(tiny):
     options = Options.parse(model=tiny("qwen2_vl"), dtype="fp32", gpu_memory="4GiB", max_batch_size=1, max_queue=2)
     heard, replies = [], []
