@@ -14,7 +14,7 @@ import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from .api.errors import error_body
-from .request_log import entry_of
+from .request_log import Entry, entry_of
 
 HEADER_SECONDS = 10
 BODY_SECONDS = 600
@@ -107,18 +107,19 @@ class Connection(H11Protocol):
         assert wait
         self.connections.discard(self)
         is_unanswered = self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE)
+        entry = Entry() if wait is _HEADERS else entry_of(self.scope)
         if wait is not _HEADERS:
-            entry_of(self.scope).end(408, wait.code)
+            entry.end(408, wait.code)  # the request log counts it
         elif self.conn.trailing_data[0]:
             self._count_refusal(wait.code)
         else:
             is_unanswered = False  # a browser opens spare connections, and asks nothing on them
         if is_unanswered and wait is not _READER:
-            self.transport.write(_timeout_response(wait))
+            self.transport.write(_timeout_response(wait, entry.id))
         self.transport.abort()
 
 
-def _timeout_response(wait: Wait) -> bytes:
+def _timeout_response(wait: Wait, request_id: str) -> bytes:
     body = json.dumps(error_body(408, wait.message, code=wait.code))
-    headers = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nconnection: close"
-    return f"HTTP/1.1 408 Request Timeout\r\n{headers}\r\n\r\n{body}".encode()
+    headers = f"content-type: application/json\r\ncontent-length: {len(body)}\r\nx-request-id: {request_id}"
+    return f"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\n{headers}\r\n\r\n{body}".encode()

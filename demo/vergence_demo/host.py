@@ -93,7 +93,7 @@ class Host:
             reload.cancelled = True
 
     def drain(self) -> None:
-        """Open requests go on."""
+        """New requests are refused, and open ones go on. Safe in a signal handler."""
         self.draining = True
         self.cancel_reload()
 

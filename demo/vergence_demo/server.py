@@ -42,7 +42,7 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, host: Host, intake: Intake, drain_seconds: float) -> None:
         super().__init__(config)
         self._host, self._intake, self._drain_seconds = host, intake, drain_seconds
-        self._stop_at = math.inf
+        self._stop_at, self._said_draining = math.inf, False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -50,21 +50,21 @@ class _Server(uvicorn.Server):
             listener.listen(_BACKLOG)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        if sig == signal.SIGTERM and self._stop_at == math.inf:
+        if sig == signal.SIGTERM and not self._host.draining:
             self._stop_at = time.monotonic() + self._drain_seconds
         else:
-            self._stop_at = -math.inf
             super().handle_exit(sig, frame)
+        self._host.drain()
 
     async def on_tick(self, counter: int) -> bool:
         for connection in self._connections():
             connection.enforce_deadline()
-        if math.isfinite(self._stop_at):
-            if not self._host.draining:
-                log.info("Stopping: open requests have %g s to finish.", self._drain_seconds)
-                self._host.drain()
+        if self._host.draining:
             is_idle = not (self._host.leases or self._intake.unanswered)
             self.should_exit |= is_idle or time.monotonic() > self._stop_at
+            if not (self.should_exit or self._said_draining):
+                self._said_draining = True
+                log.info("Stopping: open requests have %g s to finish.", self._drain_seconds)
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -72,7 +72,7 @@ class _Server(uvicorn.Server):
             for connection in self._connections():
                 connection.transport.abort()
 
-        if self._stop_at < math.inf:
+        if self._host.draining:
             self._host.stop()  # open requests then end with an error that says why, not with a cut connection
         asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, hang_up)
         await super().shutdown(sockets)

@@ -35,7 +35,7 @@ def hosting(host, api_key=None, **site):
     with (
         site.bind() as listener,
         web_server(host, site, listener) as server,
-        _on_a_thread(server, listener) as url,
+        on_a_thread(server, listener) as url,
         client_of(url) as client,
     ):
         yield client
@@ -71,12 +71,12 @@ def proxying(upstream, prefix):
             await StreamingResponse(answer.aiter_raw(), answer.status_code, answer.headers)(scope, receive, send)
 
     config = uvicorn.Config(relay, log_level="critical", lifespan="off", ws="none", timeout_graceful_shutdown=1)
-    with socket.create_server(("127.0.0.1", 0)) as listener, _on_a_thread(uvicorn.Server(config), listener) as url:
+    with socket.create_server(("127.0.0.1", 0)) as listener, on_a_thread(uvicorn.Server(config), listener) as url:
         yield f"{url}{prefix}/", missed
 
 
 @contextmanager
-def _on_a_thread(server, listener):
+def on_a_thread(server, listener):
     thread = threading.Thread(target=server.run, args=([listener],))
     thread.start()
     try:

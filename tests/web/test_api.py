@@ -10,6 +10,7 @@ import pytest
 
 from support.requests import ask, assert_no_block_lost, data_url, eventually, noise, saved
 from support.servers import metric, serving
+from vergence import Probe
 from vergence.worker.encoder import Encoder
 
 CHAT = "/v1/chat/completions"
@@ -75,6 +76,17 @@ def test_logprobs_are_bounded(client, monkeypatch):
 def test_token_bytes_spell_split_characters(qwen):
     tokenizer = qwen.tokenizer
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode_plain("a 猫\n🙂"))) == "a 猫\n🙂".encode()
+
+
+@pytest.mark.parametrize("route", [CHAT, "/v1/completions"])
+def test_skip_special_tokens_reaches_the_engine(client, qwen, route, monkeypatch):
+    submit, forced = qwen.submit, [*qwen.tokenizer.encode("a"), qwen.tokenizer.id_of("<|im_start|>")]
+    monkeypatch.setattr(qwen, "submit", lambda *arguments, speak: submit(*arguments, Probe(forced)))
+    for skip, text in ((None, "a"), (True, "a"), (False, "a<|im_start|>")):
+        (choice,) = client.post(route, json={"prompt": "Hi", "max_tokens": 2, "skip_special_tokens": skip}).json()[
+            "choices"
+        ]
+        assert (choice["message"]["content"] if route == CHAT else choice["text"]) == text
 
 
 def test_a_bare_prompt_on_the_short_route_needs_no_model(client, qwen):

@@ -4,17 +4,19 @@ import errno
 import json
 import logging
 import select
+import signal
 import socket
 from contextlib import closing
 
 import pytest
 
 from support.requests import ask, data_url, eventually, noise
-from support.servers import hosting, metric, serving
+from support.servers import client_of, hosting, metric, on_a_thread, serving
 from vergence import SetupError
 from vergence_demo import connections
 from vergence_demo.host import Host
-from vergence_demo.site import labelled_keys
+from vergence_demo.server import web_server
+from vergence_demo.site import Site, labelled_keys
 
 CHAT = "/v1/chat/completions"
 QUESTION = {"prompt": "Hello", "max_tokens": 1}
@@ -152,6 +154,25 @@ def test_an_unread_reply_is_counted_and_then_dropped(qwen, monkeypatch, stream):
         eventually(lambda: qwen.host_memory.used > 16 * 250 * 20 * 100)
         eventually(lambda: refusals(client, "unread_reply"), 120)
         eventually(lambda: qwen.host_memory.used == 0)
+
+
+@pytest.mark.slow
+def test_what_is_open_after_the_drain_timeout_ends_with_the_reason(start, tiny):
+    site = Site(port=0, page=False, drain_seconds=0.2)
+    with (
+        closing(Host(start(tiny("qwen2_vl")))) as host,
+        site.bind() as listener,
+        web_server(host, site, listener) as server,
+        on_a_thread(server, listener) as url,
+        client_of(url) as client,
+        client.stream("POST", CHAT, json={"prompt": "Go on.", "ignore_eos": True, "stream": True, "n": 16}) as response,
+    ):
+        server.handle_exit(signal.SIGTERM, None)
+        *_, last, done = filter(None, response.iter_lines())
+    assert (json.loads(last.removeprefix("data: "))["error"]["message"], done) == (
+        "The engine is closed.",
+        "data: [DONE]",
+    )
 
 
 @pytest.mark.slow

@@ -38,7 +38,7 @@ class Answer:
     def __init__(self, form: Format, prompts: list[Prompt], lease: Lease, entry: Entry) -> None:
         self.streams: list[Stream] = []  # one for each choice
         self._form, self._lease, self._entry = form, lease, entry
-        self._prompt_bytes, self._uncharged = sum(getattr(prompt, "nbytes", 0) for prompt in prompts), 0
+        self._prompt_bytes, self._uncharged = sum(prompt.nbytes for prompt in prompts), 0
         self._replies: dict[int, Reply] = {}
         self._arrivals: asyncio.Queue[tuple[int, Piece] | VergenceError] = asyncio.Queue()
         form.prompt_token_ids = [prompt.token_ids for prompt in prompts]

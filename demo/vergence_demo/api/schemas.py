@@ -65,6 +65,7 @@ class Generation(Strict):
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
+    skip_special_tokens: bool | None = Field(None, description="Left out, only control tokens are hidden.")
     return_token_ids: bool = False
 
     @classmethod
@@ -87,7 +88,7 @@ class Generation(Strict):
         lengths = {self.max_tokens, self.max_completion_tokens} - {None}
         if len(lengths) > 1:
             raise RequestError("max_tokens and max_completion_tokens disagree; give one.", "max_completion_tokens")
-        names = ("temperature", "top_p", "top_k", "seed", "stop", "stop_token_ids", "ignore_eos")
+        names = ("temperature", "top_p", "top_k", "seed", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens")
         penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
         return {name: getattr(self, name) for name in names + penalties} | {"max_tokens": next(iter(lengths), None)}
 

@@ -31,6 +31,9 @@ def chat(
     system: System = None,
     temperature: Annotated[float | None, Option(help="0 is greedy. Default: the checkpoint's.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
+    skip_special_tokens: Annotated[
+        bool | None, Option(help="Hide all special tokens, or none. Default: only control tokens are hidden.")
+    ] = None,
 ) -> None:
     """Stream one answer to standard output."""
     if prompt is None and audio is None:
@@ -47,7 +50,9 @@ def chat(
         with suppress(SetupError):  # starting names every fault
             _check_abilities(Engine.inspect(options), {"audio": audio, "video": video}, speaks=audio_out is not None)
     with start_engine(options) as engine:
-        sampling = engine.sampling({"temperature": temperature, "seed": seed})
+        sampling = engine.sampling(
+            {"temperature": temperature, "seed": seed, "skip_special_tokens": skip_special_tokens}
+        )
         prepared = engine.prepare(messages)
         for notice in prepared.notices:
             log.info("%s", notice)
