@@ -19,7 +19,6 @@ from .info import EngineInfo, Health, ModelInfo, Stats
 from .inputs.host_memory import HostMemory, Lease
 from .inputs.media.sources import Access
 from .inputs.prompt import Prompt
-from .inputs.text.streaming import TextStream
 from .launch import Launch
 from .loaded import engine_info, model_info
 from .options import Options
@@ -86,7 +85,7 @@ class Engine:
         last. With `speak`, pieces of speech come between those of text, and the reply holds all of it as `audio`.
 
         The settings are max_tokens, temperature, top_k, top_p, repetition_penalty, presence_penalty,
-        frequency_penalty, seed, stop, stop_token_ids, ignore_eos, logprobs and top_logprobs.
+        frequency_penalty, seed, stop, stop_token_ids, ignore_eos, skip_special_tokens, logprobs and top_logprobs.
         """
         sampling = self.sampling(settings)
         if not isinstance(speak, bool):
@@ -234,7 +233,7 @@ class Engine:
             cause = "all that the context has left" if most == room else "the server's limit"
             notices.append(f"The reply was held to {most} tokens, {cause}.")
         stop_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else tokenizer.stop_ids)
-        text = TextStream(tokenizer.decode, sampling.stop)
+        text = tokenizer.text_stream(sampling.stop_strings, sampling.skip_special_tokens)
         length = min(most, sampling.max_tokens or most)
         request = Request(prompt, sampling, length, stop_ids, text, notices, probe, tokenizer.notices)
         reader = request.mailbox

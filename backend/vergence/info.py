@@ -102,7 +102,8 @@ class Tokens(Protocol):
     def encode(self, text: str) -> list[int]:
         """A typed control token stays text."""
 
-    def decode(self, ids: list[int]) -> str: ...
+    def decode(self, ids: list[int], skip_special_tokens: bool | None = None) -> str:
+        """None skips the control tokens alone."""
 
     def pieces(self, ids: list[int]) -> list[str]:
         """Each token's share of the text."""

@@ -34,8 +34,8 @@ class Launch:
     def __init__(self, options: Options, cluster: Cluster | None, progress: Progress | None) -> None:
         device = select_device(options)
         checkpoint, family = open_model(options, device.type)
-        self.sampling_defaults = checkpoint_defaults(checkpoint.fields("generation_config.json", optional=True))
-        self.sampling_defaults["penalises_prompt"] = family.chat_format.penalises_prompt
+        self.sampling_defaults = checkpoint_defaults(checkpoint.generation_config)
+        self.sampling_defaults |= {"penalises_prompt": family.chat_format.penalises_prompt, "rules": family.generation}
         tokenizer = Tokenizer(checkpoint, family.chat_format)
         self.speech = Speech(options, checkpoint, family)
         self._progress, self._abandoned = progress or _log_each_activity(), False

@@ -14,6 +14,8 @@ from ..progress import progress_bar
 
 log = logging.getLogger("vergence")
 Model = Annotated[str, Argument(help="A checkpoint's folder, or a hub id.")]
+Revision = Annotated[str | None, Option(help="A hub model's branch, tag or commit.")]
+ChatTemplate = Annotated[str | None, Option(metavar="FILE", help="A Jinja template in place of the checkpoint's.")]
 
 
 def check(
@@ -21,13 +23,17 @@ def check(
     tp: Annotated[int, Option("--tp", "--tensor-parallel-size", help="Ranks, for the memory that each needs.")] = 1,
     dtype: Annotated[str, Option(help="auto, float32, bfloat16 or float16, for the same.")] = "auto",
     deep: Annotated[bool, Option("--deep", help="Also read the weights: checksums, NaN and infinities.")] = False,
+    revision: Revision = None,
+    chat_template: ChatTemplate = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the list.")] = False,
 ) -> None:
     """List every fault of a checkpoint, each with its remedy. Exit status 1 for an error."""
     import vergence_ckpt
 
     with progress_bar(shown=deep) as progress:
-        report = vergence_ckpt.check(model, tp=tp, dtype=dtype, deep=deep, progress=progress)
+        report = vergence_ckpt.check(
+            model, tp=tp, dtype=dtype, deep=deep, revision=revision, chat_template=chat_template, progress=progress
+        )
     print(json.dumps(report.to_json(), indent=2) if as_json else report)
     raise typer.Exit(int(not report.ok))
 
@@ -41,12 +47,23 @@ def prepare(
     shard_size: Annotated[
         str | None, Option("--shard-size", "--max-shard-size", help="The largest file of weights, such as 4GB.")
     ] = None,
+    revision: Revision = None,
+    chat_template: ChatTemplate = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan, and write nothing.")] = False,
 ) -> None:
     """Write a repaired, self-contained copy of a checkpoint."""
     import vergence_ckpt
 
-    plan = vergence_ckpt.plan(model, out, dtype=dtype, lora=lora, overlay=overlay, shard_size=shard_size)
+    plan = vergence_ckpt.plan(
+        model,
+        out,
+        dtype=dtype,
+        lora=lora,
+        overlay=overlay,
+        shard_size=shard_size,
+        revision=revision,
+        chat_template=chat_template,
+    )
     print(plan, flush=True)
     if dry_run:
         return
