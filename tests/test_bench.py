@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -23,7 +23,7 @@ from vergence import Engine, Options, SetupError, write_random_checkpoint
 from vergence.ceilings import Ceilings, _best_rate, _Probe, measure_ceilings
 from vergence_demo.bench import own_server
 from vergence_demo.bench.rows import ROWS
-from vergence_demo.bench.workload import Workload, text_request
+from vergence_demo.bench.workload import Workload
 
 ON_CPU = ("--device", "cpu", "--gpu-memory", "2GiB", "--repeats", 1)
 TEXT_ROWS = ["text", "text_top_p", "text_penalty", "text_logprobs", "text_threads", "wide_text", "wide_top_p"]
@@ -101,8 +101,8 @@ def test_a_real_tokenizer_gets_120_tokens_and_no_shared_block(skeleton):
     def ids(messages):
         return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
 
-    words = Workload.for_any_model(True).text_words(lambda messages: len(ids(messages)))
-    prompts = [ids(text_request(words)) for _ in range(64)]
+    request = Workload(reply_tokens=1, batch=1, text_batch=64).text_requests(lambda messages: len(ids(messages)))
+    prompts = [ids(request()) for _ in range(64)]
     assert {len(prompt) for prompt in prompts} == {120}
     assert len({tuple(prompt[:16]) for prompt in prompts}) == 64
 
@@ -163,6 +163,13 @@ def test_costs_agree_with_what_pytorch_counts_in_transformers(tiny):
     assert costs.step(0).bytes <= sum(weight.nbytes for weight in model.parameters())
 
 
+def test_a_faulty_checkpoint_gets_its_remedy(vergence, tiny_copy):
+    (folder := tiny_copy("gpt2")).joinpath("model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    status, out, err = vergence("bench", "--model", folder, *ON_CPU)
+    assert (status, out) == (2, "")
+    assert "git lfs pull" in err
+
+
 def test_random_weights_never_overwrite_files(tiny, tmp_path):
     (tmp_path / "config.json").write_text("mine")
     with pytest.raises(SetupError, match="empty folder"):
@@ -197,22 +204,31 @@ def test_a_server_without_gradio_reads_random_weights_from_files(vergence, tiny_
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     (tmp_path / "gradio.py").write_text("raise ImportError('Gradio is not installed')")
     monkeypatch.chdir(tmp_path)  # `python -m` looks here first
+
+    def only_the_first_is_real(options, compiled_kernels=True):
+        return own_server.serving(options) if compiled_kernels else nullcontext(own_server.Started("", "", 12.5))
+
+    monkeypatch.setattr("vergence_demo.bench.run.serving", only_the_first_is_real)
     status, out, err = vergence("bench", "--model", folder, "--random-weights", *ON_CPU, "--no-reference", "--json")
     rows = rows_of(out)
     assert status == 0, err
     assert list(rows) == [row for row in ROWS if not row.startswith("large_")]
+    assert rows["first_start"]["figure"] == 12.5
     assert rows["text_http"]["share"] == rows["text_http"]["figure"] / rows["text_top_p"]["figure"]
     assert rows["http"]["share"] == rows["http"]["figure"] / rows["files"]["figure"]
     assert not list(scratch.glob("vergence-*"))
 
 
-def test_a_family_that_transformers_lacks_has_no_column(vergence, oracle):
-    status, out, _ = vergence("bench", "--model", oracle("internvl2-8b"), *ON_CPU, "--rows", "first_token")
+@pytest.mark.slow
+def test_a_family_without_a_class_in_transformers_or_a_system_role_has_its_rows(vergence, oracle):
+    status, out, _ = vergence("bench", "--model", oracle("minicpm-v-2"), *ON_CPU, "--rows", "first_token,text")
     assert status == 0
-    assert "transformers has no class for InternVL" in out
+    assert "transformers has no class for MiniCPM" in out
+    assert "3 text requests, greedy" in out
     assert "transformers' best" not in out
 
 
+@pytest.mark.slow
 def test_an_endpoint_gets_the_requests_and_the_key(vergence, qwen, tiny):
     flags = ("--model", tiny("qwen2_vl"), "--device", "cpu", "--repeats", 1, "--json")
     with serving(qwen, api_key="sesame") as client:

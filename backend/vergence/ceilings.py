@@ -16,7 +16,8 @@ from vergence_kernels.cpu.library import why_not_c
 
 from .limits import GIB, MIB
 
-_SECONDS = 0.75  # for each ceiling
+# For each ceiling. After memory has been freed, an H100 reads 14% slower for 2 ms a GiB, and this must outlast that.
+_SECONDS = 0.75
 _LEAST_TURNS = 3
 
 
@@ -39,11 +40,14 @@ def measure_ceilings(device: torch.device, dtypes: Collection[torch.dtype]) -> C
 
 
 def _memory_probes(device: torch.device) -> list[_Probe]:
-    size = GIB // 2 if device.type == "cuda" else 256 * MIB  # several times any cache
-    source, target = (torch.ones(size // 4, device=device) for _ in range(2))
-    probes = [_Probe(lambda: target.copy_(source), 2 * size), _Probe(source.sum, size)]
+    size = 256 * MIB  # several times any cache
+    if device.type == "cuda":  # where starting and ending a kernel would cost a small buffer some percent
+        size = max(size, min(2 * GIB, torch.cuda.mem_get_info(device)[0] // 2 // MIB * MIB))
+    rows = torch.ones(size // 4 // 8192, 8192, device=device)
+    source, target = rows.chunk(2)
+    probes = [_Probe(partial(target.copy_, source), size), _Probe(partial(rows.sum, 1), size)]
     if device.type == "cpu" and why_not_c() is None:  # ours read faster than PyTorch's on some CPUs
-        weight = c_kernels.arrange(source.view(-1, 1024), room=c_kernels.room_for_packed([size])[0])
+        weight = c_kernels.arrange(rows.view(-1, 1024), room=c_kernels.room_for_packed([size])[0])
         probes.append(_Probe(partial(c_kernels.linear, torch.ones(1, 1024), weight), size))
     return probes
 

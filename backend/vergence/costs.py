@@ -36,7 +36,7 @@ class Costs:
         self._head_flop = 2 * embedding
 
     def ceilings(self) -> Ceilings:
-        """Measures the device, in two seconds and a GiB of its memory. Close the engine first, if that is scarce."""
+        """Measures the device, in two seconds and up to 2 GiB of its memory. Best once the engine has closed."""
         return measure_ceilings(self._device, self._dtypes)
 
     def prefill(self, prompt: Prompt, requests: int = 1) -> Cost:

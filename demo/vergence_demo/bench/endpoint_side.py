@@ -20,7 +20,7 @@ from urllib.parse import urlsplit
 from vergence import RequestError, SetupError
 
 from .trials import WARM_UP_TOKENS, Trial
-from .workload import GREEDY, TOP_P, Messages, Workload, text_request
+from .workload import GREEDY, TOP_P, Messages, Workload
 
 KEY_VARIABLE = "VERGENCE_ENDPOINT_KEY"
 _BUSY_CLIENT = 0.8  # of one core
@@ -87,7 +87,7 @@ class EndpointSide:
         return self._tokens_a_second([self._body(messages, self.workload.reply_tokens) for messages in crowd])
 
     def text(self, tokens: int) -> float:
-        crowd = [text_request(self._text_words) for _ in range(self.workload.text_batch)]
+        crowd = [self._text_request() for _ in range(self.workload.text_batch)]
         return self._tokens_a_second([self._body(messages, tokens, sampling=TOP_P) for messages in crowd])
 
     def follow_up(self) -> float:
@@ -115,12 +115,12 @@ class EndpointSide:
         return 1000 * max(later - earlier for earlier, later in pairwise(arrivals))
 
     @cached_property
-    def _text_words(self) -> int:
+    def _text_request(self) -> Callable[[], Messages]:
         def tokens_of(messages: Messages) -> int:
             reported = self._stream(self._body(messages, 1)).prompt_tokens
             return reported or sum(len(message["content"].split()) for message in messages)
 
-        return self.workload.text_words(tokens_of)
+        return self.workload.text_requests(tokens_of)
 
     def _tokens_a_second(self, bodies: list[bytes]) -> float:
         """Each body has a thread and a connection of its own. The clock starts once all the threads have."""

@@ -17,7 +17,7 @@ from vergence import ContextOverflow, Engine, Prompt, Reply, Stream, limits
 
 from .rows import ROWS
 from .trials import WARM_UP_TOKENS, Trial
-from .workload import GREEDY, LOGPROBS, PENALTY, TOP_P, Messages, Workload, text_request
+from .workload import GREEDY, LOGPROBS, PENALTY, TOP_P, Messages, Workload
 
 
 class Load(NamedTuple):
@@ -126,17 +126,17 @@ class EngineSide:
         return self.engine.prepare(self.workload.large())
 
     def text(self) -> Prompt:
-        return self.engine.prepare(text_request(self.text_words))
+        return self.engine.prepare(self._text_request())
 
     @cached_property
-    def text_words(self) -> int:
+    def _text_request(self) -> Callable[[], Messages]:
         def tokens_of(messages: Messages) -> int:
             try:
                 return len(self.engine.prepare(messages).token_ids)
             except ContextOverflow:
                 return self.workload.text_prompt_tokens
 
-        return self.workload.text_words(tokens_of)
+        return self.workload.text_requests(tokens_of)
 
     def decode(self) -> float:
         reply = _finish(self._start(self.usual(), self.workload.reply_tokens))
@@ -152,14 +152,14 @@ class EngineSide:
 
     def streams(self, requests: int, settings: Mapping[str, Any], tokens: int) -> float:
         """One thread starts all the text requests, and then reads every piece of every stream."""
-        crowd = [text_request(self.text_words) for _ in range(requests)]
+        crowd = [self._text_request() for _ in range(requests)]
         began = time.perf_counter()
         streams = [self.engine.stream(messages, **_settings(tokens), **settings) for messages in crowd]
         return sum(len(_finish(stream).token_ids) for stream in streams) / (time.perf_counter() - began)
 
     def threads(self, tokens: int) -> float:
         """Each text request has a thread that waits in `Engine.chat`. The clock starts once all the threads have."""
-        crowd, began = [text_request(self.text_words) for _ in range(self.workload.text_batch)], list[float]()
+        crowd, began = [self._text_request() for _ in range(self.workload.text_batch)], list[float]()
         gate = threading.Barrier(len(crowd), lambda: began.append(time.perf_counter()))
 
         def chat(messages: Messages) -> int:

@@ -6,13 +6,14 @@ from bisect import bisect_left
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from vergence import VisionInfo
+from vergence import RequestError, VisionInfo
 
 Messages = list[dict[str, Any]]
 Size = tuple[int, int]  # width and height
@@ -95,16 +96,22 @@ class Workload:
         with ThreadPoolExecutor() as painters:
             return list(painters.map(self.usual, np.random.default_rng(seed).integers(2**62, size=requests).tolist()))
 
-    def text_words(self, tokens_of: Callable[[Messages], int]) -> int:
-        """The fewest words that bring a `text_request` to `text_prompt_tokens`, template included."""
-        counts = range(1, self.text_prompt_tokens)
-        return 1 + bisect_left(counts, self.text_prompt_tokens, key=lambda words: tokens_of(text_request(words)))
+    def text_requests(self, tokens_of: Callable[[Messages], int]) -> Callable[[], Messages]:
+        """Makes requests of the fewest words that reach `text_prompt_tokens`, template included."""
+        system = True
+        try:
+            tokens_of(_text_request(1, system))
+        except RequestError:  # some models have no system role
+            system = False
+        counts, wanted = range(1, self.text_prompt_tokens), self.text_prompt_tokens
+        words = 1 + bisect_left(counts, wanted, key=lambda words: tokens_of(_text_request(words, system)))
+        return partial(_text_request, words, system)
 
 
-def text_request(words: int) -> Messages:
-    """It has a system message of its own: a template's default one would be a prefix that all requests share."""
-    system, user = _shuffled("Use", _SYSTEM_WORDS, None), _shuffled("Describe", words, None)
-    return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+def _text_request(words: int, system: bool) -> Messages:
+    """A system message of its own displaces the template's default one, which the prefix cache would supply."""
+    first = [{"role": "system", "content": _shuffled("Use", _SYSTEM_WORDS, None)}] if system else []
+    return [*first, {"role": "user", "content": _shuffled("Describe", words, None)}]
 
 
 def _request(picture: Size | None, seed: int | None) -> Messages:
