@@ -1,7 +1,7 @@
 """Settles what the options leave open: the device, the model, the dtypes, the pixel limits and the memory plan."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -18,12 +18,11 @@ from .limits import GIB, MIB, in_units
 from .models.decoder.spec import shard
 from .models.loading import packed, weights
 from .options import DEFAULT_MODELS, Options
-from .runtime.memory import MemoryPlan, Planner
+from .runtime.memory import ImageBound, MemoryPlan, Planner
 from .runtime.protocol import Hardware, Setup
 
 _DEFAULT_SHARE = 0.9  # of the free memory
 _HOST_SHARE, _LEAST_HOST_BYTES, _MOST_HOST_BYTES = 0.25, 512 * MIB, 16 * GIB  # the default of --host-memory
-_CEILING_CAUSES = {"memory": "the most that fits in memory", "context": "the most that fits in the context"}
 
 
 @dataclass(frozen=True)
@@ -33,8 +32,11 @@ class Decisions:
     pixels: PixelLimits | None
     notes: list[str]  # where the outcome is not what a user might assume
     planner: Planner
-    host_bytes: int  # the RAM that requests may hold
     wider_range: str  # the dtype to advise where float16 overflows
+
+    @property
+    def host_bytes(self) -> int:
+        return self.memory.host_bytes
 
     @property
     def not_finite_advice(self) -> str:
@@ -59,10 +61,6 @@ def select_device(options: Options) -> torch.device:
         return torch.device("cpu")
     follows_caller = ":" not in options.device and options.tp == 1 and torch.cuda.is_initialized()
     return usable_gpu(torch.cuda.current_device() if follows_caller else options.first_gpu)
-
-
-def choose_device(options: Options) -> str:
-    return select_device(options).type
 
 
 def open_model(options: Options, device_type: str) -> tuple[Checkpoint, Family]:
@@ -93,7 +91,7 @@ def decide(
     notes = list(family.notes)
     on_gpu = device_type == "cuda"
     c_kernels = not on_gpu and _uses_c_kernels(options, devices, notes)
-    dtype, vision_dtype = _dtypes(options, checkpoint, devices, on_gpu, notes)
+    dtype, vision_dtype = _dtypes(options, checkpoint, family, devices, on_gpu, notes)
     wanted = _pixel_range(options, family, notes)
     parts = [shard(family.decoder, rank, options.tp, options.deterministic) for rank in range(options.tp)]
     budget = min(_budget(options, device, notes) for device in devices)
@@ -102,15 +100,19 @@ def decide(
     if c_kernels:
         held_bytes = partial(packed.held_bytes, None if options.random_weights else family.stored(checkpoint))
     planner = Planner(options, family, parts, (dtype, vision_dtype), on_gpu, fused, speech_bytes, held_bytes)
-    memory = planner.plan(budget, wanted.most if wanted else 0)
+    host_bytes = _host_budget(options, devices[0], planner, notes)
+    if not on_gpu and not options.gpu_memory:  # they share the RAM; where it is short, each gets half of what is spare
+        budget -= max(0, min(host_bytes // devices[0].sharers, (budget - planner.least_budget) // 2))
+    narrow_dtype = next((name for name in ("bfloat16", "float16") if _native(name, devices)), None)
+    memory = replace(planner.plan(budget, wanted.most if wanted else 0, narrow_dtype), host_bytes=host_bytes)
 
     pixels = None
     if family.vision and wanted:
-        most = memory.image_tokens * family.vision.token_pixels if memory.image_bound else wanted.most
-        cause = _CEILING_CAUSES.get(memory.image_bound, "the limit for one image")
-        pixels = PixelLimits(PixelRange(min(wanted.least, most), most), cause)
-        if memory.image_bound:
+        most, cause = wanted.most, memory.image_bound.value
+        if memory.image_bound is not ImageBound.PIXEL_LIMIT:
+            most = memory.image_tokens * family.vision.token_pixels
             notes.append(f"Images will be held to {most:,} pixels ({memory.image_tokens:,} tokens), {cause}.")
+        pixels = PixelLimits(PixelRange(min(wanted.least, most), most), cause)
     capacity = memory.capacity
     setup = Setup(
         model=checkpoint.name,
@@ -129,14 +131,17 @@ def decide(
         memory_cap=budget if options.gpu_memory else None,
         c_kernels=c_kernels,
     )
-    host_bytes = _host_budget(options, 0 if on_gpu else devices[0].sharers * planner.weights, notes)
     notes = list(dict.fromkeys(notes + memory.notes))
-    return Decisions(setup, memory, pixels, notes, planner, host_bytes, wider_range(devices))
+    return Decisions(setup, memory, pixels, notes, planner, _wider_range(devices))
 
 
-def wider_range(devices: list[Hardware]) -> str:
+def _wider_range(devices: list[Hardware]) -> str:
     """The cheapest dtype that these devices compute in and that reaches past float16's 65,504."""
-    return "bfloat16" if all("bfloat16" in device.native_dtypes for device in devices) else "float32"
+    return "bfloat16" if _native("bfloat16", devices) else "float32"
+
+
+def _native(dtype: str, devices: list[Hardware]) -> bool:
+    return all(dtype in device.native_dtypes for device in devices)
 
 
 def _uses_c_kernels(options: Options, devices: list[Hardware], notes: list[str]) -> bool:
@@ -148,7 +153,7 @@ def _uses_c_kernels(options: Options, devices: list[Hardware], notes: list[str])
 
 
 def _dtypes(
-    options: Options, checkpoint: Checkpoint, devices: list[Hardware], on_gpu: bool, notes: list[str]
+    options: Options, checkpoint: Checkpoint, family: Family, devices: list[Hardware], on_gpu: bool, notes: list[str]
 ) -> tuple[str, str]:
     def settle(choice: str) -> str:
         name = choice
@@ -165,7 +170,15 @@ def _dtypes(
             notes.append(f"This {lacking} only emulates {name}; float32 would be several times faster.")
         return name
 
-    return settle(options.dtype), settle(options.vision_dtype or options.dtype)
+    dtype, vision_dtype = settle(options.dtype), settle(vision_choice := options.vision_dtype or options.dtype)
+    if vision_dtype == "float16" and family.tower_overflows_float16:
+        risk, wider = f"{family.title}'s vision tower is reported to overflow float16", _wider_range(devices)
+        if vision_choice == "auto":
+            vision_dtype = wider
+        notes.append(
+            f"{risk}, so it runs in {wider}." if vision_dtype == wider else f"{risk}: try --vision-dtype {wider}."
+        )
+    return dtype, vision_dtype
 
 
 def _pixel_range(options: Options, family: Family, notes: list[str]) -> PixelRange | None:
@@ -191,8 +204,10 @@ def _budget(options: Options, device: Hardware, notes: list[str]) -> int:
     return asked // device.sharers
 
 
-def _host_budget(options: Options, weights_in_ram: int, notes: list[str]) -> int:
-    free, asked = max(0, machine.memory().available - weights_in_ram), options.host_memory_bytes
+def _host_budget(options: Options, first: Hardware, planner: Planner, notes: list[str]) -> int:
+    """The first rank is on the app's own machine."""
+    free = machine.memory().available if planner.on_gpu else max(0, first.free_bytes - first.sharers * planner.weights)
+    asked = options.host_memory_bytes
     usual = min(max(int(_HOST_SHARE * free), _LEAST_HOST_BYTES), _MOST_HOST_BYTES)
     if asked is None or asked <= max(free, usual):
         return asked or usual

@@ -122,9 +122,9 @@ def test_fused_qkv_split_wrongly_across_ranks(start, tiny, with_fault):
         right = family.decoder_table
         def as_one_block(spec, names, part):
             table = right(spec, names, part)
-            sources = table["1.qkv.weight"]
-            rows = sum(len(source.rows) for source in sources)
-            return table | {"1.qkv.weight": [replace(sources[0], rows=range(3 * spec.width - rows, 3 * spec.width))]}
+            matrix = table["1.qkv.weight"]
+            last = replace(matrix.sources[0], rows=range(3 * spec.width - matrix.rows, 3 * spec.width))
+            return table | {"1.qkv.weight": replace(matrix, sources=[last])}
         family.decoder_table = as_one_block
     """)
     with start(tiny("gpt2"), tp=2) as engine:

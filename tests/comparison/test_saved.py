@@ -1,6 +1,5 @@
 import base64
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -57,8 +56,8 @@ def test_markdown_keeps_the_users_words_inside_code(comparison):
 def test_two_files_show_why_two_engines_differ(comparison, start, tiny, qwen):
     with start(tiny("qwen2_vl"), dtype="bfloat16") as engine:
         narrower = comparison.against(engine.compare(MESSAGES, max_tokens=24))
-        blocks = engine._loop.executor.worker.decoder.blocks
-        blocks[1] = replace(blocks[1], mlp_out=blocks[0].mlp_out)
+        first, second = engine._loop.executor.worker.decoder.layers
+        second.feed_forward.output = first.feed_forward.output
         broken = comparison.against(engine.compare(MESSAGES, max_tokens=24))
     assert narrower.verdict != "mismatch"
     assert "dtype (float32 and bfloat16)" in narrower.summary

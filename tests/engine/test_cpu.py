@@ -56,8 +56,9 @@ def test_16_bit_matrices_stay_so_in_float32_and_lose_nothing(on_cpu, tiny_copy, 
 def test_a_matrix_joined_from_several_types_is_not_rounded(on_cpu, tiny_copy):
     folder = store_as(tiny_copy("qwen2_vl"), lambda name: torch.float32 if "k_proj" in name else torch.bfloat16)
     with on_cpu(folder) as engine:
-        block = engine._loop.executor.worker.decoder.blocks[0]
-        assert (block.qkv.weight.values.dtype, block.mlp_in.weight.values.dtype) == (torch.float32, torch.bfloat16)
+        layer = engine._loop.executor.worker.decoder.layers[0]
+        assert layer.mixer.qkv.weight.values.dtype == torch.float32
+        assert layer.feed_forward.input.weight.values.dtype == torch.bfloat16
         assert_same(engine, Reference(folder), PICTURE)
 
 

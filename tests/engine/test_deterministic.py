@@ -7,7 +7,6 @@ from support.determinism import differing_requests, results_alone
 from support.forks import forked_ranks  # noqa: F401
 from support.workloads import mixed_requests
 from vergence import SetupError
-from vergence.models.decoder import spec as decoder_spec
 
 
 @pytest.mark.parametrize(
@@ -46,7 +45,7 @@ def test_the_comparison_notices_another_order_of_summation(start, tiny, monkeypa
     requests = mixed_requests(2, random.Random(0), longest=9)
     with start(tiny("qwen2_vl"), deterministic=True) as engine:
         expected = results_alone(engine, requests)
-    monkeypatch.setattr(decoder_spec, "K_SPLITS", 2)
+    monkeypatch.setattr("vergence.models.decoder.parts.K_SPLITS", 2)
     with start(tiny("qwen2_vl"), deterministic=True) as engine:
         assert differing_requests(engine, requests, expected, random.Random(0))
         for (_, logits), (_, expected_logits) in zip(results_alone(engine, requests), expected, strict=True):

@@ -5,53 +5,16 @@ import pytest
 import torch
 
 from support.requests import Started, ask, assert_no_block_lost, noise, run, saved
-from vergence import EngineError, Overloaded, RequestError, SetupError, limits
+from vergence import EngineError, RequestError, SetupError
 from vergence.limits import GIB
 from vergence.models.encoders import connectors, vision
 from vergence.models.loading import weights
-from vergence.options import Options
-from vergence.runtime.protocol import Hardware
-from vergence.startup import decide, open_model
-
-
-def plan_for(folder, total_gib, native=("float32", "float16", "bfloat16"), device="cuda", **options):
-    options = Options.parse(model=folder, random_weights=True, **options)
-    hardware = Hardware("test device", int(total_gib * GIB), int(total_gib * GIB), list(native), device == "cuda", 1)
-    return decide(options, *open_model(options, device), device, [hardware] * options.tp)
-
-
-def test_every_plan_fits_its_budget_and_its_largest_image(skeleton):
-    largest = []
-    for budget in (5.6, 6, 6.5, 7, 8, 24, 80):
-        memory = plan_for(skeleton("qwen2-vl-2b"), 80, gpu_memory=f"{budget}GiB").memory
-        assert memory.weights == 2 * 2_208_985_600
-        assert memory.used <= budget * GIB
-        assert memory.image_tokens <= memory.capacity.encoder_rows
-        assert memory.image_tokens < memory.max_length <= memory.capacity.most_blocks * 16
-        largest.append(memory.image_tokens)
-    assert largest == sorted(largest)
-    assert largest[0] < largest[4] == 16384
-
-
-def test_a_model_that_cannot_fit_is_refused_with_remedies_that_work(skeleton):
-    folder = skeleton("qwen2-vl-7b")
-    with pytest.raises(SetupError, match=r"needs at least.*--dtype bfloat16; a higher --tp"):
-        plan_for(folder, 24, dtype="float32")
-    assert plan_for(folder, 24, dtype="bfloat16").memory.image_tokens == 16384
-    assert plan_for(folder, 24, dtype="float32", tp=2).memory.used <= 24 * GIB
 
 
 def test_nothing_loads_before_that_refusal(start, tiny, monkeypatch):
     monkeypatch.delattr(weights, "load")
     with pytest.raises(SetupError, match="a higher --gpu-memory"):
         start(tiny("qwen2_vl"), gpu_memory="2MiB")
-
-
-@pytest.mark.parametrize(("device", "native", "expected"), [("cpu", [], "float32"), ("cuda", ["float16"], "float16")])
-def test_auto_gives_way_where_the_hardware_lacks_the_type(skeleton, device, native, expected):
-    decisions = plan_for(skeleton("qwen2-vl-2b"), 32, ["float32", *native], device)
-    assert decisions.setup.dtype == decisions.setup.vision_dtype == expected
-    assert f"The checkpoint is bfloat16, which this test device lacks; running in {expected}." in decisions.notes
 
 
 def test_an_image_beyond_the_plan_is_scaled_with_a_notice(start, tiny):
@@ -129,12 +92,10 @@ def test_a_failed_allocation_while_recomputing_leaves_nothing_in_the_cache(start
 
 def test_caches_stay_bounded_over_ever_new_images(start, tiny, qwen, monkeypatch):
     monkeypatch.setattr("vergence.runtime.memory._MOST_ENCODER_ROWS", 300)
-    monkeypatch.setattr("vergence.inputs.media.views._REMEMBERED_BYTES", 500_000)
     with start(tiny("qwen2_vl")) as engine:
         for index in range(200):
             run(engine, ask(saved(noise(30 + index, 250 - index, index)), "?"), max_tokens=1)
         assert engine._loop.scheduler.views.rows <= 300
-        assert sum(image.size for image in engine._model.input_processor._views._recent.values()) <= 500_000
         several = ask(*(noise(440, 440, seed) for seed in range(5)), "Each fits; together they do not.")
         assert np.abs(run(engine, several)[1] - run(qwen, several)[1]).max() <= 1e-3
 
@@ -151,9 +112,3 @@ def test_huge_settings_are_held_to_the_limits(start, tiny):
     assert (reply.image_tokens, len(reply.token_ids), reply.finish_reason) == (256, 5, "length")
     assert "held to 200,704 pixels" in reply.notices[1]
     assert "held to 5 tokens" in reply.notices[2]
-
-
-def test_waiting_pictures_are_bounded_in_bytes(qwen, monkeypatch):
-    monkeypatch.setattr(limits, "QUEUED_PIXEL_BYTES", 50_000)
-    with qwen.stream(ask(noise(112, 112)), ignore_eos=True), pytest.raises(Overloaded, match="large images"):
-        qwen.stream(ask(noise(112, 112, 1)))

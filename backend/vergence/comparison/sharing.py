@@ -18,7 +18,7 @@ from .question import Question, check_pixels
 def share_settings(model: LoadedModel, question: Question, asked: tuple[int | None, int | None]) -> None:
     question.penalises_prompt = model.family.chat_format.penalises_prompt
     if vision := model.family.vision:
-        pixels, _ = model.input_processor.pixel_range(vision, *asked)
+        pixels, _ = model.input_processor.pixel_range(*asked)
         if question.pictures:
             _share_pixel_limits(vision, question, pixels)
         for file in question.files_of("video"):

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 
 import torch
 
@@ -19,13 +20,32 @@ from ..options import Options
 from ..worker.sampler import ROWS_AT_ONCE
 from .scheduler import Capacity
 
-_TEXT_ROOM = 1024  # tokens kept for the question and the reply beside the largest image
-_SHORTEST_CONTEXT = 256
-_FIRST_CPU_TOKENS = 8192
+# In tokens.
+_TEXT_ROOM = 1024  # kept for the question and the reply beside the largest image
+_TEXT_SHARE = 0.25  # or, of a short context, this much
+_SHORTEST_CONTEXT = 256  # beside the smallest image: a model that has no room for this is refused
+_GPU_STEP_TOKENS, _CPU_STEP_TOKENS = 4096, 512  # the default of --max-step-tokens
+_GPU_PASS_TOKENS = 2048  # small views share a pass of the encoder up to this, and larger ones are encoded in slices
 _CPU_SLICE_TOKENS = 256
+_FIRST_CPU_TOKENS = 8192  # of a CPU's KV cache, which grows on demand
 _MOST_ENCODER_ROWS = 2**17
-_LIBRARY_WORKSPACES = 128 * MIB
+_ENCODER_CACHE_SHARE = 0.05  # of what a full context leaves, for the images of other conversations
+
+# In bytes.
+_FLOAT32 = _INT32 = 4
+_LOGIT_BYTES = 3 * _FLOAT32  # for each request and token id: the head's output, the gathered and the penalised logit
+_SORTING_BYTES = 48  # for each token id of a row that is being sorted: values, 64-bit indices, weights and their sums
+_SLAB_BYTES = 4 * _FLOAT32 * SLAB  # PyTorch expands 4-bit weights a slab at a time, through four copies
+_LIBRARY_WORKSPACES = 128 * MIB  # cuBLAS's
 _FRAGMENTATION = 1.25  # an allocator cannot place tensors of changing sizes without gaps
+
+
+class ImageBound(Enum):
+    """What keeps the largest image from being larger. The values are for users."""
+
+    PIXEL_LIMIT = "the limit for one image"
+    CONTEXT = "the most that fits in the context"
+    MEMORY = "the most that fits in memory"
 
 
 @dataclass(frozen=True)
@@ -40,8 +60,9 @@ class MemoryPlan:
     capacity: Capacity
     max_length: int
     image_tokens: int  # of the largest image
-    image_bound: str  # what keeps it from being larger: "memory", "context" or "" for the pixel limit
+    image_bound: ImageBound
     notes: list[str]
+    host_bytes: int = 0  # beside the budget: the RAM that requests may hold in the app's own process
 
     def __str__(self) -> str:
         blocks, size = self.capacity.most_blocks, self.capacity.block_size
@@ -50,7 +71,8 @@ class MemoryPlan:
             f"{in_units(self.budget)} = weights {in_units(self.weights)}, "
             f"KV cache {growth}{in_units(blocks * self.block_bytes)} ({blocks:,} blocks of {size} tokens), "
             f"encoder cache {in_units(self.encoder_cache)}, working space {in_units(self.working)}, "
-            f"unused {in_units(self.budget - self.used)}"
+            f"unused {in_units(self.budget - self.used)}; "
+            f"besides, up to {in_units(self.host_bytes)} of RAM for requests"
         )
 
     @property
@@ -70,7 +92,7 @@ class Planner:
         speech_bytes: int = 0,
         held_bytes: Callable[[weights.Table, torch.dtype], int] = weights.held_bytes,
     ) -> None:
-        """`fused`: our kernels do the work, not their twins."""
+        """`fused`: Triton's kernels do the work. PyTorch's versions make float32 copies."""
         self.options, self.spec, self.vision, self.parts = options, family.decoder, family.vision, parts
         self.audio = family.audio
         self.on_gpu, self.fused = on_gpu, fused
@@ -83,41 +105,40 @@ class Planner:
         self.block_bytes = options.block_size * max(part.token_bytes(self.dtype) for part in parts)
         self._expanded = max(weights.expanded_bytes(family.tables(part)[0], self.dtype) for part in parts)
         self.row_bytes = self.vision.spec.row_width * self.vision_size if self.vision else 0
-        self.step_tokens = options.max_step_tokens or (4096 if on_gpu else 512)
+        self.step_tokens = options.max_step_tokens or (_GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS)
         self.smallest_image = self.vision.tokens(self.vision.least_pixels) if self.vision else 0
         # A CPU takes seconds over one view; one a step keeps other replies flowing and Stop quick.
-        self.pack_tokens = 2048 if on_gpu else self.smallest_image
+        self.pack_tokens = _GPU_PASS_TOKENS if on_gpu else self.smallest_image
         self.slice_tokens = max(self.pack_tokens, _CPU_SLICE_TOKENS)
 
-    def plan(self, budget: int, max_pixels: int) -> MemoryPlan:
-        options = self.options
-        notes: list[str] = []
-        length = self._wanted_length(notes)
-        least = length if options.max_model_len else min(length, self.smallest_image + _SHORTEST_CONTEXT)
-        if (needed := self.need(self.smallest_image, least, length)) > budget:
-            raise SetupError(self._refusal(needed, budget))
+    @property
+    def least_budget(self) -> int:
+        """For the smallest image and the shortest context."""
+        return self._need_alone(self.smallest_image, self._context_for(self.smallest_image, _SHORTEST_CONTEXT))
 
-        wanted = self.vision.tokens(max_pixels) if self.vision else 0
-        in_context = max(self.smallest_image, min(wanted, length - min(_TEXT_ROOM, length // 4)))
-        sizes = range(self.smallest_image + 1, in_context + 1)
-        image = self.smallest_image + bisect_right(
-            sizes, budget, key=lambda tokens: self.need(tokens, max(least, min(length, tokens + _TEXT_ROOM)), length)
-        )
-        bound = "memory" if image < in_context else "context" if image < wanted else ""
+    def plan(self, budget: int, max_pixels: int, narrow_dtype: str | None = "bfloat16") -> MemoryPlan:
+        """`narrow_dtype` is the 16-bit type to advise if the model does not fit, where the hardware has one."""
+        if self.least_budget > budget:
+            raise SetupError(self._refusal(budget, narrow_dtype))
+        options, notes = self.options, []
+        image, bound = self._largest_image(budget, max_pixels)
+        # Working space grows with the context too, so each length is tried with its own.
+        wanted = self._wanted_length()
+        lengths = range(self._context_for(image, _SHORTEST_CONTEXT), wanted + 1)
+        length = _last_fitting(lengths, budget, lambda tokens: self._need_alone(image, tokens))
+        if length < wanted:
+            notes.append(f"The context is {length:,} tokens, not {wanted:,}, since no more fit in memory.")
+        elif length < (options.max_model_len or self.spec.context):
+            notes.append(f"The context is {length:,} tokens, since --num-blocks holds no more.")
 
         working, rows = self._working(image, length), self._item_rows(image, length)
-        context_blocks = self._blocks(length)
-        room = budget - self.weights - working
-        if self.vision:  # a twentieth of what a full context leaves, for the images of other conversations
-            spare = max(0, room - rows * self.row_bytes - context_blocks * self.block_bytes) // 20 // self.row_bytes
+        if self.vision:
+            spare = int(_ENCODER_CACHE_SHARE * (budget - self._need_alone(image, length))) // self.row_bytes
             rows = max(rows, min(rows + spare, _MOST_ENCODER_ROWS))
-        fitting = (room - rows * self.row_bytes) // self.block_bytes
-        blocks = min(fitting, options.num_blocks or options.max_batch_size * context_blocks)
+        fitting = (budget - self.weights - working - rows * self.row_bytes) // self.block_bytes
+        blocks = min(fitting, options.num_blocks or options.max_batch_size * self._blocks(length))
         if options.num_blocks and blocks < options.num_blocks:
             notes.append(f"Only {blocks:,} of the {options.num_blocks:,} blocks asked for fit in memory; using those.")
-        if blocks < context_blocks:
-            length = blocks * options.block_size
-            notes.append(f"The context is {length:,} tokens, since the KV cache that fits holds no more.")
 
         capacity = Capacity(
             request_slots=options.max_batch_size,
@@ -134,7 +155,17 @@ class Planner:
             budget, self.weights, working, encoder_cache, self.block_bytes, capacity, length, image, bound, notes
         )
 
-    def _wanted_length(self, notes: list[str]) -> int:
+    def _largest_image(self, budget: int, max_pixels: int) -> tuple[int, ImageBound]:
+        """In tokens."""
+        wanted, length = self.vision.tokens(max_pixels) if self.vision else 0, self._wanted_length()
+        in_context = max(self.smallest_image, min(wanted, length - min(_TEXT_ROOM, int(_TEXT_SHARE * length))))
+        sizes = range(self.smallest_image, in_context + 1)
+        image = _last_fitting(sizes, budget, lambda size: self._need_alone(size, self._context_for(size, _TEXT_ROOM)))
+        if image < in_context:
+            return image, ImageBound.MEMORY
+        return image, ImageBound.CONTEXT if image < wanted else ImageBound.PIXEL_LIMIT
+
+    def _wanted_length(self) -> int:
         options, length = self.options, self.options.max_model_len or self.spec.context
         if length > self.spec.context:
             raise SetupError(f"--max-model-len {length} is more than the model's {self.spec.context} positions.")
@@ -144,9 +175,16 @@ class Planner:
                     f"--num-blocks {options.num_blocks} holds {held} tokens, too few for a context of {length}. "
                     "Raise it, or lower --max-model-len."
                 )
-            notes.append(f"The context is {held:,} tokens, since --num-blocks holds no more.")
             return held
         return length
+
+    def _context_for(self, image: int, text: int) -> int:
+        """The shortest that will do for so many tokens. One that the user has set is never shortened."""
+        return self._wanted_length() if self.options.max_model_len else min(self._wanted_length(), image + text)
+
+    def _need_alone(self, image: int, length: int) -> int:
+        """For one request that fills the context."""
+        return self.need(image, length, length)
 
     def _blocks(self, tokens: int) -> int:
         return -(-tokens // self.options.block_size)
@@ -172,13 +210,14 @@ class Planner:
         spec, request_slots = self.spec, self.options.max_batch_size
         tokens = min(self.step_tokens, request_slots * length)
         step = StepSize(tokens, request_slots, length, self.dtype, self.fused)
-        lasting = 4 * request_slots * spec.vocabulary + 4 * length * spec.head_size  # token counts, the rotary table
+        lasting = _INT32 * request_slots * spec.vocabulary  # the penalties' token counts
+        lasting += _FLOAT32 * length * spec.head_size  # the rotary table
         lasting += _LIBRARY_WORKSPACES * self.on_gpu
         decoder = max(part.working_bytes(step) for part in self.parts)
-        decoder += (12 * request_slots + 48 * ROWS_AT_ONCE) * spec.vocabulary  # logits, and sorting them
-        if self._expanded:  # many rows take one whole matrix expanded, also inside a graph; PyTorch expands a slab
+        decoder += (_LOGIT_BYTES * request_slots + _SORTING_BYTES * ROWS_AT_ONCE) * spec.vocabulary
+        if self._expanded:  # many rows take one whole matrix expanded, also inside a graph
             whole = self._expanded if self.on_gpu and not self.options.deterministic else 0
-            decoder += max(whole, 16 * SLAB)
+            decoder += max(whole, _SLAB_BYTES)
             lasting += whole if request_slots > FEW_ROWS else 0
         view = self._view_tokens(image)
         encoder = self.vision.spec.working_bytes(view, self.vision_size, self.fused) if self.vision else 0
@@ -187,13 +226,18 @@ class Planner:
         audio = self.audio.working_bytes(self.vision_size) if self.audio else 0
         return lasting + int(_FRAGMENTATION * max(decoder + tokens * self.row_bytes, encoder, audio))
 
-    def _refusal(self, needed: int, budget: int) -> str:
-        remedies = ["--dtype bfloat16"] if self.dtype == torch.float32 else []
+    def _refusal(self, budget: int, narrow_dtype: str | None) -> str:
+        remedies = [f"--dtype {narrow_dtype}"] if narrow_dtype and self.dtype == torch.float32 else []
         remedies += ["a higher --tp"] if self.on_gpu else []
         if self.weights < budget:
             remedies += ["a lower --max-model-len, --max-batch-size or --max-step-tokens"]
         remedies += ["a higher --gpu-memory"] if self.options.gpu_memory else []
         return (
-            f"The model needs at least {in_units(needed)} ({in_units(self.weights)} of it weights), and "
+            f"The model needs at least {in_units(self.least_budget)} ({in_units(self.weights)} of it weights), and "
             f"{in_units(budget)} is available. Try {'; '.join([*remedies, 'a smaller model'])}."
         )
+
+
+def _last_fitting(sizes: range, budget: int, need: Callable[[int], int]) -> int:
+    """The first of `sizes` is known to fit."""
+    return sizes[bisect_right(sizes[1:], budget, key=need)]
