@@ -11,6 +11,7 @@ from .checkpoint import Checkpoint
 from .errors import SetupError
 from .families import family_of
 from .families.family import Family
+from .families.tensor_check import require_tensors
 from .hardware import usable_gpu
 from .inputs.processor import PixelLimits
 from .inputs.vision import PixelRange
@@ -65,7 +66,7 @@ def select_device(options: Options) -> torch.device:
 
 def open_model(options: Options, device_type: str) -> tuple[Checkpoint, Family]:
     """Finds every fault that needs neither the weights' values nor a device."""
-    checkpoint = Checkpoint(options.model or DEFAULT_MODELS[device_type])
+    checkpoint = Checkpoint.of(options, DEFAULT_MODELS[device_type])
     family = family_of(checkpoint)
     if options.audio_dither is not None and not family.audio:
         raise SetupError(f"--audio-dither does not apply: {family.title} takes no audio.")
@@ -73,11 +74,8 @@ def open_model(options: Options, device_type: str) -> tuple[Checkpoint, Family]:
         options.min_pixels or options.max_pixels or options.vision_dtype not in (None, "auto")
     ):
         raise SetupError(f"--min-pixels, --max-pixels and --vision-dtype do not apply: {family.title} takes text only.")
-    part = shard(family.decoder, 0, options.tp, options.deterministic)
-    if not options.random_weights:
-        family = family.fitted_to(checkpoint)
-        weights.check_tensors(family.tables(part), family.stored(checkpoint))
-    return checkpoint, family
+    shard(family.decoder, 0, options.tp, options.deterministic)  # which refuses a --tp that cannot be
+    return checkpoint, family if options.random_weights else require_tensors(family, checkpoint)
 
 
 def decide(
@@ -158,7 +156,7 @@ def _dtypes(
     def settle(choice: str) -> str:
         name = choice
         if choice == "auto":
-            name = checkpoint.declared_dtype() or ("float32" if options.random_weights else checkpoint.stored_dtype())
+            name = checkpoint.auto_dtype(with_weights=not options.random_weights)
         lacking = next((device.name for device in devices if name not in device.native_dtypes), None)
         if lacking and choice == "auto":
             fallback = "float16" if on_gpu else "float32"

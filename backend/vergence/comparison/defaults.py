@@ -1,5 +1,6 @@
 """What the two sides would do differently if each were left to its defaults."""
 
+from ..generation_config import RULE_KEYS
 from .question import Question
 from .reference_side import ReferenceRun
 
@@ -21,7 +22,9 @@ def differing_defaults(reference: ReferenceRun, question: Question) -> list[str]
     if question.sound and question.sound["dither"]:
         lines.append("Dither: its own code draws new noise each time. Here both got Vergence's, from a fixed seed.")
     for key, value in own.items():
-        if key not in _SHARED_KEYS and not key.startswith("_") and value is not None:
+        if key in RULE_KEYS and value:
+            lines.append(f"{key} = {value}: both sides take it from the checkpoint. Here neither did.")
+        elif key not in _SHARED_KEYS and not key.startswith("_") and value is not None:
             lines.append(
                 f"{key} = {value}: transformers takes it from the checkpoint; Vergence does not. Here neither did."
             )

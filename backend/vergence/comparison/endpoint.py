@@ -10,7 +10,7 @@ from ..checkpoint import Checkpoint
 from ..errors import ComparisonError, SetupError
 from ..families import family_of
 from ..hardware import inspect_device
-from ..inputs.text.chat_format import ChatFormat, TypedParts
+from ..inputs.text.chat_format import ChatFormat
 from ..inputs.text.tokenizer import Tokenizer
 from ..options import Options
 from ..sampling import checkpoint_defaults
@@ -23,7 +23,7 @@ from .reference_side import ReferenceOptions, ReferenceRun, Watch, refuse_untrus
 from .report import Candidate, Comparison, Position, Side, Stage
 from .server_answer import Answer, ask
 
-_APPLICABLE = ("model", "device", "dtype", "max_new_tokens", "trust_remote_code")
+_APPLICABLE = ("model", "revision", "chat_template", "device", "dtype", "max_new_tokens", "trust_remote_code")
 
 
 def compare_endpoint(
@@ -35,11 +35,10 @@ def compare_endpoint(
             raise SetupError(f"--{option.replace('_', '-')} does not apply with --endpoint: the server has its own.")
     if not (model := reference_options.model or options.model):
         raise SetupError("--endpoint needs --model: the checkpoint that the server runs.")
-    checkpoint, device = Checkpoint(model), select_device(options)
-    tokenizer = Tokenizer(checkpoint, _dialect(checkpoint))
-    penalty = checkpoint_defaults(checkpoint.fields("generation_config.json", optional=True)).get(
-        "repetition_penalty", 1.0
-    )
+    revision = None if reference_options.model else options.revision
+    checkpoint, device = Checkpoint(model, revision, options.chat_template), select_device(options)
+    tokenizer = Tokenizer(checkpoint, _chat_format(checkpoint))
+    penalty = checkpoint_defaults(checkpoint.generation_config).get("repetition_penalty", 1.0)
     question = read_question(messages, ("image", "video", "audio"), options.max_new_tokens, penalty, tokenizer)
     if question.files_of("video", "audio"):
         raise SetupError("--endpoint takes text and images: a server does not show which frames or dither it used.")
@@ -47,7 +46,7 @@ def compare_endpoint(
     watch("Asking the server", [])
     answer = ask(url, name or options.model or model, question)
 
-    dtype = options.dtype if options.dtype != "auto" else checkpoint.declared_dtype() or checkpoint.stored_dtype()
+    dtype = options.dtype if options.dtype != "auto" else checkpoint.auto_dtype()
     config = checkpoint.config
     vocabulary = (
         config.overlaid(config.section("text_config")).overlaid(config.section("llm_config")).count("vocab_size", 2**31)
@@ -110,12 +109,12 @@ def compare_endpoint(
     )
 
 
-def _dialect(checkpoint: Checkpoint) -> ChatFormat:
+def _chat_format(checkpoint: Checkpoint) -> ChatFormat:
     """A server may run a model that the engine does not."""
     try:
         return family_of(checkpoint).chat_format
     except SetupError:
-        return TypedParts() if "vision_config" in checkpoint.config.values else ChatFormat()
+        return ChatFormat()
 
 
 def _with_its_end(ids: list[int], answer: Answer, question: Question) -> list[int]:

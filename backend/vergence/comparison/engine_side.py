@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from ..errors import NotFinite
+from ..generation_config import GenerationRules
 from ..inputs.prompt import Prompt, View
 from ..inputs.vision import VisionProcessor
 from ..loaded import LoadedModel
@@ -105,6 +106,7 @@ class EngineRun:
         ]
         settings = {"temperature": 0, "repetition_penalty": self._question.repetition_penalty, "max_tokens": length}
         sampling = self._engine.sampling(settings | {"ignore_eos": bool(probe.forced)})
+        sampling = replace(sampling, rules=GenerationRules())  # the reference runs without them too
         try:
             with self._engine.submit(replace(self.prompt, spans=spans), sampling, probe) as stream:
                 for piece in stream:

@@ -1,30 +1,7 @@
-"""Which checkpoints need their own code as the reference, and the environment in which that code runs."""
-
-from typing import NamedTuple
+"""The environment in which a checkpoint's own code runs as the reference."""
 
 from ..checkpoint import Checkpoint
-
-
-class OwnCode(NamedTuple):
-    name: str  # as the reference's process knows it
-    packages: str  # for pip, beside torch and torchvision
-    repository: str = ""  # where the code is, if not in the checkpoint
-
-
-_MINICPM = "transformers==4.40.0 timm==0.9.10 sentencepiece"
-_INTERNVL = "transformers==4.40.0 timm==0.9.10 sentencepiece==0.2.0 protobuf einops"
-_VITA = "transformers==4.44.2 timm==0.9.10 torchaudio einops decord six"
-
-
-def own_code_of(checkpoint: Checkpoint) -> OwnCode | None:
-    config = checkpoint.config.values
-    if config.get("model_type") == "minicpmv":
-        return OwnCode("MiniCPM-V 2.6" if "vision_config" in config else "MiniCPM-V 2", _MINICPM)
-    if config.get("model_type") == "internvl_chat":
-        return OwnCode("InternVL2", _INTERNVL)
-    if config.get("model_type") == "vita-Qwen2" or checkpoint.has("origin_config.json"):
-        return OwnCode("VITA-1.5", _VITA, "github.com/VITA-MLLM/VITA")
-    return None
+from ..families import own_code_of
 
 
 def how_to_run(checkpoint: Checkpoint, cause: str, trusted: bool) -> str:

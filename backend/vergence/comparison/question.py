@@ -18,7 +18,6 @@ from .report import Comparison, Inputs
 
 USUAL_TOKENS, MOST_TOKENS = Comparison.USUAL_TOKENS, Comparison.MOST_TOKENS
 MOST_PIXELS = 256_000_000  # all of a question's pictures are held decoded
-_MARKS = ("<image>", "<audio>", "<AI>", "<用户>")  # no tokens, but some models' own code obeys them
 
 
 @dataclass
@@ -33,6 +32,7 @@ class Question:
     files: list[bytes] = field(default_factory=list)  # one for each part that is not text: as it came, or as PNG
     pictures: list[Image.Image] = field(default_factory=list)  # or the frames that are shown of a video
     penalises_prompt: bool = True
+    chat_template: str | None = None  # given in place of the checkpoint's
     # The rest is filled in by `sharing`, from the engine's limits and settings.
     image_settings: dict[str, object] = field(default_factory=dict)
     view_sizes: list[tuple[int, int]] = field(default_factory=list)
@@ -49,7 +49,13 @@ class Question:
         def part(given: str | MediaPart) -> object:
             return given if isinstance(given, str) else {"type": given.kind, given.kind: next(files)}
 
-        return [{"role": turn.role, "content": list(map(part, turn.parts))} for turn in self.turns]
+        return [
+            {
+                "role": turn.role,
+                "content": turn.parts[0] if turn.is_string and turn.parts[1:] == [] else list(map(part, turn.parts)),
+            }
+            for turn in self.turns
+        ]
 
     def penalised_ids(self, prompt: list[int], reply: list[int]) -> list[int]:
         return prompt + reply if self.penalises_prompt else reply
@@ -61,7 +67,12 @@ class Question:
             return {"type": "text", "text": given} if isinstance(given, str) else {"type": given.kind}
 
         return [
-            {"role": turn.role, "content": list(map(part, turn.parts)), "around": with_media_on_lines(turn).split(SLOT)}
+            {
+                "role": turn.role,
+                "content": list(map(part, turn.parts)),
+                "is_string": turn.is_string,
+                "around": with_media_on_lines(turn).split(SLOT),
+            }
             for turn in self.turns
         ]
 
@@ -86,10 +97,13 @@ def reply_length(max_tokens: int | None) -> int:
 def read_question(
     messages: Any, takes: tuple[str, ...], max_tokens: int | None, penalty: float, tokenizer: Tokenizer
 ) -> Question:
-    turns = parse_messages(messages, takes)
+    turns = list(map(tokenizer.fitted, parse_messages(messages, takes)))
     texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
-    typed = any(tokenizer.has_control(text) or any(mark in text for mark in _MARKS) for text in texts)
+    typed = any(
+        tokenizer.has_control(text) or any(mark in text for mark in tokenizer.chat_format.text_marks) for text in texts
+    )
     question = Question(turns, reply_length(max_tokens), penalty, sorted(tokenizer.stop_ids), typed)
+    question.chat_template = tokenizer.template.source if tokenizer.template and tokenizer.template.is_given else None
     kinds = [part.kind for part in media_of(turns)]
     if kinds.count("video") + ("image" in kinds) > 1 or kinds.count("audio") > 1:
         raise RequestError("A comparison takes either images or one video, and at most one recording.", "messages")

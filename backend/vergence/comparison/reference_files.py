@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 
 from ..checkpoint import Checkpoint
 from ..errors import ComparisonError, one_line
+from ..families import architecture_of
 from ..families.quantization import quantization_of
 from ..loaded import LoadedModel
-from ..models.decoder.spec import shard
 from ..models.loading import weights
 from ..startup import select_device
 
@@ -31,8 +31,7 @@ def for_reference(checkpoint: Checkpoint, folder: Path, trusted: bool, model: Lo
     tensors = None
     if model and model.decisions.setup.random_weights:
         draw = weights.random_reader(select_device(model.options))
-        tables = model.family.tables(shard(model.family.decoder, 0, 1, False))
-        whole = {s.name: weights.Source(s.name, s.shape, role=s.role) for t in tables for ss in t.values() for s in ss}
+        whole = {name: weights.Source(name, s.shape, role=s.role) for name, s in model.family.sources().items()}
         tensors = _dequantized(whole, lambda name: draw(whole[name]).cpu())
     elif (stored := checkpoint.tensors) and quantization_of(checkpoint):
         tensors = _dequantized(stored, lambda name: safe_open(stored[name].file, "pt").get_tensor(name))
@@ -56,8 +55,8 @@ def _stage(checkpoint: Checkpoint, folder: Path, tensors: Tensors | None) -> Non
             (folder / file.name).write_text(json.dumps(values))
         elif tensors is None or not (".safetensors" in file.name or file.suffix == ".bin"):
             _link(file, folder / file.name)
-    if checkpoint.has("origin_config.json"):  # VITA's, after its demo's copy steps
-        (folder / "origin_config.json").replace(folder / "config.json")
+    if (architecture := architecture_of(checkpoint.config)) and checkpoint.has(architecture.original_config):
+        (folder / architecture.original_config).replace(folder / "config.json")
     if tensors is not None:
         files = {}
         for index, (name, tensor) in enumerate(tensors):

@@ -11,12 +11,12 @@ import numpy as np
 
 from ..checkpoint import Checkpoint
 from ..errors import ComparisonError, RequestError
+from ..families import own_code_of
 from ..options import DTYPES, dtype_name
-from .environments import how_to_run, own_code_of
+from .environments import how_to_run
 from .question import Question
 from .reference_process import REFERENCE, ReferenceFailed
 from .report import Comparison, Side
-from .sharing import intern_tiles
 
 Stages = dict[str, np.ndarray]
 Dtypes = tuple[str, str]  # the decoder's and the vision tower's
@@ -65,6 +65,7 @@ class ReferenceRun:
             "stored_dtype": checkpoint.widest_dtype(),
             "attention": {"auto": None, "flash-attn": "flash_attention_2"}.get(options.attention, options.attention),
             "dtypes": {"shown": shown, "narrow": dtypes, "wide": (wide, wide)},
+            "chat_template": question.chat_template,
             "turns": question.template_turns(),
             "pillow": True,
             "forced_ids": None,
@@ -122,10 +123,10 @@ def _media(checkpoint: Checkpoint, question: Question, scratch: Path) -> dict[st
         np.save(path := next(paths), np.asarray(array))
         return path
 
-    tiled = question.pictures if checkpoint.config.values.get("model_type") == "internvl_chat" else []
+    tiles = own.tiles if (own := own_code_of(checkpoint)) else None
     return {
         "pictures": list(map(saved, question.pictures)),
-        "tiles": [saved(intern_tiles(checkpoint, picture, question.image_settings)) for picture in tiled],
+        "tiles": [saved(tiles(checkpoint, one, question.image_settings)) for one in question.pictures] if tiles else [],
         "sound": question.sound and question.sound | {"samples": saved(question.sound["samples"])},
     }
 

@@ -1,9 +1,5 @@
 """Gives the reference the engine's limits and settings, and the media that it has no reader for."""
 
-import numpy as np
-from PIL import Image
-
-from ..checkpoint import Checkpoint
 from ..errors import RequestError
 from ..inputs.media.audio import read_samples
 from ..inputs.media.video import open_video
@@ -29,24 +25,6 @@ def share_settings(model: LoadedModel, question: Question, asked: tuple[int | No
             samples, rate = read_samples(file, audio.most_seconds, [])
             dither = audio.dither if model.options.audio_dither is None else model.options.audio_dither
             question.sound = {"samples": samples, "rate": rate, "dither": dither, "seed": DITHER_SEED}
-
-
-def intern_tiles(checkpoint: Checkpoint, picture: Image.Image, settings: dict[str, object]) -> np.ndarray:
-    """InternVL2 keeps its tiling in its model card. This is the processor of transformers' own InternVL."""
-    import transformers
-    from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-
-    config = checkpoint.config
-    side = config.count("force_image_size", config.section("vision_config").count("image_size", 448))
-    processor = transformers.GotOcr2ImageProcessorPil(
-        size={"height": side, "width": side},
-        image_mean=IMAGENET_DEFAULT_MEAN,
-        image_std=IMAGENET_DEFAULT_STD,
-        crop_to_patches=True,
-        min_patches=settings.get("min_num", 1),
-        max_patches=settings.get("max_num", config.count("max_dynamic_patch", 12)),
-    )
-    return processor(picture, return_tensors="np")["pixel_values"]
 
 
 def _share_pixel_limits(vision: VisionProcessor, question: Question, pixels: PixelRange) -> None:

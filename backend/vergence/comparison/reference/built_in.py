@@ -22,7 +22,7 @@ class BuiltIn(ReferenceModel):
         sees = hasattr(self._processor, "image_processor")
         if self.pictures and not sees:
             raise ValueError("this checkpoint's processor takes no images")
-        self._text = self._render(job["turns"], sees)
+        self._text = self._render(job["turns"])
         if self.pictures:
             self._settle_resizing()
         self._tensors = self._process(job["image_settings"])
@@ -74,17 +74,19 @@ class BuiltIn(ReferenceModel):
                 longer[name] = torch.cat((longer[name], torch.full_like(more, value)), dim=1)
         return {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in longer.items()}
 
-    def _render(self, turns: list[dict[str, Any]], takes_parts: bool) -> str:
-        if not getattr(self._processor, "chat_template", None):
+    def _render(self, turns: list[dict[str, Any]]) -> str:
+        if not (template := self.job["chat_template"]) and not getattr(self._processor, "chat_template", None):
             return "\n".join(map(words_of, turns))
 
         def rendered(video: dict[str, str]) -> str:
             def content(turn: dict[str, Any]) -> object:
                 parts = [video if part["type"] == "video" else part for part in turn["content"]]
-                return parts if takes_parts else words_of(turn)
+                return words_of(turn) if turn["is_string"] else parts
 
             given = [{"role": turn["role"], "content": content(turn)} for turn in turns]
-            return self._processor.apply_chat_template(given, add_generation_prompt=True, tokenize=False)
+            return self._processor.apply_chat_template(
+                given, chat_template=template, add_generation_prompt=True, tokenize=False
+            )
 
         text = rendered({"type": "video"})
         if self.job["video"] and self._processor.video_token not in text:  # not every template knows video
