@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 from support.requests import CAT, eventually
 from support.servers import Command, serving
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def damaged(tiny_copy):

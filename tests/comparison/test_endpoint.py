@@ -8,11 +8,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from support.tiny import edit_json
-from vergence import ComparisonError
-from vergence.comparison.endpoint import compare_endpoint
-from vergence.comparison.reference_side import ReferenceOptions
-from vergence.options import Options
+from vergence import ComparisonError, Options, ReferenceOptions, compare_endpoint
 
+pytestmark = pytest.mark.slow
 LENGTH = 6
 
 

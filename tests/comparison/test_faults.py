@@ -17,6 +17,7 @@ from vergence.inputs import processor as prompt
 from vergence.inputs.text.tokenizer import Tokenizer
 from vergence.models.decoder.model import Decoder
 
+pytestmark = pytest.mark.slow
 MESSAGES = ask(noise(150, 90), "and", noise(60, 130, 1), "differ how?")
 
 

@@ -14,6 +14,8 @@ from vergence import ComparisonError
 from vergence.comparison import run as comparing
 from vergence.comparison.reference_process import REFERENCE
 
+pytestmark = pytest.mark.slow
+
 
 def assert_healthy(comparison):
     assert comparison.verdict in ("identical", "rounding"), comparison.summary
@@ -96,6 +98,29 @@ def test_a_checkpoint_that_defaults_to_beams_and_penalties(start, tiny_copy):
     )
 
 
+def test_block_by_block_gives_the_same_yardstick(qwen, monkeypatch):
+    messages = ask(noise(90, 90), "What?")
+    monkeypatch.setattr(comparing, "_grant_memory", lambda *_: {"device": "cpu", "memory": 10**12})
+    whole = qwen.compare(messages, max_tokens=4)
+    monkeypatch.setattr(comparing, "_grant_memory", lambda *_: {"device": "cpu", "memory": 1000})
+    piecewise = qwen.compare(messages, max_tokens=4)
+    assert "block by block" in " ".join(piecewise.notes)
+    assert [s.noise for s in piecewise.stages] == pytest.approx([s.noise for s in whole.stages], rel=0.3)
+
+
+# Each test from here on ends the reference's process, which takes seconds to start again.
+
+
+def test_remote_code_that_needs_an_older_transformers(start, tiny, tiny_copy):
+    folder = tiny_copy("gpt2")
+    (folder / "own.py").write_text("from transformers.modeling_utils import a_helper_long_gone\n")
+    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "own.Model"}, transformers_version="4.40.0")
+    with start(folder, trust_remote_code=True) as engine:
+        with pytest.raises(ComparisonError, match=r"(?s)No verdict.*a_helper_long_gone.*transformers==4\.40\.0"):
+            engine.compare("Hello", max_tokens=2)
+        assert engine.chat("Hello", max_tokens=2).token_ids
+
+
 @pytest.fixture
 def interpreter(tmp_path):
     """Another Python for the reference, which runs some code first."""
@@ -131,29 +156,9 @@ t.Qwen2VLForConditionalGeneration.generate = lambda self, **given: generate(
     assert (astray.first_stage, "disagrees with its own forward pass" in astray.summary) == ("logits", True)
 
 
-def test_remote_code_that_needs_an_older_transformers(start, tiny, tiny_copy):
-    folder = tiny_copy("gpt2")
-    (folder / "own.py").write_text("from transformers.modeling_utils import a_helper_long_gone\n")
-    edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "own.Model"}, transformers_version="4.40.0")
-    with start(folder, trust_remote_code=True) as engine:
-        with pytest.raises(ComparisonError, match=r"(?s)No verdict.*a_helper_long_gone.*transformers==4\.40\.0"):
-            engine.compare("Hello", max_tokens=2)
-        assert engine.chat("Hello", max_tokens=2).token_ids
-
-
 def test_chat_goes_on_while_the_reference_dies(qwen, interpreter):
     bystander = Started(qwen, "Go on.", max_tokens=300)
     with pytest.raises(ComparisonError, match="status -9"):
         qwen.compare("Hello", max_tokens=2, reference_python=interpreter("import os; os.kill(os.getpid(), 9)"))
     assert bystander.result()[0].token_ids == run(qwen, "Go on.", max_tokens=300)[0].token_ids
     assert REFERENCE._process is None
-
-
-def test_block_by_block_gives_the_same_yardstick(qwen, monkeypatch):
-    messages = ask(noise(90, 90), "What?")
-    monkeypatch.setattr(comparing, "_grant_memory", lambda *_: {"device": "cpu", "memory": 10**12})
-    whole = qwen.compare(messages, max_tokens=4)
-    monkeypatch.setattr(comparing, "_grant_memory", lambda *_: {"device": "cpu", "memory": 1000})
-    piecewise = qwen.compare(messages, max_tokens=4)
-    assert "block by block" in " ".join(piecewise.notes)
-    assert [s.noise for s in piecewise.stages] == pytest.approx([s.noise for s in whole.stages], rel=0.3)

@@ -1,4 +1,4 @@
-"""Windows, deepstack planes and video: no alarm when they are right, and the stage when they are not."""
+"""Windows, deepstack features and video: no alarm when they are right, and the stage when they are not."""
 
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from support.requests import ask, noise
 from vergence.families.qwen import Qwen2VLProcessor
 from vergence.models.encoders import vision
 
+pytestmark = pytest.mark.slow
 PICTURES = ask(noise(300, 90), "then", noise(150, 200, 1), "which is wider?")  # both with ragged windows
 VIDEO = film([noise(100, 70, seed) for seed in range(23)], rate=5)
 WATCHING = [{"role": "user", "content": [{"type": "video", "video": VIDEO}, "What moves?"]}]
@@ -54,7 +55,7 @@ def test_video_times_from_the_nominal_frame_rate(start, tiny, monkeypatch):
         assert first_stage(engine, [{"role": "user", "content": [{"type": "video", "video": video}]}]) == "positions"
 
 
-def test_deepstack_planes_dropped(start, tiny):
+def test_deepstack_features_dropped(start, tiny):
     with start(tiny("qwen3_vl")) as engine:
         decoder = engine._loop.executor.worker.decoder
         forward = decoder.forward

@@ -10,6 +10,7 @@ from support.requests import ask, noise
 from support.tiny import edit_json
 from vergence import Comparison, ComparisonError
 
+pytestmark = pytest.mark.slow
 MESSAGES = ask(noise(90, 90), "What?")
 
 

@@ -11,7 +11,9 @@ from safetensors.torch import save_file
 from support import remote_model
 from support.requests import ask, noise
 from support.tiny import tokenizer
+from vergence.comparison.reference_process import REFERENCE
 
+pytestmark = pytest.mark.slow
 MARKS = [f"<{slash}{name}>" for name in ("image", "slice", "image_id") for slash in ("", "/")]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -42,6 +44,15 @@ def folder(tmp_path_factory):
     }
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_reference_process():
+    """It would end after each job, so that no checkpoint's code stays loaded. Here that is always the same."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(REFERENCE, "_stop", lambda: None)
+        yield
+    REFERENCE._stop()
 
 
 @pytest.mark.parametrize(("dtype", "tp"), [("float32", 1), ("bfloat16", 2)])

@@ -7,6 +7,7 @@ import pytest
 from support.requests import ask, noise, saved
 from vergence import Comparison, ComparisonError
 
+pytestmark = pytest.mark.slow
 PICTURE = saved(noise(120, 80), "JPEG")
 MESSAGES = ask(PICTURE, "```What```<b>?")
 

@@ -40,6 +40,7 @@ def store_as(folder, dtype_of):
 @needs_compiler
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm", "gpt2"])
+@pytest.mark.slow
 def test_16_bit_matrices_stay_so_in_float32_and_lose_nothing(on_cpu, tiny_copy, family, stored):
     folder, messages = tiny_copy(family), "Once upon a time" if family == "gpt2" else PICTURE
     logits, sizes = [], []
@@ -72,6 +73,7 @@ def test_the_plan_counts_the_bytes_that_are_held(on_cpu, tiny_copy, dtype):
 @needs_compiler
 @pytest.mark.parametrize(("family", "dtype"), [("qwen3_vl", "float32"), ("smolvlm", "bfloat16"), ("gpt2", "float16")])
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.slow
 def test_replayed_steps_have_the_bits_of_plain_ones(on_cpu, tiny, monkeypatch, family, dtype, deterministic):
     replays, replay, results = [], CpuGraph.replay, []
     monkeypatch.setattr(CpuGraph, "replay", lambda tape: replays.append(replay(tape)))
@@ -94,6 +96,7 @@ def test_replayed_steps_have_the_bits_of_plain_ones(on_cpu, tiny, monkeypatch, f
     ],
     ids=["none", "misnamed", "broken"],
 )
+@pytest.mark.slow
 def test_without_a_compiler_pytorchs_kernels_serve(on_cpu, tiny, nothing_built, monkeypatch, compiler, reason):
     folder = tiny("qwen2_vl")
     monkeypatch.setenv("PATH", str(nothing_built))
@@ -105,6 +108,7 @@ def test_without_a_compiler_pytorchs_kernels_serve(on_cpu, tiny, nothing_built, 
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_start_up_compiles_and_the_result_is_kept(on_cpu, tiny, nothing_built, monkeypatch):
     for _ in range(2):
         c_library.library.cache_clear()
@@ -116,6 +120,7 @@ def test_start_up_compiles_and_the_result_is_kept(on_cpu, tiny, nothing_built, m
 
 
 @needs_compiler
+@pytest.mark.slow
 def test_a_cache_that_cannot_be_written_only_costs_time(nothing_built):
     nothing_built.write_text("a file in the folder's place")
     assert c_library.why_not_c() is None

@@ -13,11 +13,12 @@ from vergence import SetupError
     ("family", "dtype", "ranks"),
     [("qwen2_vl", "float32", (1, 2, 3, 4)), ("smolvlm", "bfloat16", (1, 2, 4)), ("gpt2", "float32", (1, 2))],
 )
+@pytest.mark.slow
 def test_equal_bits_whatever_the_batch_the_chunks_the_caches_and_the_ranks(start, tiny, family, dtype, ranks):
     chance = random.Random(family)
     requests = mixed_requests(6, chance, images=family != "gpt2", side=130, longest=20)
     # Short to start with and long in the end: these outgrow the cache together.
-    requests += [(f"{n}", {"max_tokens": 90, "ignore_eos": True, "temperature": 1, "seed": n}) for n in range(6)]
+    requests += [(f"{n}", {"max_tokens": 44, "ignore_eos": True, "temperature": 1, "seed": n}) for n in range(9)]
     options = {"dtype": dtype, "deterministic": True, "max_pixels": None if family == "gpt2" else 5 * 64 * 64}
     with start(tiny(family), **options) as engine:
         expected = results_alone(engine, requests)
@@ -25,12 +26,13 @@ def test_equal_bits_whatever_the_batch_the_chunks_the_caches_and_the_ranks(start
     for tp in ranks:
         block_size = chance.choice([4, 8, 16])
         varied = {"block_size": block_size, "num_blocks": 320 // block_size, "max_step_tokens": chance.randrange(9, 90)}
-        with start(tiny(family), tp=tp, max_batch_size=chance.randrange(8, 13), **options, **varied) as engine:
+        with start(tiny(family), tp=tp, max_batch_size=chance.randrange(10, 16), **options, **varied) as engine:
             assert differing_requests(engine, requests, expected, chance) == []
             preemptions += engine.stats().preemptions
     assert preemptions
 
 
+@pytest.mark.slow
 def test_pytorchs_kernels_give_equal_bits_too(start, tiny):
     chance = random.Random(1)
     requests = mixed_requests(5, chance, side=130, longest=20)

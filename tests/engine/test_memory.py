@@ -33,6 +33,7 @@ def test_encoding_in_chunks_changes_nothing(start, tiny, qwen, monkeypatch):
         assert np.abs(run(engine, messages)[1] - whole).max() <= 1e-4
 
 
+@pytest.mark.slow
 def test_the_pool_grows_on_demand_and_keeps_what_it_held(start, tiny, qwen, monkeypatch):
     monkeypatch.setattr("vergence.runtime.memory._FIRST_CPU_TOKENS", 32)
     with start(tiny("qwen2_vl"), device="cpu") as engine:
@@ -44,6 +45,7 @@ def test_the_pool_grows_on_demand_and_keeps_what_it_held(start, tiny, qwen, monk
         assert 11 <= grown == engine._loop.scheduler.pool.size == engine._loop.executor.worker.blocks < 20
 
 
+@pytest.mark.slow
 def test_the_pool_shrinks_and_regrows_while_serving(start, tiny, qwen):
     with start(tiny("qwen2_vl"), num_blocks=200, max_model_len=320) as engine:
         prompts = [f"Request {index}" for index in range(4)]
@@ -90,6 +92,7 @@ def test_a_failed_allocation_while_recomputing_leaves_nothing_in_the_cache(start
         assert np.isfinite(run(engine, messages)[1]).all()
 
 
+@pytest.mark.slow
 def test_caches_stay_bounded_over_ever_new_images(start, tiny, qwen, monkeypatch):
     monkeypatch.setattr("vergence.runtime.memory._MOST_ENCODER_ROWS", 300)
     with start(tiny("qwen2_vl")) as engine:

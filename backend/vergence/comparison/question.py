@@ -17,6 +17,7 @@ from ..inputs.text.tokenizer import Tokenizer
 from .report import Comparison, Inputs
 
 USUAL_TOKENS, MOST_TOKENS = Comparison.USUAL_TOKENS, Comparison.MOST_TOKENS
+reply_length = Comparison.reply_length  # LEGACY, as is the line above
 MOST_PIXELS = 256_000_000  # all of a question's pictures are held decoded
 
 
@@ -88,12 +89,6 @@ class Question:
         return Inputs(turns, self.max_tokens, self.repetition_penalty, images, recordings)
 
 
-def reply_length(max_tokens: int | None) -> int:
-    if max_tokens is not None and (type(max_tokens) is not int or not 1 <= max_tokens <= MOST_TOKENS):
-        raise RequestError(f"A comparison takes 1 to {MOST_TOKENS} new tokens, not {max_tokens!r}.", "max_tokens")
-    return max_tokens or USUAL_TOKENS
-
-
 def read_question(
     messages: Any, takes: tuple[str, ...], max_tokens: int | None, penalty: float, tokenizer: Tokenizer
 ) -> Question:
@@ -102,7 +97,7 @@ def read_question(
     typed = any(
         tokenizer.has_control(text) or any(mark in text for mark in tokenizer.chat_format.text_marks) for text in texts
     )
-    question = Question(turns, reply_length(max_tokens), penalty, sorted(tokenizer.stop_ids), typed)
+    question = Question(turns, Comparison.reply_length(max_tokens), penalty, sorted(tokenizer.stop_ids), typed)
     question.chat_template = tokenizer.template.source if tokenizer.template and tokenizer.template.is_given else None
     kinds = [part.kind for part in media_of(turns)]
     if kinds.count("video") + ("image" in kinds) > 1 or kinds.count("audio") > 1:

@@ -15,7 +15,6 @@ from ..families import architecture_of
 from ..families.quantization import quantization_of
 from ..loaded import LoadedModel
 from ..models.loading import weights
-from ..startup import select_device
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
 _NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
@@ -30,7 +29,7 @@ def for_reference(checkpoint: Checkpoint, folder: Path, trusted: bool, model: Lo
         checkpoint.fetch(["*.py"])
     tensors = None
     if model and model.decisions.setup.random_weights:
-        draw = weights.random_reader(select_device(model.options))
+        draw = weights.random_reader(model.device)
         whole = {name: weights.Source(name, s.shape, role=s.role) for name, s in model.family.sources().items()}
         tensors = _dequantized(whole, lambda name: draw(whole[name]).cpu())
     elif (stored := checkpoint.tensors) and quantization_of(checkpoint):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, get_args, get_origin, get_type_hints
 
-from ..errors import ComparisonError
+from ..errors import ComparisonError, RequestError
 from ..limits import MIB, in_units
 
 FORMAT, VERSION = "vergence-comparison", 1
@@ -91,6 +91,14 @@ class Comparison:
     inputs: Inputs
     pixels: list[str] = field(default_factory=list)  # where they differ, each side's view, as base64 PNG
     fingerprints: dict[str, list[list[float]]] = field(default_factory=dict)  # some of the engine's rows, by stage
+
+    @classmethod
+    def reply_length(cls, max_tokens: int | None) -> int:
+        """The tokens that a comparison writes for this setting. Raises `RequestError` if it is out of range."""
+        if max_tokens is not None and (type(max_tokens) is not int or not 1 <= max_tokens <= cls.MOST_TOKENS):
+            words = f"A comparison takes 1 to {cls.MOST_TOKENS} new tokens, not {max_tokens!r}."
+            raise RequestError(words, "max_tokens")
+        return max_tokens or cls.USUAL_TOKENS
 
     def to_json(self) -> dict[str, Any]:
         """The report without its bulk: the media and the fingerprints."""

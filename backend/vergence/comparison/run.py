@@ -20,7 +20,6 @@ from ..families.quantization import quantization_of
 from ..inputs.prompt import Prompt
 from ..limits import GIB
 from ..loaded import LoadedModel
-from ..startup import select_device
 from .defaults import differing_defaults
 from .engine_side import EngineRun, Submitter
 from .question import read_question
@@ -76,7 +75,7 @@ def compare_engine(
         summary += _what_else_differs(model, other)
     pixels_differ = any(finding.fault and finding.stage.name == "pixels" for finding in judge.findings)
     moved = ["The GPU had no room to spare, so transformers ran on the CPU."] * (
-        grant["device"] == "cpu" != select_device(model.options).type
+        grant["device"] == "cpu" != model.device.type
     )
     unpacked = ["The reference ran the 4-bit weights, dequantized."] * bool(quantization_of(other or model.checkpoint))
     return Comparison(
@@ -100,14 +99,14 @@ def _grant_memory(
     model: LoadedModel, checkpoint: Checkpoint, wide: str, borrow: Callable[[int], int]
 ) -> dict[str, Any]:
     """On a GPU: what the plan leaves unused, and as much of the KV pool as the reference needs besides."""
-    if select_device(model.options).type == "cuda":
+    if model.device.type == "cuda":
         sizes = [math.prod(tensor.shape) * getattr(torch, wide).itemsize for tensor in checkpoint.tensors.values()]
         plan = model.decisions.memory
         room, wanted = plan.budget - plan.used - _CUDA_CONTEXT, 2 * sum(sizes) + _ACTIVATIONS
         if room < wanted:
             room += borrow(int(wanted - room))
         if room > 3 * max(sizes) + _ACTIVATIONS / 2:  # the embedding and the head stay while blocks come and go
-            return {"device": str(select_device(model.options)), "memory": int(room)}
+            return {"device": str(model.device), "memory": int(room)}
     return {"device": "cpu", "memory": machine.memory().available}
 
 
