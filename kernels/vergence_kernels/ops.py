@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import toolchain
-from .torch import matmul, norm, packed_attention, paged_attention, pick, quantized, rotary
+from .torch import matmul, norm, packed_attention, paged_attention, quantized, rotary, sample
 from .torch.packed_attention import Packing
 from .torch.paged_attention import Grouping, PagedBatch
+from .torch.sample import SamplerState
 
 
 class Unavailable(Exception):
@@ -45,7 +46,7 @@ class Ops:
     rotate_and_cache: Callable[..., None] = rotary.rotate_and_cache
     packed_attention: Callable[[Tensor, Tensor, Tensor, Packing], Tensor] = packed_attention.packed_attention
     paged_attention: Callable[[Tensor, int, Tensor, PagedBatch, Grouping], Tensor] = paged_attention.paged_attention
-    pick_tokens: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] = pick.pick_tokens
+    sample: Callable[[Tensor, Tensor, SamplerState], Tensor] = sample.sample
     packed_name: str = "sdpa"
     prefill_name: str = "sdpa"
     decode_name: str = "sdpa"
@@ -88,7 +89,7 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
 
 def c_ops(deterministic: bool) -> Ops:
     """For a CPU on which the C kernels load. Matrices that are not packed go to PyTorch."""
-    from .cpu import matmul, norm, packed_attention, paged_attention, pick, rotary
+    from .cpu import matmul, norm, packed_attention, paged_attention, rotary
 
     pytorch = select_ops(torch.device("cpu"), torch.float32, "sdpa", deterministic)
     k_splits = matmul.k_splits if deterministic else matmul.one_split
@@ -100,7 +101,6 @@ def c_ops(deterministic: bool) -> Ops:
         rotate_and_cache=rotary.rotate_and_cache,
         packed_attention=packed_attention.packed_attention,
         paged_attention=paged_attention.paged_attention,
-        pick_tokens=pick.pick_tokens,
         packed_name="C",
         prefill_name="C",
         decode_name="C",
@@ -112,9 +112,9 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
     from .triton import norm as norm_triton
     from .triton import packed_attention as packed_attention_triton
     from .triton import paged_attention as paged_attention_triton
-    from .triton import pick as pick_triton
     from .triton import quantized as quantized_triton
     from .triton import rotary as rotary_triton
+    from .triton import sample as sample_triton
 
     def products(module: Any) -> Products:
         if deterministic:
@@ -126,7 +126,7 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
         four_bit=products(quantized_triton),
         add_norm=norm_triton.add_norm,
         rotate_and_cache=rotary_triton.rotate_and_cache,
-        pick_tokens=pick_triton.pick_tokens,
+        sample=sample_triton.sample,
         row_classes=matmul_triton.ROW_CLASSES,
     )
     if attention == "sdpa":

@@ -23,10 +23,10 @@ class TestRealSmolVLM:
         first = ask(CAT, "Describe this image.")
         reply = assert_same(*both, first, VIEW, **ONE_VIEW)
         assert "cat" in reply.text
-        encoded = both[0].loop.scheduler.totals["encoded_views"]
+        encoded = both[0]._loop.scheduler.totals["encoded_views"]
         second = [*first, turn("assistant", reply.text), turn("user", "What colour are its eyes?")]
         assert assert_same(*both, second, VIEW, **ONE_VIEW).cached_tokens >= 64
-        assert both[0].loop.scheduler.totals["encoded_views"] == encoded
+        assert both[0]._loop.scheduler.totals["encoded_views"] == encoded
 
     def test_several_views(self, both):
         assert assert_same(*both, ask(ROCKET, "What is this?")).image_tokens == 13 * 64
@@ -46,7 +46,7 @@ def test_real_smolvlm2(start):
 @pytest.mark.real_weights
 def test_real_gpt2(start):
     with start(GPT2, dtype="auto") as engine:
-        assert engine.decisions.setup.dtype == "float32"
+        assert engine._model.decisions.setup.dtype == "float32"
         assert_same(engine, Reference(GPT2), "The lighthouse keeper opened the door and")
 
 

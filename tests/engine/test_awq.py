@@ -66,7 +66,7 @@ def test_in_float16_the_error_is_that_of_the_dequantized_model(start, pair):
     for folder in pair():
         with start(folder, dtype="float16") as engine:
             errors.append(np.linalg.norm(run(engine, MESSAGES, forced=tokens)[1] - exact))
-            sizes.append((engine.loaded[0].decoder_bytes, engine.decisions.memory.weights))
+            sizes.append((engine._model.loaded[0].decoder_bytes, engine._model.decisions.memory.weights))
     assert errors[0] <= 1.5 * errors[1]
     matrices = 2 * 384 * (2 * 384 + 2 * 128 + 3 * 640)
     held, planned = (plain - awq for awq, plain in zip(*sizes, strict=True))

@@ -17,7 +17,7 @@ from vergence import EngineError, SetupError
 from vergence.executor import distributed as group
 from vergence.executor import wire
 from vergence.inputs.prompt import View
-from vergence.runtime.protocol import SampleParams, ScheduledChunk, Step
+from vergence.runtime.protocol import EncoderWork, ScheduledBatch, SlotSetup, Splice, Step
 
 PICTURES = ask("Compare", noise(150, 100), "with", noise(60, 130, 1), "and", noise(90, 90, 2))
 
@@ -53,8 +53,8 @@ def test_more_ranks_than_heads_or_gpus_are_refused(start, tiny, monkeypatch):
 def test_a_rank_that_stalls_with_its_heart_beating_is_named_and_replaced(start, tiny, with_fault):
     with_fault("""
         from vergence.worker.worker import Worker
-        launch = Worker.launch
-        Worker.launch = lambda self, step: time.sleep(1e6) if len(step.runs[0].tokens) == 5 else launch(self, step)
+        forward = Worker.forward
+        Worker.forward = lambda self, step: time.sleep(1e6) if len(step.batch.tokens) == 5 else forward(self, step)
     """)
     with start(tiny("gpt2"), tp=2, rank_timeout=3) as engine:
         expected = engine.chat("Fine", max_tokens=4).token_ids
@@ -119,12 +119,10 @@ def test_a_script_needs_no_main_guard_and_leaves_no_rank_behind(tiny, tmp_path, 
 def test_the_wire_carries_our_types_and_no_pickles():
     view = View("key", np.arange(24, dtype=np.uint8).reshape(2, 4, 3), 1)
     positions = np.arange(12, dtype=np.int32).reshape(3, 4)[:, 1:]
-    step = Step(
-        [ScheduledChunk(1, 2, [3, 4, 5], positions, np.empty(0, np.int32), [], SampleParams(0.5, 2**64 - 1))],
-        ["old"],
-        [view],
-        7,
-    )
+    row, none = np.arange(3, dtype=np.int32), np.empty(0, np.int32)
+    splices, setups = [Splice("key", 0, 1, 2)], [SlotSetup(1, row, row)]
+    batch = ScheduledBatch(row, positions, row, positions, none, splices, row, positions, setups, [0], [])
+    step = Step(batch, EncoderWork(["old"], [view]), 7)
     left, right = socket.socketpair()
     with left, right:
         wire.send(left, wire.encode(step))

@@ -1,39 +1,11 @@
-import random
 from collections import Counter
 
-import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from support.accuracy import DEVICE
 from support.requests import run
 from support.tiny import edit_json
 from vergence import RequestError
-from vergence.runtime.protocol import SampleParams
-from vergence.worker.sampler import Sampler, Seated
-from vergence_kernels.ops import select_ops
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"), [(1, 0, 1), (0.6, 5, 1), (1.5, 0, 0.7), (1, 8, 0.8), (1, 0, 0)]
-)
-def test_draws_follow_the_distribution_that_transformers_would_sample(temperature, top_k, top_p):
-    torch.manual_seed(0)
-    logits, count, chance = torch.randn(1, 24) * 1.5, 3000, random.Random(0)
-    scores = TemperatureLogitsWarper(float(temperature))(None, logits)
-    scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 24)(None, scores))
-    expected = scores.softmax(-1)[0].numpy()
-
-    sampler = Sampler(select_ops(DEVICE, torch.float32, "auto", False), count, 24, DEVICE)
-    rows = [
-        Seated(request_slot, SampleParams(temperature, chance.getrandbits(64), top_k, top_p))
-        for request_slot in range(count)
-    ]
-    read = sampler.sample(logits.to(DEVICE).repeat(count, 1), rows)
-    sampler.last_tokens.cpu()  # waits for the device
-    share = np.bincount([drawn.token for drawn in read()], minlength=24) / count
-    assert (np.abs(share - expected) <= 4.5 * np.sqrt(expected * (1 - expected) / count)).all()
 
 
 def test_presence_and_frequency_penalties_count_the_reply_alone(qwen):

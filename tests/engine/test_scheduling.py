@@ -3,7 +3,6 @@ import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +11,6 @@ from support.forks import forked_ranks  # noqa: F401
 from support.requests import Started, ask, assert_no_block_lost, eventually, noise, run, turn
 from support.workloads import mixed_requests
 from vergence import EngineError, Overloaded
-from vergence.worker.recording import Recording
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +117,7 @@ def slicing(start, tiny, request):
 
 def in_slices(engine, tokens=64):
     """By default, a 256-token view then takes 16."""
-    engine._loop.scheduler.views.slice_tokens = tokens
+    engine._loop.scheduler.encoder_cache.slice_tokens = tokens
     engine._loop.scheduler.capacity = replace(engine._loop.scheduler.capacity, slice_tokens=tokens)
 
 
@@ -136,9 +134,9 @@ def test_replies_flow_while_a_large_view_is_encoded_and_its_answer_is_the_same(s
         next(bystander)
         _, logits = run(slicing, messages)
     assert np.abs(logits - expected).max() <= 1e-4
-    slices = [step for step in steps if 0 < step.encode_share < 1]
+    slices = [step for step in steps if 0 < step.encoder.slice_until < 1]
     assert len(slices) == 30
-    assert all(step.runs[0].draw for step in slices)
+    assert all(len(step.batch.sampled_rows) for step in slices)
     assert_no_block_lost(slicing)
 
 
@@ -150,7 +148,7 @@ def test_a_view_that_is_left_half_encoded_is_never_read(slicing, monkeypatch):
     in_slices(slicing)
 
     def cancel_halfway(step):
-        if step.encode_share == 0.5:
+        if step.encoder.slice_until == 0.5:
             loop.cancel(loop.scheduler.running[0])
         launch(step)
 
@@ -161,19 +159,3 @@ def test_a_view_that_is_left_half_encoded_is_never_read(slicing, monkeypatch):
             assert slicing.chat(first).finish_reason == "cancelled"
         for index in order:
             assert np.abs(run(slicing, (first, second)[index])[1] - expected[index]).max() <= 1e-4
-
-
-def test_a_prompt_taken_token_by_token_in_one_step_gives_the_same_logits(start, tiny, qwen, monkeypatch):
-    """That is how a CUDA graph takes a follow-up question."""
-    first = ask(noise(100, 150, 86), "What is this, in a few words?")
-    second = [*first, turn("assistant", "Noise."), turn("user", "Sure?")]
-    with start(tiny("qwen2_vl")) as engine:
-        worker, widths = engine._loop.executor.worker, []
-        run(engine, first)
-        if not worker.graphs:
-            worker.graphs = SimpleNamespace(replay=lambda runs: worker._forward(runs, Recording()))
-        replay = worker.graphs.replay
-        monkeypatch.setattr(worker.graphs, "replay", lambda runs: (widths.append(len(runs)), replay(runs))[1])
-        reply, logits = run(engine, second)
-    assert widths[0] == len(reply.prompt_token_ids) - reply.cached_tokens > 1
-    assert np.abs(logits - run(qwen, second)[1]).max() <= 1e-3

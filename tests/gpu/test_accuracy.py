@@ -31,7 +31,7 @@ def reference_logits(start_2b):
 
 
 def assert_within_the_bound(engine, reference_logits):
-    assert all(loaded.graphs for loaded in engine.loaded)
+    assert all(loaded.graphs for loaded in engine._model.loaded)
     for messages, (exact, theirs) in zip(MESSAGES, reference_logits, strict=True):
         _, ours = run(engine, messages, forced=FORCED, max_tokens=len(FORCED))
         ratios = [
@@ -51,7 +51,11 @@ def test_our_kernels(start_2b, reference_logits, tp, deterministic):
 def test_the_flash_attn_package(start_2b, reference_logits):
     pytest.importorskip("flash_attn")
     with start_2b(attention="flash-attn", max_batch_size=2) as engine:
-        assert engine.loaded[0].attention == {"vision": "flash-attn", "prefill": "flash-attn", "decode": "triton"}
+        assert engine.info.attention == {
+            "vision": "flash-attn",
+            "prefill": "flash-attn",
+            "decode": "triton",
+        }
         assert_within_the_bound(engine, reference_logits)
 
 

@@ -40,8 +40,8 @@ def test_bytes_and_logits(skeleton, tmp_path):
     vision = json.loads((folder / "config.json").read_text())["vision_config"]
     edit_json(folder / "config.json", num_hidden_layers=LAYERS, vision_config=vision | {"depth": 1})
     with Engine(folder, random_weights=True, num_blocks=256, max_batch_size=1) as engine:
-        (loaded,) = engine.loaded
-        assert loaded.graphs and engine.decisions.setup.dtype == "float16"
+        (loaded,) = engine._model.loaded
+        assert loaded.graphs and engine._model.decisions.setup.dtype == "float16"
         ours = [run(engine, messages, forced=FORCED, max_tokens=len(FORCED))[1] for messages in MESSAGES]
     share = (loaded.decoder_bytes - 2 * 151936 * 1536) / FLOAT16_LAYERS
     print(f"the decoder's layers take {share:.1%} of their float16 bytes")

@@ -21,7 +21,7 @@ def expected(start_2b):
 def test_one_rank(start_2b, expected, varied):
     with start_2b(deterministic=True, **varied) as engine:
         assert differing_requests(engine, REQUESTS, expected, random.Random(1)) == []
-        assert engine.loop.scheduler.totals["preemptions"] or varied is not CRAMPED
+        assert engine._loop.scheduler.totals["preemptions"] or varied is not CRAMPED
 
 
 @pytest.mark.parametrize("tp", [2, 4])

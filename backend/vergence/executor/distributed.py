@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from ..errors import EngineError, OutOfService, SetupError
 from ..options import Options
-from ..runtime.protocol import Hardware, Loaded, Progress, Reset, Setup, Step, StepOutput
+from ..runtime.protocol import Hardware, Loaded, Masks, Progress, Reset, Setup, Step, StepOutput
 from . import wire
 from .cluster import AgentListener, Cluster
 from .link import Link
@@ -46,7 +46,7 @@ class DistributedExecutor:
         self._cluster, self._listener = cluster, AgentListener(cluster) if cluster else None
         self._news = threading.Event()
         self._allowances: deque[float] = deque()  # seconds, for each step in flight
-        self._encoder_work = 0.0  # of its latest job, in usual views
+        self._allowance = self._sliced_work = 0.0  # of its latest job, in usual views
         self._healthy = self._interrupted = False
 
     def gather(self) -> list[Hardware]:
@@ -78,11 +78,16 @@ class DistributedExecutor:
 
     def launch(self, step: Step) -> None:
         # An encoder reports no progress, and its time grows with the square of a view's area.
-        usual = 2**19 if self._device.type == "cpu" else 2**24
-        if step.encode:
-            self._encoder_work = sum((view.nbytes / 3 / usual) ** 2 for view in step.encode)
-        self._allowances.append(self._timeout * (1 + self._encoder_work * bool(step.encode_share)))
+        usual, work = 2**19 if self._device.type == "cpu" else 2**24, step.encoder
+        if work.sliced:
+            self._sliced_work = (work.sliced.nbytes / 3 / usual) ** 2
+        whole = sum((item.nbytes / 3 / usual) ** 2 for item in work.items)
+        self._allowance = self._timeout * (1 + whole + self._sliced_work * bool(work.slice_until))
         self._broadcast(step)
+
+    def sample(self, masks: Masks) -> None:
+        self._allowances.append(self._allowance)
+        self._broadcast(masks)
 
     def ready(self) -> bool:
         return self._device.type == "cpu" or all(link.replies for link in self.links)
@@ -90,7 +95,8 @@ class DistributedExecutor:
     def collect(self) -> StepOutput:
         outputs: list[StepOutput] = self._await_all(self._allowances.popleft())
         unencoded = [key for output in outputs for key in output.unencoded]
-        return StepOutput(outputs[0].drawn, unencoded, [record for output in outputs for record in output.records])
+        records = [record for output in outputs for record in output.records]
+        return StepOutput(outputs[0].sampled, outputs[0].logits, unencoded, records)
 
     def check(self) -> None:
         self._raise_for_trouble(self._timeout)

@@ -7,7 +7,7 @@ import torch
 
 from ..hardware import fit_threads, inspect_device, use_device
 from ..models.collectives import Collectives
-from ..runtime.protocol import Hardware, Loaded, Progress, Reset, Setup, Step, StepOutput
+from ..runtime.protocol import Hardware, Loaded, Masks, Progress, Reset, Setup, Step, StepOutput
 from ..worker.worker import Launched, Worker
 
 
@@ -28,13 +28,16 @@ class LocalExecutor:
         return [self.worker.report()]
 
     def launch(self, step: Step) -> None:
-        self._in_flight.append(self.worker.launch(step))
+        self.worker.forward(step)
+
+    def sample(self, masks: Masks) -> None:
+        self._in_flight.append(self.worker.sample(masks))
 
     def ready(self) -> bool:
         return self._in_flight[0].ready()
 
     def collect(self) -> StepOutput:
-        return self._in_flight.popleft().outcome()
+        return self._in_flight.popleft().output()
 
     def check(self) -> None:
         """A thread cannot fail unnoticed."""

@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from ..errors import SetupError, one_line
-from ..runtime.protocol import Hardware, Reset, Setup
+from ..runtime.protocol import Hardware, Reset, Setup, Step
 from . import wire
 from .process import SHARE_GPU, shares_gpu
 from .wire import Failure, Heartbeat, Join
@@ -74,8 +74,10 @@ class Rank:
             if isinstance(order, Reset):
                 worker.reset(order)
                 self._replies.put(worker.report)
+            elif isinstance(order, Step):
+                worker.forward(order)
             else:  # another thread waits for the device, so that the next step can be queued meanwhile
-                self._replies.put(worker.launch(order).outcome)
+                self._replies.put(worker.sample(order).output)
 
     def _join(self, join: Join) -> "torch.device":
         import torch

@@ -1,10 +1,10 @@
-"""The scheduler's account of which encoded views the workers hold. `worker.encoder` has the rows."""
+"""The scheduler's account of which encoded items the workers hold. `worker.encoder` has the rows."""
 
 import math
 from collections import OrderedDict
 
 from ..inputs.prompt import Item, View
-from .protocol import Step
+from .protocol import EncoderWork
 
 _MOST_SLICES = 32  # a slice is whole blocks, and no tower has more
 
@@ -16,27 +16,33 @@ class EncoderCache:
         self.capacity, self.tokens_a_step, self.slice_tokens = capacity, tokens_a_step, slice_tokens
         self.rows = 0
         self._held: OrderedDict[str, int] = OrderedDict()  # least recently used first
-        self._in_use: dict[str, int] = {}  # by the step being planned
         self._dropped: list[str] = []
         self._unfinished: str | None = None  # a held view that has slices to go
         self._slices_done = 0
+        self.begin_step()
 
-    def begin(self) -> None:
-        self._in_use.clear()
+    def begin_step(self) -> EncoderWork:
+        self._in_use: dict[str, int] = {}
+        self._spent, self._passing = 0, False
+        return EncoderWork()
 
-    def provide(self, view: Item, step: Step) -> bool:
-        """Sees to it that `step` can read `view`. False if the view must wait for a later step."""
-        if view.key not in self._held and not self._start(view, step):
+    def let_short_ones_pass(self) -> None:
+        """Those that pass a long prompt get an allowance of their own, but may not take the slices over."""
+        self._spent, self._passing = 0, True
+
+    def provide(self, item: Item, work: EncoderWork) -> bool:
+        """Sees to it that the step can read `item`. False if it must wait for a later step."""
+        if item.key not in self._held and not self._start(item, work):
             return False
-        if view.key == self._unfinished:
+        self._in_use[item.key] = item.tokens
+        self._held.move_to_end(item.key)
+        if item.key == self._unfinished and not work.slice_until:
             self._slices_done += 1
-            step.encode_share = min(1.0, self._slices_done / self._slices(view))
-            if step.encode_share < 1:
-                return False
-            self._unfinished = None
-        self._in_use[view.key] = view.tokens
-        self._held.move_to_end(view.key)
-        return True
+            self._spent += self.tokens_a_step
+            work.slice_until = min(1.0, self._slices_done / self._slices(item))
+            if work.slice_until == 1:
+                self._unfinished = None
+        return item.key != self._unfinished
 
     def drop(self, key: str) -> None:
         """The workers learn of it when they next need room."""
@@ -46,27 +52,28 @@ class EncoderCache:
         if key == self._unfinished:
             self._unfinished = None
 
-    def _start(self, view: Item, step: Step) -> bool:
-        sliced, sharing = self._slices(view) > 1, sum(other.tokens for other in step.encode)
-        busy = step.encode_share and (sliced or not sharing or sharing + view.tokens > self.tokens_a_step)
-        if busy or sum(self._in_use.values()) + view.tokens > self.capacity:
+    def _start(self, item: Item, work: EncoderWork) -> bool:
+        sliced = self._slices(item) > 1
+        busy = self._spent and (sliced or self._spent + item.tokens > self.tokens_a_step)
+        if busy or (sliced and self._passing) or sum(self._in_use.values()) + item.tokens > self.capacity:
             return False
-        if self._unfinished:  # no request overtakes one that waits for a view, so its own has ended
+        if sliced and self._unfinished:  # its request was first in line, so it has ended or been preempted
             self.drop(self._unfinished)
-        while self.rows + view.tokens > self.capacity:
+        while self.rows + item.tokens > self.capacity:
             self.drop(next(iter(self._held)))
-        step.forget += self._dropped
+        work.forget += self._dropped
         self._dropped.clear()
-        step.encode.append(view)
-        step.encode_share = 1.0
-        self._held[view.key] = view.tokens
-        self.rows += view.tokens
+        self._held[item.key] = item.tokens
+        self.rows += item.tokens
         if sliced:
-            self._unfinished, self._slices_done = view.key, 0
+            work.sliced, self._unfinished, self._slices_done = item, item.key, 0
+        else:
+            work.items.append(item)
+            self._spent += item.tokens
         return True
 
-    def _slices(self, view: Item) -> int:
+    def _slices(self, item: Item) -> int:
         """Attention's time grows with the square of the tokens. A recording of stages lasts for one step."""
-        if view.record or not isinstance(view, View):
+        if item.record or not isinstance(item, View):
             return 1
-        return min(_MOST_SLICES, math.ceil((view.tokens / self.slice_tokens) ** 2))
+        return min(_MOST_SLICES, math.ceil((item.tokens / self.slice_tokens) ** 2))

@@ -10,10 +10,13 @@ from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from .. import limits
-from ..errors import EngineError, NotFinite, OutOfService, Overloaded, RequestError, is_out_of_memory, one_line
-from ..replies import Piece, Reply
-from .protocol import Executor, Reset, StepOutput
+import numpy as np
+
+from vergence_kernels import sample_params
+
+from ..errors import EngineError, NotFinite, OutOfService, Overloaded, is_out_of_memory, one_line
+from ..replies import Piece, Reply, TokenLogprob
+from .protocol import Executor, Masks, Reset, StepOutput
 from .request import Request
 from .scheduler import Capacity, Planned, Scheduler
 
@@ -27,7 +30,10 @@ _NO_MEMORY = "Memory ran out, though the plan had room. Free the device of other
 class Loop:
     """`submit`, `cancel`, `resize` and `stop` are for other threads. All else runs on the thread that calls `run`."""
 
-    def __init__(self, executor: Executor, capacity: Capacity, max_queue: int, not_finite_advice: str) -> None:
+    def __init__(
+        self, executor: Executor, capacity: Capacity, max_queue: int, not_finite_advice: str, least_blocks: int = 0
+    ) -> None:
+        """The KV pool may shrink to `least_blocks` if memory runs out while it is made."""
         self.executor, self.scheduler = executor, Scheduler(capacity)
         self.trouble: str | None = None  # why requests cannot be served just now
         self.totals: Counter[str] = Counter(failed=0, restarts=0)
@@ -39,15 +45,11 @@ class Loop:
         self._open: set[Request] = set()
         self._lock = threading.Lock()  # over `_open` and `_refusing`
         self._refusing = self._stopping = False
-        self._most_blocks = capacity.most_blocks
+        self._most_blocks, self._least_blocks = capacity.most_blocks, least_blocks or capacity.most_blocks
 
     @property
     def open_requests(self) -> int:
         return len(self._open)
-
-    def check_choices(self, count: int) -> None:
-        if count > self._most_open:
-            raise RequestError(f"{count} choices are more than the {self._most_open} that the queue holds.", "n")
 
     def check_room(self, count: int = 1) -> None:
         if self._refusing:
@@ -58,9 +60,6 @@ class Loop:
     def submit(self, request: Request) -> None:
         with self._lock:
             self.check_room()
-            held = {id(other.prompt): other.pixel_bytes for other in (*self._open, request)}
-            if len(held) > 1 and sum(held.values()) > limits.QUEUED_PIXEL_BYTES:
-                raise Overloaded("The queue is full of large images. Try again shortly.")
             self._open.add(request)
             self._inbox.put(lambda: self.scheduler.waiting.append(request))
 
@@ -80,7 +79,9 @@ class Loop:
                 done.set_result(None)
 
         with self._lock:
-            self.check_room(0)
+            if self._refusing:  # the next restart takes it
+                self._most_blocks = blocks
+                return
             self._inbox.put(change)
         done.result()
 
@@ -104,8 +105,9 @@ class Loop:
             return None
         except Exception as error:
             if is_out_of_memory(error) and (planned := self._at_hand):
-                prompts = [r for r, run in zip(planned.requests, planned.step.runs, strict=True) if len(run.tokens) > 1]
-                return prompts or planned.requests or list(self.scheduler.running), _NO_MEMORY
+                requests = [chunk.request for chunk in planned.chunks]
+                prompts = [chunk.request for chunk in planned.chunks if chunk.tokens > 1]
+                return prompts or requests or list(self.scheduler.running), _NO_MEMORY
             if not isinstance(error, EngineError):
                 log.exception("A step failed")
             message = str(error) if isinstance(error, EngineError) else f"The engine failed: {one_line(error)}"
@@ -118,6 +120,7 @@ class Loop:
         if planned:
             self._in_flight.append(planned)
             self.executor.launch(planned.step)
+            self.executor.sample(self._masks(planned))
         if not self._in_flight:
             self.executor.check()
             self._read_inbox(wait=_IDLE_POLL_SECONDS)
@@ -126,6 +129,15 @@ class Loop:
             self._collect()
         if self._in_flight and self.executor.ready():
             self._collect()
+
+    def _masks(self, planned: Planned) -> Masks:
+        """A mask follows from the token before it, so the earlier step is read first, while this one runs."""
+        if not planned.masked:
+            return Masks(None)
+        while len(self._in_flight) > 1:
+            self._collect()
+        self._at_hand = planned
+        return Masks(np.stack([request.mask() for request in planned.masked]))
 
     def _read_inbox(self, wait: float) -> None:
         with suppress(Empty):
@@ -136,30 +148,34 @@ class Loop:
 
     def _collect(self) -> None:
         planned = self._at_hand = self._in_flight.popleft()
-        outcome = self.executor.collect()
-        _deliver_records(planned, outcome)
-        self._fail_unencoded(outcome)
-        draws = iter(outcome.drawn)
-        for run, request in zip(planned.step.runs, planned.requests, strict=True):
-            drawn = next(draws) if run.draw else None
+        output = self.executor.collect()
+        _deliver_records(planned, output)
+        self._fail_unencoded(output)
+        cache, size, place = self.scheduler.cache, self.scheduler.capacity.block_size, -1
+        tokens = [] if output.sampled is None else output.sampled[:, sample_params.TOKEN].tolist()
+        logprobs, logits = _logprobs(output.sampled), iter(output.logits)
+        for request, start, count, samples, _ in planned.chunks:
+            place += samples
+            kept = next(logits) if samples and request.probe else None
             if request.finished:
                 continue
-            if drawn and drawn.token < 0:
+            if samples and tokens[place] == sample_params.NOT_FINITE:
                 where = f"token {request.generated + 1} of the reply"
                 self._end(request, NotFinite(f"The logits for {where} are NaN or infinite. {self._advice}"))
                 continue
-            self.scheduler.computed(request, run.start + len(run.tokens))
-            if drawn:
+            if count > 1 or (start + 1) % size == 0:
+                cache.publish(request, start + count)
+            if samples:
                 request.in_flight -= 1
-                piece = request.accept(drawn)
-                if piece.reply:
-                    self._end(request, piece)
-                else:
-                    request.mailbox.put(piece)
+                if request.probe and kept is not None:
+                    request.probe.logits.append(kept)
+                logprob = logprobs(place, request.sampling.top_logprobs) if request.sampling.logprobs else None
+                if last := request.accept(tokens[place], logprob):
+                    self._end(request, last)
 
-    def _fail_unencoded(self, outcome: StepOutput) -> None:
-        for key in outcome.unencoded:
-            self.scheduler.views.drop(key)
+    def _fail_unencoded(self, output: StepOutput) -> None:
+        for key in output.unencoded:
+            self.scheduler.encoder_cache.drop(key)
             for request in list(self.scheduler.running):
                 sound = request.published * self.scheduler.capacity.block_size  # tokens from steps that have ended
                 if any(span.item.key == key and span.stop > sound for span in request.prompt.spans):
@@ -173,8 +189,8 @@ class Loop:
         """Everything is released before the caller hears of it."""
         if request.finished:
             return
-        request.finished = True
         self.scheduler.remove(request)
+        request.finish()
         with self._lock:
             self._open.discard(request)
         if isinstance(last, EngineError):
@@ -186,8 +202,15 @@ class Loop:
 
     def _reset(self) -> None:
         self._in_flight.clear()
-        self.scheduler.reset(self._most_blocks)
-        self.executor.reset(Reset(self.scheduler.pool.size))
+        while True:
+            self.scheduler.reset(self._most_blocks)
+            try:
+                return self.executor.reset(Reset(self.scheduler.cache.pool.size))
+            except Exception as error:
+                if not is_out_of_memory(error) or self._most_blocks <= self._least_blocks:
+                    raise
+            self._most_blocks = max(self._least_blocks, self._most_blocks * 3 // 4)
+            log.warning("The KV cache no longer fits in memory; trying %d blocks.", self._most_blocks)
 
     def _recover(self, culprits: list[Request], message: str) -> None:
         """Requests that arrive during the first attempt wait for it. If it fails, they are refused until one works."""
@@ -224,9 +247,23 @@ class Loop:
             self._end(request, OutOfService(message))
 
 
-def _deliver_records(planned: Planned, outcome: StepOutput) -> None:
-    for record in outcome.records:
-        for index, (run, request) in enumerate(zip(planned.step.runs, planned.requests, strict=True)):
-            if request.probe and record.owner in (index, *(splice.key for splice in run.splices)):
-                place = run.start if record.owner == index else record.owner
+def _logprobs(sampled: np.ndarray | None) -> Callable[[int, int], TokenLogprob]:
+    """Reads a row of the sampler's result, with so many of the likeliest tokens."""
+
+    wanted = sampled is not None and sampled.shape[1] > 1
+    ids, values = (sampled.tolist(), sampled.view(np.float32).tolist()) if sampled is not None and wanted else ([], [])
+
+    def read(place: int, top: int) -> TokenLogprob:
+        ids_at, values_at = sample_params.TOP_IDS, sample_params.TOP_VALUES
+        likeliest = zip(ids[place][ids_at : ids_at + top], values[place][values_at : values_at + top], strict=True)
+        return TokenLogprob(ids[place][sample_params.TOKEN], values[place][sample_params.LOGPROB], list(likeliest))
+
+    return read
+
+
+def _deliver_records(planned: Planned, output: StepOutput) -> None:
+    for record in output.records:
+        for index, (request, start, _, _, splices) in enumerate(planned.chunks):
+            if request.probe and record.owner in (index, *(splice.key for splice in splices)):
+                place = start if record.owner == index else record.owner
                 request.probe.stages.setdefault(record.stage, {})[place] = record.values

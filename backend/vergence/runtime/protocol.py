@@ -10,10 +10,6 @@ from ..inputs.prompt import Item
 
 Progress = Callable[[str, float], None]  # what is being done, and the share of it that is done
 
-LAST_SAMPLED = (
-    -1
-)  # in `ScheduledChunk.tokens`: the token that this seat drew in the step before, which only the device knows yet
-
 
 @dataclass(frozen=True)
 class Hardware:
@@ -24,6 +20,7 @@ class Hardware:
     runs_triton: bool
     sharers: int  # ranks that draw on this memory
     why_not_c: str | None = "they are for CPUs"  # None where the C kernels load
+    why_not_triton: str | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +42,8 @@ class Setup:
     encode_tokens: int  # image tokens that one rank encodes in one pass, unless a single view has more
     memory_cap: int | None
     c_kernels: bool = False  # only ever on a CPU
+    step_tokens: int = 4096
+    revision: str | None = None  # the hub's commit
 
 
 @dataclass(frozen=True)
@@ -54,52 +53,64 @@ class Loaded:
     decoder_bytes: int
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True)
 class Splice:
-    """Rows `first` onwards of an encoded view replace `count` embeddings from a run's token `at`."""
+    """Rows `first` onwards of an encoded item replace `count` embeddings of a step, from `row`."""
 
     key: str
     first: int
     count: int
-    at: int
+    row: int
 
 
-@dataclass(slots=True)
-class SampleParams:
-    """How to pick the token after a run."""
-
-    temperature: float  # 0 is greedy
-    noise_key: int  # 64 bits
-    top_k: int = 0
-    top_p: float = 1.0
-    penalties: list[float] | None = None  # repetition, presence, frequency
-    history: list[list[int]] | None = None  # the prompt's and the reply's tokens, for a seat that lacks their counts
-    top_logprobs: int | None = None
-    forced: int | None = None
-    keep_logits: bool = False
-
-
-@dataclass(slots=True)
-class ScheduledChunk:
-    """One request's share of a step."""
+@dataclass(frozen=True, eq=False)
+class SlotSetup:
+    """What the sampler must know before a request first samples in a slot. See `SamplerState`."""
 
     request_slot: int
-    start: int  # tokens already in the cache
-    tokens: list[int]
-    positions: np.ndarray | int  # [axes, tokens]; or, past the prompt, the first token's position on every axis
-    blocks: np.ndarray  # int32
+    counted_ids: np.ndarray | None = None
+    counts: np.ndarray | None = None
+    biased_ids: np.ndarray | None = None
+    biases: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ScheduledBatch:
+    """The decoder's share of a step. All arrays are int32, and sequences of one token come first."""
+
+    tokens: np.ndarray  # [rows]; `-1 - slot` stands for the one that a slot drew last, which only the device knows yet
+    positions: np.ndarray  # [axes, rows]
+    slot_mapping: np.ndarray  # [rows]: where each row's key and value go
+    extents: np.ndarray  # [sequences, 4]: first row, rows, tokens in the cache after this step, start in `blocks`
+    blocks: np.ndarray  # all block tables, end to end
     splices: list[Splice]
-    draw: SampleParams | None  # None while the prompt is unfinished
-    record: bool = False
+    sampled_rows: np.ndarray  # those whose logits give a token
+    sample_params: np.ndarray  # one row for each of those; see vergence_kernels.sample_params
+    slot_setups: list[SlotSetup]
+    kept_logits: list[int]  # places in `sampled_rows`
+    recorded: list[int]  # sequences whose stages a comparison wants
 
 
 @dataclass
-class Step:
-    runs: list[ScheduledChunk] = field(default_factory=list)  # those of one token first
+class EncoderWork:
     forget: list[str] = field(default_factory=list)
-    encode: list[Item] = field(default_factory=list)  # the encoder's new job, which replaces an unfinished one
-    encode_share: float = 0.0  # how far this step takes that job. Its rows can be read once this is 1
+    items: list[Item] = field(default_factory=list)  # encoded whole
+    sliced: Item | None = None  # starts the one job that takes several steps, in place of an unfinished one
+    slice_until: float = 0.0  # how far this step takes that job. Its rows can be read once this is 1
+
+
+@dataclass(frozen=True)
+class Step:
+    batch: ScheduledBatch | None
+    encoder: EncoderWork = field(default_factory=EncoderWork)
     blocks: int = 0  # the pool grows to this first
+
+
+@dataclass(frozen=True, eq=False)
+class Masks:
+    """Lets the step that was launched last sample."""
+
+    rows: np.ndarray | None  # int32 [masks, words]: the tokens that may come
 
 
 @dataclass(frozen=True)
@@ -109,28 +120,20 @@ class Reset:
     blocks: int
 
 
-@dataclass(slots=True)
-class SampledToken:
-    token: int  # negative if the logits were not finite
-    logprob: float | None = None
-    top_ids: list[int] | None = None
-    top_logprobs: list[float] | None = None
-    logits: np.ndarray | None = None
-
-
 @dataclass(frozen=True, eq=False)
 class Record:
-    """One stage's rows for a recorded view or run."""
+    """One stage's rows for a recorded item or sequence."""
 
     stage: str
-    owner: str | int  # the view's key, or the run's place in its step
+    owner: str | int  # the item's key, or the sequence's place in its step
     values: np.ndarray
 
 
 @dataclass
 class StepOutput:
-    drawn: list[SampledToken] = field(default_factory=list)  # one for each run with a draw
-    unencoded: list[str] = field(default_factory=list)  # views for which memory ran out; their rows are NaN
+    sampled: np.ndarray | None = None  # the sampler's result, for each of the step's `sampled_rows`
+    logits: list[np.ndarray] = field(default_factory=list)  # one for each of its `kept_logits`
+    unencoded: list[str] = field(default_factory=list)  # items for which memory ran out; their rows are NaN
     records: list[Record] = field(default_factory=list)
 
 
@@ -143,7 +146,10 @@ class Executor(Protocol):
     def load(self, setup: Setup, progress: Progress) -> list[Loaded]: ...
 
     def launch(self, step: Step) -> None:
-        """Queues a step. Steps run in order."""
+        """Queues a step's forward pass. Steps run in order."""
+
+    def sample(self, masks: Masks) -> None:
+        """Queues the rest of that step. The masks can thus be worked out while the forward pass runs."""
 
     def ready(self) -> bool:
         """Whether the oldest step has ended, or would gain nothing from another being queued behind it."""

@@ -7,11 +7,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from vergence_kernels.sample_params import NONE, SampleParams, mask_words, pack_draw
+
 from ..inputs.prompt import Prompt
 from ..inputs.text.streaming import TextStream
 from ..replies import Mailbox, Piece, Reply, TokenLogprob
 from ..sampling import Sampling
-from .protocol import SampledToken, SampleParams
+from .protocol import SlotSetup
+
+_MOST_TOP_K = 2**31 - 1
 
 
 @dataclass
@@ -37,26 +41,36 @@ class Request:
         notices: list[str],
         probe: Probe | None = None,
         opening_notices: Mapping[int, str] | None = None,
+        streamed: bool = True,
     ) -> None:
-        """`opening_notices` are for replies that start with one of these tokens."""
-        self.prompt, self.sampling, self.max_tokens, self.probe = prompt, sampling, max_tokens, probe
+        """`opening_notices` are for replies that start with one of these tokens.
+
+        Unless it is `streamed`, its reader is woken only for the last piece.
+        """
+        self.prompt, self.sampling, self.probe = prompt, sampling, probe
         self.mailbox = Mailbox()
         self.tokens = [max(token, 0) for token in prompt.token_ids]  # and then the reply's
-        self.position_lag = len(self.tokens) - 1 - int(prompt.positions.max())
-        self.pixel_bytes = sum(span.item.nbytes for span in prompt.spans)
+        self.prompt_length = len(self.tokens)
+        self.position_lag = self.prompt_length - 1 - int(prompt.positions.max())
+        self.salt = probe.salt if probe else ""
+        self.needs_masks = sampling.rules.bans_tokens
         self.finished = False
 
         self.request_slot: int | None = None
+        self.slot_is_set_up = False
         self.blocks = np.empty(0, np.int32)
+        self.block_hashes: list[bytes] = []
         self.scheduled = 0  # tokens that are in the cache, or will be once the steps in flight have run
         self.in_flight = 0  # tokens being drawn that have not been read back
         self.published = 0  # blocks offered to the prefix cache
-        self.slot_knows_history = False
-        self.cached_tokens: int | None = None
 
-        self._stop_ids, self._text, self._notices = stop_ids, text, notices
+        self._most_tokens = self.prompt_length + max_tokens
+        self._stop_ids, self._text, self._notices, self._streamed = stop_ids, text, notices, streamed
         self._opening_notices = opening_notices or {}
-        self._digests: list[bytes] = []
+        self._noise_seed = None if sampling.greedy else b"%d," % sampling.seed
+        self._params = b""
+        self._cached_tokens: int | None = None
+        self._image_tokens = prompt.image_tokens
         self._pieces: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._queued_at = time.perf_counter()
@@ -64,74 +78,95 @@ class Request:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.prompt.token_ids)
+        return len(self.tokens) - self.prompt_length
 
     @property
     def unscheduled(self) -> int:
         """Tokens that still have to be fed; none once the last draw is under way."""
-        if self.generated + self.in_flight >= self.max_tokens:
-            return 0
-        return len(self.tokens) + self.in_flight - self.scheduled
+        known = len(self.tokens) + self.in_flight
+        return known - self.scheduled if known < self._most_tokens else 0
 
-    def digests(self, blocks: int, block_size: int) -> list[bytes]:
-        """A block's digest covers every token and every picture up to its end."""
-        for index in range(len(self._digests), blocks):
-            start, stop = index * block_size, (index + 1) * block_size
-            views = [(at, item.key, time) for at, item, time in self.prompt.spans if start <= at < stop]
-            content = repr((self._digests[-1:], self.probe.salt if self.probe else "", self.tokens[start:stop], views))
-            self._digests.append(hashlib.sha256(content.encode()).digest())
-        return self._digests[:blocks]
+    def admitted(self) -> None:
+        self.slot_is_set_up = False
+        if self._cached_tokens is None:
+            self._cached_tokens = self.scheduled
 
-    def next_draw(self) -> SampleParams:
-        settings, index = self.sampling, self.generated + self.in_flight
-        draw = SampleParams(temperature=0.0, noise_key=0)
-        if not settings.greedy:
-            noise = hashlib.blake2b(f"{settings.seed},{index}".encode(), digest_size=8).digest()
-            draw = SampleParams(settings.temperature, int.from_bytes(noise), max(settings.top_k, 0), settings.top_p)
-        if settings.penalised:
-            draw.penalties = [settings.repetition_penalty, settings.presence_penalty, settings.frequency_penalty]
-            if not self.slot_knows_history:
-                prompt = self.prompt.token_ids if settings.penalises_prompt else []
-                draw.history = [prompt, self.tokens[len(self.prompt.token_ids) :]]
-                self.slot_knows_history = True
-        if settings.logprobs:
-            draw.top_logprobs = settings.top_logprobs
-        if self.probe:
-            draw.keep_logits = True
-            draw.forced = self.probe.forced[index] if index < len(self.probe.forced) else None
-        return draw
+    def next_input(self) -> int:
+        """What a decode step feeds: see `ScheduledBatch.tokens`."""
+        return -1 - (self.request_slot or 0) if self.in_flight else self.tokens[-1]
 
-    def accept(self, drawn: SampledToken) -> Piece:
-        """Takes a drawn token. The piece carries the reply if that was the last."""
-        self.tokens.append(drawn.token)
-        if self.generated == 1:
+    def set_up_slot(self) -> SlotSetup | None:
+        """Comes before the first `sample_row` in a slot."""
+        settings, slot = self.sampling, self.request_slot
+        assert slot is not None
+        self.slot_is_set_up = True
+        self._params = SampleParams(
+            request_slot=slot,
+            temperature=0.0 if settings.greedy else settings.temperature,
+            top_p=settings.top_p,
+            top_k=min(max(settings.top_k, 0), _MOST_TOP_K),
+            repetition_penalty=settings.repetition_penalty,
+            presence_penalty=settings.presence_penalty,
+            frequency_penalty=settings.frequency_penalty,
+            penalized=settings.penalised,
+            top_logprobs=settings.top_logprobs if settings.logprobs else NONE,
+        ).pack()
+        if not settings.penalised:
+            return None
+        prompt = np.unique(np.array(self.prompt.token_ids if settings.penalises_prompt else [], np.int32))
+        prompt, reply = prompt[prompt >= 0], np.array(self.tokens[self.prompt_length :], np.int32)
+        ids, counts = np.unique(np.concatenate((prompt, reply, reply)), return_counts=True)
+        return SlotSetup(slot, ids, counts.astype(np.int32))
+
+    def sample_row(self, mask_row: int) -> bytes:
+        """How to draw the next token. Its noise follows from the seed and its place in the reply alone."""
+        index, key, forced = len(self.tokens) - self.prompt_length + self.in_flight, 0, NONE
+        if self._noise_seed:
+            key = int.from_bytes(hashlib.blake2b(b"%b%d" % (self._noise_seed, index), digest_size=8).digest())
+        if self.probe and index < len(self.probe.forced):
+            forced = self.probe.forced[index]
+        return self._params + pack_draw(mask_row, forced, key)
+
+    def mask(self) -> np.ndarray:
+        """The tokens that may follow those read back so far."""
+        rules = self.sampling.rules
+        allowed = np.ones(32 * mask_words(rules.vocabulary), bool)
+        allowed[rules.banned(self.tokens, self.prompt_length, self._stop_ids)] = False
+        return np.packbits(allowed, bitorder="little").view(np.int32)
+
+    def accept(self, token: int, logprob: TokenLogprob | None = None) -> Piece | None:
+        """Takes a drawn token. Returns the last piece, if that ends the reply; an earlier one goes to the reader."""
+        self.tokens.append(token)
+        if len(self.tokens) == self.prompt_length + 1:
             self._first_token_seconds = time.perf_counter() - self._queued_at
-            self._notices += filter(None, [self._opening_notices.get(drawn.token)])
-        if self.probe and drawn.logits is not None:
-            self.probe.logits.append(drawn.logits)
-        logprobs = []
-        if drawn.logprob is not None:
-            top = list(zip(drawn.top_ids or [], drawn.top_logprobs or [], strict=True))
-            logprobs.append(TokenLogprob(drawn.token, drawn.logprob, top))
-            self._logprobs += logprobs
-        is_stop = drawn.token in self._stop_ids
-        text = "" if is_stop else self._text.push(drawn.token)
-        reason = "stop" if is_stop or self._text.stopped else "length" if self.generated >= self.max_tokens else None
-        if reason:
-            text += self._text.flush()
+            self._notices += filter(None, [self._opening_notices.get(token)])
+        if logprob:
+            self._logprobs.append(logprob)
+        is_stop = token in self._stop_ids
+        text = "" if is_stop else self._text.push(token)
+        if is_stop or self._text.stopped or len(self.tokens) >= self._most_tokens:
+            self._pieces.append(text := text + self._text.flush())
+            reply = self.reply("stop" if is_stop or self._text.stopped else "length")
+            return Piece(text, [token], [logprob] if logprob else [], reply)
         self._pieces.append(text)
-        return Piece(text, [drawn.token], logprobs, self.reply(reason) if reason else None)
+        if self._streamed:
+            self.mailbox.put(Piece(text, [token], [logprob] if logprob else []))
+        return None
+
+    def finish(self) -> None:
+        """A reply that nobody reads keeps its request alive, which should not keep the pixels."""
+        self.finished, self.prompt = True, Prompt([], self.prompt.positions[:, :0])
 
     def reply(self, finish_reason: str) -> Reply:
         return Reply(
             text="".join(self._pieces),
-            token_ids=self.tokens[len(self.prompt.token_ids) :],
+            token_ids=self.tokens[self.prompt_length :],
             prompt_token_ids=list(self.prompt.token_ids),
             finish_reason=finish_reason,
             logprobs=self._logprobs,
             notices=self._notices,
-            image_tokens=self.prompt.image_tokens,
-            cached_tokens=self.cached_tokens or 0,
+            image_tokens=self._image_tokens,
+            cached_tokens=self._cached_tokens or 0,
             first_token_seconds=self._first_token_seconds,
             seconds=time.perf_counter() - self._queued_at,
         )

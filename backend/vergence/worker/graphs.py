@@ -1,45 +1,135 @@
-"""CUDA graphs of the decode step, one for each of a few batch sizes."""
+"""CUDA graphs, which replay a step without Python between its kernels. A step is padded to the next size captured."""
 
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from vergence_kernels.sample_params import NONE, ROW_WORDS
 from vergence_kernels.torch.paged_attention import Extent
 
 from ..hardware import staged
+from ..models.decoder.model import Decoder
 from ..models.decoder.parts import Batch
-from ..runtime.protocol import ScheduledChunk, Setup
-from .batching import Layout
+from ..runtime.protocol import ScheduledBatch, Setup
+from .batching import Layout, token_by_token
+from .sampler import Sampler
+
+Replay = Callable[[], Tensor]  # its result lasts until any graph is next replayed
+T = TypeVar("T")
+
+# Past these, a prefill keeps the GPU busy for longer than Python takes to launch it.
+_PREFILL_ROWS = (64, 128, 192, 256, 320, 384, 512, 640, 768)
+_PREFILL_SEQUENCES = 4
+_TOKEN_BY_TOKEN_ROWS = 64
 
 
 def batch_sizes(request_slots: int) -> list[int]:
-    return [*(size for size in (1, 2, 4, 8, *range(16, request_slots, 16)) if size < request_slots), request_slots]
+    sizes = (1, 2, 4, 8, 16, 32, 48, *range(64, request_slots, 32))
+    return [*(size for size in sizes if size < request_slots), request_slots]
 
 
-class DecodeGraphs:
-    def __init__(self, forward: Callable[[Batch], Tensor], setup: Setup, axes: int, device: torch.device) -> None:
-        layouts = [Layout(size, size, axes, setup.block_size) for size in batch_sizes(setup.request_slots)]
-        tables = setup.request_slots * -(-setup.max_length // setup.block_size)
-        self._packed = torch.zeros(layouts[-1].tables_at + tables, dtype=torch.int32, device=device)
-        self._graphs: list[tuple[Layout, torch.cuda.CUDAGraph, Tensor]] = []
-        pool = torch.cuda.graph_pool_handle()
-        for layout in reversed(layouts):  # the smaller ones then fit in the memory of the largest
-            batch = layout.unpack(self._packed, self._fill(layout, []), setup.max_length)
-            forward(batch)  # compiles what the capture will launch
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                hidden = forward(batch)
-            self._graphs.insert(0, (layout, graph, hidden))
+class Capturer:
+    """Its graphs share one pool of memory."""
 
-    def replay(self, runs: list[ScheduledChunk]) -> Tensor:
-        """The hidden states of runs of one token each. They last until the next replay."""
-        layout, graph, hidden = next(entry for entry in self._graphs if entry[0].rows >= len(runs))
-        self._fill(layout, runs)
-        graph.replay()
-        return hidden[: len(runs)]
+    def __init__(self) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    def _fill(self, layout: Layout, runs: list[ScheduledChunk]) -> list[Extent]:
-        packed, extents = layout.pack(runs)
+    def __call__(self, work: Replay) -> Replay:
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            work()  # compiles and allocates what a capture may not
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                result = work()
+            finally:
+                graph.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+class _BySize(Generic[T]):
+    def __init__(self, sizes: list[int], make: Callable[[int], T]) -> None:
+        self._made = [(size, make(size)) for size in reversed(sizes)][::-1]  # the smaller reuse the largest's memory
+        self.most = max(sizes, default=0)
+
+    def fitting(self, rows: int) -> T:
+        return next(made for size, made in self._made if size >= rows)
+
+
+class StepGraphs:
+    """Decode steps, short prefills, and the head with the sampler."""
+
+    def __init__(
+        self, decoder: Decoder, cache: list[Tensor], sampler: Sampler, setup: Setup, capture: Callable[[Replay], Replay]
+    ) -> None:
+        self._decoder, self._cache, self._sampler, self._setup, self._capture = decoder, cache, sampler, setup, capture
+        slots, device, width = setup.request_slots, decoder.device, decoder.spec.width
+        own_prefill = decoder.ops.prefill_name == decoder.ops.decode_name  # a package's cannot be replayed
+        prefills = [rows for rows in _PREFILL_ROWS if own_prefill and rows <= min(setup.step_tokens, setup.max_length)]
+        self._most_single = min(slots, _TOKEN_BY_TOKEN_ROWS) if own_prefill else 0
+        most = Layout(max([slots, *prefills]), max(slots, _PREFILL_SEQUENCES), decoder.spec.axes, setup.block_size)
+        tables = slots * -(-setup.max_length // setup.block_size)
+        self._packed = torch.zeros(most.tables_at + tables, dtype=torch.int32, device=device)
+        self._residual = torch.zeros(max(prefills, default=0), width, device=device)
+        self._hidden = torch.zeros(slots, width, dtype=decoder.dtype, device=device)
+        self._params = torch.full((slots, ROW_WORDS), NONE, dtype=torch.int32, device=device)
+        self._samplings = _BySize(batch_sizes(slots), self._capture_sampling)
+        self._prefills = _BySize(prefills, self._capture_prefill)
+        self._decodes = _BySize(batch_sizes(slots), self._capture_decode)
+
+    def forward(self, batch: ScheduledBatch, embed: Callable[[Batch], Tensor]) -> Tensor | None:
+        """The hidden states, or None if no graph fits. `embed` gives the rows of a batch that may hold pictures."""
+        rows, sequences = len(batch.tokens), len(batch.extents)
+        # A few tokens of text, such as a follow-up question, read a long context faster as decodes.
+        if not batch.splices and (rows == sequences or rows <= self._most_single):
+            layout, replay = self._decodes.fitting(rows)
+            self._fill(layout, token_by_token(batch))
+        elif rows <= self._prefills.most and sequences <= _PREFILL_SEQUENCES:
+            layout, replay, padded = self._prefills.fitting(rows)
+            self._fill(layout, batch)
+            self._residual[: layout.rows] = embed(padded)
+        else:
+            return None
+        return replay()[:rows]
+
+    def sample(self, hidden: Tensor, params: np.ndarray) -> Tensor:
+        size, replay = self._samplings.fitting(len(params))
+        padded = np.full((size, ROW_WORDS), NONE, np.int32)
+        padded[: len(params)] = params
+        self._params[:size].copy_(staged(padded, hidden.device), non_blocking=True)
+        self._hidden[: len(params)] = hidden
+        return replay()[: len(params)]
+
+    def _capture_decode(self, rows: int) -> tuple[Layout, Replay]:
+        decoder, cache, sampler = self._decoder, self._cache, self._sampler
+        layout, batch = self._empty(rows, [Extent(row, 1, 0, 0) for row in range(rows)])
+        return layout, self._capture(
+            lambda: decoder.forward(decoder.embed(sampler.resolve(batch.tokens)), batch, cache)
+        )
+
+    def _capture_prefill(self, rows: int) -> tuple[Layout, Replay, Batch]:
+        decoder, cache, residual = self._decoder, self._cache, self._residual[:rows]
+        layout, batch = self._empty(rows, [Extent(0, rows, rows, 0)] * _PREFILL_SEQUENCES)
+        return layout, self._capture(lambda: decoder.forward(residual, batch, cache)), batch
+
+    def _capture_sampling(self, rows: int) -> tuple[int, Replay]:
+        decoder, sampler, hidden, params = self._decoder, self._sampler, self._hidden[:rows], self._params[:rows]
+        return rows, self._capture(lambda: sampler.sample(decoder.logits(hidden), params))
+
+    def _empty(self, rows: int, bounds: list[Extent]) -> tuple[Layout, Batch]:
+        layout = Layout(rows, len(bounds), self._decoder.spec.axes, self._setup.block_size)
+        self._fill(layout, None)
+        return layout, layout.unpack(self._packed, bounds, self._setup.max_length)
+
+    def _fill(self, layout: Layout, batch: ScheduledBatch | None) -> None:
+        packed = layout.pack(batch)
         self._packed[: len(packed)].copy_(staged(packed, self._packed.device), non_blocking=True)
-        return extents

@@ -1,4 +1,4 @@
-"""Collects the stages of the views and runs that a comparison asked to see. The others cost nothing."""
+"""Collects the stages of the items and sequences that a comparison asked to see. The others cost nothing."""
 
 from collections.abc import Mapping
 from itertools import accumulate
@@ -10,7 +10,7 @@ from ..comparison.reference.fingerprint import fingerprint
 from ..inputs.prompt import Sound, View
 from ..models.encoders.vision_spec import VisionSpec
 from ..models.layers import Recorder
-from ..runtime.protocol import Record, ScheduledChunk
+from ..runtime.protocol import Record, ScheduledBatch
 
 _KEPT_WHOLE = ("pixels", "positions")
 
@@ -24,11 +24,14 @@ class Recording:
         return self._recorder({view.key: span for view, span in zip(views, rows, strict=True) if view.record})
 
     def of_sound(self, sound: Sound) -> Recorder | None:
-        return self._recorder({sound.key: slice(None)} if sound.record else {})
+        return self.of_item(sound)
 
-    def of_runs(self, runs: list[ScheduledChunk]) -> Recorder | None:
-        rows = _spans([len(run.tokens) for run in runs])
-        return self._recorder({index: rows[index] for index, run in enumerate(runs) if run.record})
+    def of_item(self, item: Sound | View) -> Recorder | None:
+        return self._recorder({item.key: slice(None)} if item.record else {})
+
+    def of_sequences(self, batch: ScheduledBatch) -> Recorder | None:
+        rows = _spans(batch.extents[:, 1].tolist()) if batch.recorded else []
+        return self._recorder({index: rows[index] for index in batch.recorded})
 
     def records(self) -> list[Record]:
         return [

@@ -45,22 +45,22 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _with_noise(scores: tl.tensor, tokens: tl.tensor, params: tl.tensor) -> tl.tensor:
-    first, second = tl.load(params + KEY).to(tl.uint32), tl.load(params + KEY + 1).to(tl.uint32)
+def _with_noise(scores: tl.tensor, tokens: tl.tensor, settings: tl.tensor) -> tl.tensor:
+    first, second = tl.load(settings + KEY).to(tl.uint32), tl.load(settings + KEY + 1).to(tl.uint32)
     uniform = ((_mix(_mix(tokens.to(tl.uint32) ^ first) ^ second) >> 9).to(tl.float32) + 0.5) * (1.0 / 8388608)
-    return tl.fma(-_float(params + TEMPERATURE), tl.log(-tl.log(uniform)), scores)
+    return tl.fma(-_float(settings + TEMPERATURE), tl.log(-tl.log(uniform)), scores)
 
 
 @triton.jit
-def _is_adjusted(params: tl.tensor) -> tl.tensor:
-    return (tl.load(params + PENALIZED) != 0) | (tl.load(params + BIASED) != 0) | (tl.load(params + MASK_ROW) != NONE)
+def _is_adjusted(settings: tl.tensor) -> tl.tensor:
+    return (tl.load(settings + PENALIZED) + tl.load(settings + BIASED) > 0) | (tl.load(settings + MASK_ROW) != NONE)
 
 
 @triton.jit
 def _draw_from_span(
     logits: tl.tensor,
     scores: tl.tensor,
-    params: tl.tensor,
+    settings: tl.tensor,
     counts: tl.tensor,
     biases: tl.tensor,
     masks: tl.tensor,
@@ -73,31 +73,31 @@ def _draw_from_span(
     row = tl.program_id(1).to(tl.int64)
     token = tl.program_id(0) * SPAN + tl.arange(0, SPAN)
     inside = token < VOCABULARY
-    params += row * ROW_WORDS
+    settings += row * ROW_WORDS
     await_inputs(OVERLAP)
-    slot = tl.load(params + SLOT).to(tl.int64)
+    slot = tl.load(settings + SLOT).to(tl.int64)
     if slot == NONE:
         return
     x = tl.load(logits + row * VOCABULARY + token, inside, 0.0)
     finite = tl.min((tl.abs(x) < float("inf")).to(tl.int32)) == 1
-    if _is_adjusted(params):
-        if tl.load(params + BIASED) != 0:
+    if _is_adjusted(settings):
+        if tl.load(settings + BIASED) != 0:
             x += tl.load(biases + slot * VOCABULARY + token, inside, 0.0)
-        if tl.load(params + PENALIZED) != 0:
-            count, repetition = tl.load(counts + slot * VOCABULARY + token, inside, 0), _float(params + REPETITION)
+        if tl.load(settings + PENALIZED) != 0:
+            count, repetition = tl.load(counts + slot * VOCABULARY + token, inside, 0), _float(settings + REPETITION)
             x = tl.where(count > 0, tl.where(x > 0, tl.div_rn(x, repetition), x * repetition), x)
-            x = x - _float(params + PRESENCE) * (count > 1).to(tl.float32)
-            x = x - _float(params + FREQUENCY) * (count >> 1).to(tl.float32)
-        mask_row = tl.load(params + MASK_ROW)
+            x = x - _float(settings + PRESENCE) * (count > 1).to(tl.float32)
+            x = x - _float(settings + FREQUENCY) * (count >> 1).to(tl.float32)
+        mask_row = tl.load(settings + MASK_ROW)
         if mask_row != NONE:
             words = tl.load(masks + mask_row * ((VOCABULARY + 31) // 32) + (token >> 5), inside, 0)
             x = tl.where((words >> (token & 31)) & 1 != 0, x, float("-inf"))
         tl.store(scores + row * VOCABULARY + token, x, inside)
     x = tl.where(inside, x, float("-inf"))
     here = spans + 3 * (row * tl.num_programs(0) + tl.program_id(0))
-    if _float(params + TEMPERATURE) > 0:
+    if _float(settings + TEMPERATURE) > 0:
         tl.store(here, tl.max(x))
-        x = _with_noise(x, token, params)
+        x = _with_noise(x, token, settings)
     best, index = tl.max(x, 0, return_indices=True)
     tl.store(here + 1, tl.where(finite, best, float("inf")))  # a bad span wins, and so is reported
     tl.store(here + 2, tl.where(finite, tl.program_id(0) * SPAN + index, NOT_FINITE).to(tl.float32))
@@ -114,12 +114,18 @@ def _weight(x: tl.tensor, peak: tl.tensor, temperature: tl.tensor, ON_GPU: tl.co
 
 @triton.jit
 def _draw_above(
-    values: tl.tensor, ids: tl.tensor, count: int, params: tl.tensor, floor: tl.tensor, outside: tl.tensor, TILE: tl.constexpr
+    values: tl.tensor,
+    ids: tl.tensor,
+    count: int,
+    settings: tl.tensor,
+    floor: tl.tensor,
+    outside: tl.tensor,
+    TILE: tl.constexpr,
 ) -> tl.tensor:
     best, best_ids = tl.full((TILE,), float("-inf"), tl.float32), tl.zeros((TILE,), tl.int32)
     for start in range(0, count, TILE):
         x, tokens = load_tile(values, start, count, TILE), load_ids(ids, start, count, TILE)
-        x = tl.where((x >= floor) & (x > outside), _with_noise(x, tokens, params), float("-inf"))
+        x = tl.where((x >= floor) & (x > outside), _with_noise(x, tokens, settings), float("-inf"))
         best, best_ids = keep_better(best, best_ids, x, tokens)
     return best_lane(best, best_ids)[1]
 
@@ -130,23 +136,23 @@ def _truncated(
     values: tl.tensor,
     ids: tl.tensor,
     count: int,
-    params: tl.tensor,
+    settings: tl.tensor,
     peak: tl.tensor,
     token: tl.tensor,
     TILE: tl.constexpr,
     ON_GPU: tl.constexpr,
 ) -> tl.tensor:
     """Goes on from `token`, the draw from the whole row. `values` are that row, or its shortlist."""
-    temperature, top_k = _float(params + TEMPERATURE), tl.load(params + TOP_K)
-    top_p = tl.load((params + TOP_P).to(tl.pointer_type(tl.float64)))
-    floor = peak + _float(params + MIN_GAP)
+    temperature, top_k = _float(settings + TEMPERATURE), tl.load(settings + TOP_K)
+    top_p = tl.load((settings + TOP_P).to(tl.pointer_type(tl.float64)))
+    floor = peak + _float(settings + MIN_GAP)
     if top_k > 0:
         floor = tl.maximum(floor, kth_largest(values, count, top_k, TILE))
     outside = tl.full((), float("-inf"), tl.float32)  # the best score known to lie outside top-p
     settled = tl.zeros((), tl.int1)
     while not settled:
         if (tl.load(row + token) < floor) | (tl.load(row + token) <= outside):
-            token = _draw_above(values, ids, count, params, floor, outside, TILE)
+            token = _draw_above(values, ids, count, settings, floor, outside, TILE)
         outside = tl.load(row + token)
         kept, mass, above = tl.zeros((TILE,), tl.int32), tl.zeros((TILE,), tl.int64), tl.zeros((TILE,), tl.int64)
         for start in range(0, count if outside < peak else 0, TILE):
@@ -165,7 +171,7 @@ def _truncated(
 def _choose(
     logits: tl.tensor,
     scores: tl.tensor,
-    params: tl.tensor,
+    settings: tl.tensor,
     spans: tl.tensor,
     listed_values: tl.tensor,
     listed_ids: tl.tensor,
@@ -180,36 +186,33 @@ def _choose(
     OVERLAP: tl.constexpr,
 ) -> None:
     index, span = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN_BLOCK)
-    params += index * ROW_WORDS
+    settings += index * ROW_WORDS
     spans += 3 * SPANS * index
     await_inputs(OVERLAP)
-    slot = tl.load(params + SLOT).to(tl.int64)
+    slot = tl.load(settings + SLOT).to(tl.int64)
     if slot == NONE:
         return
     winner = tl.argmax(tl.load(spans + 3 * span + 1, span < SPANS, float("-inf")), 0)
     token = tl.load(spans + 3 * winner + 2).to(tl.int32)
-    top_k, top_p = tl.load(params + TOP_K), tl.load((params + TOP_P).to(tl.pointer_type(tl.float64)))
-    cuts = (top_k > 0) | (top_p < 1) | (_float(params + MIN_GAP) > float("-inf"))
-    if (token != NOT_FINITE) & (_float(params + TEMPERATURE) > 0) & cuts:
+    top_k, top_p = tl.load(settings + TOP_K), tl.load((settings + TOP_P).to(tl.pointer_type(tl.float64)))
+    cuts = (top_k > 0) | (top_p < 1) | (_float(settings + MIN_GAP) > float("-inf"))
+    if (token != NOT_FINITE) & (_float(settings + TEMPERATURE) > 0) & cuts:
         peak = tl.max(tl.load(spans + 3 * span, span < SPANS, float("-inf")))
-        if _is_adjusted(params):
-            row = scores + index * VOCABULARY
-        else:
-            row = logits + index * VOCABULARY
+        row = (scores if _is_adjusted(settings) else logits) + index * VOCABULARY
         values, ids = listed_values + index * SHORTLIST, listed_ids + index * (SHORTLIST + 1)
         listed = tl.full((), SHORTLIST + 1, tl.int32)
         if (top_k > 0) & (top_k <= SHORTLIST):
             listed = shortlist(row, values, ids, top_k, VOCABULARY, TILE)
         if listed <= SHORTLIST:
-            token = _truncated(row, values, ids, listed, params, peak, token, SHORT_TILE, ON_GPU)
+            token = _truncated(row, values, ids, listed, settings, peak, token, SHORT_TILE, ON_GPU)
         else:
-            token = _truncated(row, row, None, VOCABULARY, params, peak, token, TILE // 2, ON_GPU)
-    forced = tl.load(params + FORCED)
+            token = _truncated(row, row, None, VOCABULARY, settings, peak, token, TILE // 2, ON_GPU)
+    forced = tl.load(settings + FORCED)
     token = tl.where((forced != NONE) & (token != NOT_FINITE), forced, token)
     tl.store(result + index * RESULT_WORDS, token)
     token = tl.maximum(token, 0)  # a failed row rides along for one more step
     tl.store(last_tokens + slot, token)
-    if tl.load(params + PENALIZED) != 0:
+    if tl.load(settings + PENALIZED) != 0:
         tl.atomic_add(counts + slot * VOCABULARY + token, 2, sem="relaxed")
 
 
@@ -232,7 +235,7 @@ def _write_top(
 @triton.jit
 def _logprobs(
     logits: tl.tensor,
-    params: tl.tensor,
+    settings: tl.tensor,
     listed_values: tl.tensor,
     listed_ids: tl.tensor,
     result: tl.tensor,
@@ -242,10 +245,10 @@ def _logprobs(
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
     row, out = logits + index * VOCABULARY, result + index * RESULT_WORDS
-    params += index * ROW_WORDS
+    settings += index * ROW_WORDS
     await_inputs(OVERLAP)
-    top = tl.minimum(tl.load(params + TOP_LOGPROBS), VOCABULARY)
-    if (tl.load(params + SLOT) == NONE) | (top == NONE) | (tl.load(out) == NOT_FINITE):
+    top = tl.minimum(tl.load(settings + TOP_LOGPROBS), VOCABULARY)
+    if (tl.load(settings + SLOT) == NONE) | (top == NONE) | (tl.load(out) == NOT_FINITE):
         return
     peaks, masses = tl.full((TILE,), -1e30, tl.float32), tl.zeros((TILE,), tl.float32)
     for start in tl.range(0, VOCABULARY, TILE, num_stages=3):

@@ -1,7 +1,7 @@
 """Tables from a checkpoint's tensors to ours. The loader, the memory plan and the checks all read the same table."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from vergence_kernels.ops import Ops
 from ...checkpoint import StoredTensor
 from ...errors import SetupError
 from ..linear import PLAIN, LinearMethod, Matrix, Projection
-from .source import _STORED_TYPES, Source
+from .source import Source
 
 Table = dict[str, list[Source] | Matrix]  # each of our tensors is its sources, one below the other
 Reader = Callable[[Source], Tensor]
@@ -70,39 +70,6 @@ def _held_bytes(entry: list[Source] | Matrix, dtype: torch.dtype) -> int:
     return sum(source.size for source in entry) * dtype.itemsize
 
 
-def check_tensors(tables: Iterable[Table], stored: Mapping[str, StoredTensor]) -> None:
-    """Raises `SetupError` unless the checkpoint holds exactly the tensors of `tables`."""
-    wanted = {source.name: source for table in tables for sources in table.values() for source in sources}
-    found = [(name, stored[name]) for name in wanted if name in stored]
-    left_over = [tensor.name for name, tensor in stored.items() if name not in wanted]
-    faults = {
-        "quantized, which only the decoder's layers can be, and only as 'quantization_config' says": [
-            name for name in left_over if name.endswith(".qweight")
-        ],
-        "missing": [name for name in wanted if name not in stored],
-        "left over": left_over,
-        "of the wrong shape": [
-            f"{tensor.name} is {list(tensor.shape)}, not {list(wanted[name].shape)}"
-            for name, tensor in found
-            if tensor.shape != wanted[name].shape
-        ],
-        "not in a type that we run": [
-            f"{tensor.name} is {tensor.dtype}, not {' or '.join(types)}"
-            for name, tensor in found
-            if tensor.dtype not in (types := wanted[name].stored_types)
-        ],
-    }
-    listed = [
-        f"{len(names)} {fault} ({', '.join(names[:3])}{', ...' if len(names) > 3 else ''})"
-        for fault, names in faults.items()
-        if names
-    ]
-    if listed:
-        raise SetupError(
-            f"The tensors do not match config.json: {'; '.join(listed)}. Take both from the same checkpoint."
-        )
-
-
 def load(table: Table, read: Reader, dtype: torch.dtype, device: torch.device, done: Callable[[int], None]) -> Weights:
     """Copies each slice straight to its place on the device, and tells `done` how many numbers that was."""
 
@@ -151,6 +118,3 @@ def random_reader(device: torch.device) -> Reader:
         return values.normal_(1.0 if is_norm_scale else 0.0, 0.02, generator=generator)[source.index]
 
     return read
-
-
-_FORMS: Any = {role: type("Form", (), {"stored": types}) for role, types in _STORED_TYPES.items()}  # LEGACY

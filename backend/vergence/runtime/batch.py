@@ -1,0 +1,67 @@
+"""Lays the scheduler's choice out as arrays, with as little Python as possible for each decoding request."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from vergence_kernels import sample_params
+
+from .protocol import ScheduledBatch, Splice
+from .request import Request
+
+
+class ScheduledChunk(NamedTuple):
+    """One request's share of a step."""
+
+    request: Request
+    start: int  # tokens already in the cache
+    tokens: int
+    samples: bool  # false while the prompt is unfinished
+    splices: tuple[Splice, ...] = ()  # their rows count from the chunk's first
+
+
+def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tuple[ScheduledBatch, list[Request]]:
+    """The first `decodes` chunks are one token of a reply each. Also returns the requests that need a mask."""
+    requests, starts, counts, samples, _ = zip(*chunks, strict=True)
+    tables = [request.blocks for request in requests]
+    extents = np.empty((len(chunks), 4), np.int32)
+    first_rows, queries, lengths, first_blocks = extents.T
+    queries[:], lengths[:], first_blocks[:] = counts, starts, list(map(len, tables))
+    lengths += queries
+    first_rows[:] = queries.cumsum() - queries
+    first_blocks[:] = first_blocks.cumsum() - first_blocks
+    blocks, rows = np.concatenate(tables), sum(counts)
+
+    index = np.arange(rows, dtype=np.int32) + (lengths - queries - first_rows).repeat(queries)  # in its sequence
+    slot_mapping = blocks[first_blocks.repeat(queries) + index // block_size] * block_size + index % block_size
+    positions = np.empty((len(requests[0].prompt.positions), rows), np.int32)
+    positions[:] = index - np.repeat([request.position_lag for request in requests], queries)
+    tokens = np.empty(rows, np.int32)
+    tokens[:decodes] = [request.next_input() for request in requests[:decodes]]
+    splices = []
+    for (request, start, count, _, own), row in zip(chunks[decodes:], first_rows[decodes:].tolist(), strict=True):
+        tokens[row : row + count] = request.tokens[start : start + count]
+        in_prompt = request.prompt.positions[:, start : start + count]
+        positions[:, row : row + in_prompt.shape[1]] = in_prompt
+        splices += [replace(splice, row=row + splice.row) for splice in own]
+
+    sampling = [chunk.request for chunk in chunks if chunk.samples]
+    masked = [request for request in sampling if request.needs_masks]
+    mask_rows = {request: row for row, request in enumerate(masked)}
+    setups = [request.set_up_slot() for request in sampling if not request.slot_is_set_up]
+    params = b"".join([request.sample_row(mask_rows.get(request, sample_params.NONE)) for request in sampling])
+    batch = ScheduledBatch(
+        tokens=tokens,
+        positions=positions,
+        slot_mapping=slot_mapping,
+        extents=extents,
+        blocks=blocks,
+        splices=splices,
+        sampled_rows=(first_rows + queries - 1)[list(samples)],
+        sample_params=sample_params.as_array(params),
+        slot_setups=[setup for setup in setups if setup],
+        kept_logits=[place for place, request in enumerate(sampling) if request.probe],
+        recorded=[place for place, request in enumerate(requests) if request.probe and request.probe.record],
+    )
+    return batch, masked

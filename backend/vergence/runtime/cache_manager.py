@@ -1,0 +1,94 @@
+"""Gives each running request its slot and its blocks of the KV cache, and finds the prefixes that it can share."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass
+
+import numpy as np
+
+from .block_pool import BlockPool
+from .request import Request
+
+_WORTH_WAITING = 2  # blocks
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What the memory plan grants, from the layers' declarations."""
+
+    request_slots: int  # requests that run at once
+    step_tokens: int
+    block_size: int
+    first_blocks: int
+    most_blocks: int
+    encoder_rows: int
+    encode_tokens: int  # image tokens that one step encodes, unless a single view has more
+    slice_tokens: int  # a view with more is encoded over several steps
+
+
+class CacheManager:
+    def __init__(self, capacity: Capacity, most_blocks: int) -> None:
+        self.block_size = capacity.block_size
+        self.pool = BlockPool(min(capacity.first_blocks, most_blocks), most_blocks)
+        self._free_slots = list(reversed(range(capacity.request_slots)))
+        self._slots = capacity.request_slots
+        self._coming: dict[bytes, Request] = {}  # blocks of prompts that running requests are about to compute
+
+    def admit(self, request: Request) -> bool:
+        """Only if all its tokens fit, so that a long prompt never stalls halfway.
+
+        One whose prompt another request is computing just now waits for that, so `n` replies prefill once.
+        """
+        if not self._free_slots:
+            return False
+        length, size = len(request.tokens), self.block_size
+        hashes = self._hashes(request, (length - 1) // size)  # the last token must run, for its logits
+        shared = self.pool.find(hashes)
+        if (ahead := len(shared) + _WORTH_WAITING - 1) < len(hashes) and hashes[ahead] in self._coming:
+            return False
+        running = self._slots - len(self._free_slots)  # each may need a block for its next token
+        if (blocks := self.pool.take(shared, -(-length // size) - len(shared), spare=running)) is None:
+            return False
+        request.request_slot, request.blocks = self._free_slots.pop(), np.array(blocks, np.int32)
+        request.published, request.scheduled = len(shared), len(shared) * size
+        self._coming |= dict.fromkeys(hashes[len(shared) :], request)
+        return True
+
+    def append_block(self, request: Request) -> bool:
+        if block := self.pool.take([], 1):
+            request.blocks = np.concatenate((request.blocks, block), dtype=np.int32)
+        return bool(block)
+
+    def publish(self, request: Request, computed: int) -> None:
+        """The request's first `computed` tokens are in the cache: its full blocks can now serve others."""
+        if (full := computed // self.block_size) > request.published:
+            hashes = self._hashes(request, full)[request.published :]
+            for block, block_hash in zip(request.blocks[request.published : full].tolist(), hashes, strict=True):
+                self.pool.publish(block, block_hash)
+                self._coming.pop(block_hash, None)
+            request.published = full
+
+    def free(self, request: Request) -> None:
+        """A step in flight may still write to the freed blocks. Steps run in order, so that is harmless."""
+        assert request.request_slot is not None
+        for block_hash in request.block_hashes[request.published :]:
+            if self._coming.get(block_hash) is request:
+                del self._coming[block_hash]
+        self.pool.release(request.blocks.tolist())
+        self._free_slots.append(request.request_slot)
+        request.request_slot, request.scheduled = None, 0
+
+    def _hashes(self, request: Request, blocks: int) -> list[bytes]:
+        """A block's hash covers every token and every picture up to its end."""
+        hashes, size = request.block_hashes, self.block_size
+        if len(hashes) < blocks:
+            items: dict[int, list[object]] = {}
+            if len(hashes) * size < request.prompt_length:
+                for at, item, time in request.prompt.spans:
+                    items.setdefault(at // size, []).append((at, item.key, time))
+            last = hashes[-1] if hashes else hashlib.sha256(request.salt.encode()).digest()
+            for index in range(len(hashes), blocks):
+                content = last + array("i", request.tokens[index * size : (index + 1) * size]).tobytes()
+                last = hashlib.sha256(content + repr(items[index]).encode() if index in items else content).digest()
+                hashes.append(last)
+        return hashes[:blocks]

@@ -1,0 +1,63 @@
+"""Padded steps with their lengths on the device. A CPU has no CUDA graphs, so there a replay runs the work again."""
+
+import numpy as np
+import pytest
+import torch
+
+from support.accuracy import ON_GPU
+from support.requests import Started, ask, noise, run, turn
+from vergence.worker.graphs import StepGraphs
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def graphed(start, tiny):
+    with start(tiny("qwen2_vl"), max_batch_size=48, num_blocks=256) as engine:
+        worker = engine._loop.executor.worker
+        if not ON_GPU:
+            if not worker.setup.c_kernels:
+                pytest.skip("PyTorch's attention reads its lengths on the host")
+            with torch.inference_mode():
+                worker.graphs = StepGraphs(
+                    worker.decoder, worker.cache, worker.sampler, worker.setup, lambda work: work
+                )
+        yield engine
+
+
+@pytest.fixture
+def replayed(graphed, monkeypatch):
+    """The rows of each step that a graph took."""
+    graphs, rows = graphed._loop.executor.worker.graphs, []
+    forward = graphs.forward
+
+    def noting(batch, embed):
+        hidden = forward(batch, embed)
+        rows.extend([] if hidden is None else [len(hidden)])
+        return hidden
+
+    monkeypatch.setattr(graphs, "forward", noting)
+    return rows
+
+
+def test_a_short_prefill_and_its_follow_up_give_the_same_logits(graphed, qwen, replayed):
+    first = ask(noise(100, 150, 86), "What is this, in a few words?")
+    for messages in (first, [*first, turn("assistant", "Noise."), turn("user", "Sure?")]):
+        replayed.clear()
+        reply, logits = run(graphed, messages)
+        assert replayed == [len(reply.prompt_token_ids) - reply.cached_tokens, *[1] * 7]
+        assert np.abs(logits - run(qwen, messages)[1]).max() <= 1e-3
+    assert 1 < replayed[0] <= 48  # taken token by token
+
+
+def test_a_padded_batch_samples_what_each_request_does_alone(graphed, qwen, replayed):
+    settings = {"temperature": 0.8, "top_p": 0.9, "top_k": 20, "presence_penalty": 1, "ignore_eos": True}
+    requests = [settings | {"seed": n, "max_tokens": 9 + n, "top_logprobs": 2} for n in range(7)]
+    streams = [graphed.stream(f"Count to {n}", **request) for n, request in enumerate(requests)]
+    for n, (stream, request) in enumerate(zip(streams, requests, strict=True)):
+        reply, (expected, _) = list(stream)[-1].reply, Started(qwen, f"Count to {n}", **request).result()
+        assert reply.token_ids == expected.token_ids
+        assert [one.logprob for one in reply.logprobs] == pytest.approx(
+            [e.logprob for e in expected.logprobs], abs=1e-3
+        )
+    assert {3, 5} & set(replayed)

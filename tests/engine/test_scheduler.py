@@ -1,0 +1,184 @@
+"""The scheduler and the loop alone, over a worker that keeps what each cache slot holds instead of computing."""
+
+import random
+import zlib
+from collections import deque
+
+import numpy as np
+import pytest
+
+from vergence.inputs.prompt import Prompt, Span, View
+from vergence.runtime.loop import Loop
+from vergence.runtime.protocol import StepOutput
+from vergence.runtime.request import Request
+from vergence.runtime.scheduler import Capacity
+from vergence.sampling import Sampling
+from vergence_kernels import sample_params
+
+
+def following(context):
+    """The model: any wrong token, row of an image or position in the context changes it."""
+    return zlib.crc32(repr(context).encode()) % 50
+
+
+def alone(prompt, length):
+    inputs = list(prompt.token_ids)
+    for span in prompt.spans:
+        inputs[span.start : span.stop] = [(span.item.key, row) for row in range(span.item.tokens)]
+    context = list(zip(inputs, prompt.positions[0].tolist(), strict=True))
+    for _ in range(length):
+        context.append((following(context), context[-1][1] + 1))
+    return [token for token, _ in context[len(inputs) :]]
+
+
+class Bookkeeper:
+    def __init__(self, capacity, chance):
+        self.capacity, self.chance, self.steps = capacity, chance, []
+        self.reset(None)
+
+    def reset(self, order):
+        self.slots, self.last, self.encoded, self.sliced, self.outputs = {}, {}, {}, None, deque()
+
+    def launch(self, step):
+        self.steps.append(step)
+        work, batch, size = step.encoder, step.batch, self.capacity.block_size
+        for key in work.forget:
+            del self.encoded[key]
+            self.sliced = None if self.sliced == key else self.sliced
+        for item in filter(None, [work.sliced, *work.items]):
+            assert item.key not in self.encoded
+            self.encoded[item.key] = item.tokens
+        assert not (work.sliced and self.sliced)
+        self.sliced = work.sliced.key if work.sliced else self.sliced
+        assert self.sliced or not work.slice_until
+        self.sliced = None if work.slice_until == 1 else self.sliced
+        assert sum(self.encoded.values()) <= self.capacity.encoder_rows
+        self.outputs.append(output := StepOutput())
+        if not batch:
+            return
+        assert len(batch.tokens) <= self.capacity.step_tokens
+        assert batch.blocks.max() < step.blocks <= self.capacity.most_blocks
+        assert len(set(batch.slot_mapping.tolist())) == len(batch.tokens)
+        assert (np.diff(batch.extents[:, 1] > 1) >= 0).all()
+        inputs = [self.last[-1 - token] if token < 0 else token for token in batch.tokens.tolist()]
+        for splice in batch.splices:
+            assert splice.key != self.sliced and splice.first + splice.count <= self.encoded[splice.key]
+            inputs[splice.row : splice.row + splice.count] = [
+                (splice.key, splice.first + n) for n in range(splice.count)
+            ]
+        self.slots |= zip(
+            batch.slot_mapping.tolist(), zip(inputs, batch.positions[0].tolist(), strict=True), strict=True
+        )
+        ends = {first + count - 1: (length, table) for first, count, length, table in batch.extents.tolist()}
+        tokens = []
+        for row, slot in zip(
+            batch.sampled_rows, batch.sample_params[:, sample_params.word_of("request_slot")], strict=True
+        ):
+            length, table = ends[row]
+            context = [self.slots[batch.blocks[table + at // size] * size + at % size] for at in range(length)]
+            tokens.append(self.last.__setitem__(slot, following(context)) or self.last[slot])
+        output.sampled = np.array(tokens, np.int32).reshape(-1, 1)
+
+    def sample(self, masks):
+        assert masks.rows is None
+
+    def ready(self):
+        return self.chance.random() < 0.3
+
+    def collect(self):
+        return self.outputs.popleft()
+
+    def check(self):
+        pass
+
+
+class NoText:
+    stopped = False
+
+    def push(self, token):
+        return ""
+
+    def flush(self):
+        return ""
+
+
+def prompt_of(*parts):
+    """A list is text, and (name, tokens) a picture, which takes one position."""
+    ids, positions, spans = [], [], []
+    for part in parts:
+        at = positions[-1] + 1 if positions else 0
+        if isinstance(part, tuple):
+            spans.append(Span(len(ids), View(repr(part), np.zeros((1, 1, 3), np.uint8), part[1])))
+        positions += [at] * part[1] if isinstance(part, tuple) else range(at, at + len(part))
+        ids += [0] * part[1] if isinstance(part, tuple) else part
+    return Prompt(ids, np.array([positions], np.int32), spans)
+
+
+def submit(loop, prompt, length):
+    loop.submit(request := Request(prompt, Sampling(), length, frozenset(), NoText(), []))
+    return request
+
+
+def loop_of(chance, **sizes):
+    usual = {"request_slots": 4, "step_tokens": 16, "block_size": 4, "first_blocks": 200, "most_blocks": 200}
+    capacity = Capacity(**usual | {"encoder_rows": 64, "encode_tokens": 8, "slice_tokens": 8} | sizes)
+    return Loop(Bookkeeper(capacity, chance), capacity, 1000, "")
+
+
+def run_until(loop, condition, turns=5000):
+    for _ in range(turns):
+        if condition():
+            return
+        loop._turn()
+    pytest.fail("the scheduler made no progress")
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_reply_is_the_one_it_would_be_alone(seed, monkeypatch):
+    monkeypatch.setattr("vergence.runtime.loop._IDLE_POLL_SECONDS", 0)
+    chance = random.Random(seed)
+    size, slots = chance.choice([1, 3, 8]), chance.choice([1, 3, 12])
+    blocks = -(-chance.choice([110, 160, 600]) // size)
+    sizes = {"step_tokens": chance.choice([1, 7, 24, 200]), "encoder_rows": chance.choice([20, 45, 200])}
+    loop = loop_of(chance, request_slots=slots, block_size=size, first_blocks=2, most_blocks=blocks, **sizes)
+    stock = [[chance.randrange(50) for _ in range(chance.randint(1, 20))] for _ in range(4)]
+    stock += [(name, chance.choice([1, 4, 9, 20])) for name in "abcd"]
+    started, cancelled = [], set()
+    for _ in range(25):
+        prompt, length = prompt_of(*chance.choices(stock, k=chance.randint(1, 4))), chance.randint(1, 30)
+        started.append((submit(loop, prompt, length), alone(prompt, length)))
+        for _ in range(chance.choice([0, 0, 1, 5])):
+            loop._turn()
+        if chance.random() < 0.15:
+            cancelled.add(victim := chance.choice(started)[0])
+            loop.cancel(victim)
+        if chance.random() < 0.03:
+            loop._reset()
+    run_until(loop, lambda: not loop.open_requests)
+    for request, expected in started:
+        reply = request.tokens[request.prompt_length :]
+        assert reply == (expected[: len(reply)] if request in cancelled else expected)
+    pool = loop.scheduler.cache.pool
+    assert pool.counts()["free"] + pool.counts()["cached"] == pool.size
+
+
+def test_replies_to_one_prompt_prefill_it_once():
+    loop = loop_of(random.Random(0), step_tokens=512)
+    prompt = prompt_of([1] * 30, ("a", 8), [2] * 4)
+    for _ in range(4):
+        submit(loop, prompt, 1)
+    run_until(loop, lambda: not loop.open_requests)
+    assert sum(len(step.batch.tokens) for step in loop.executor.steps) == 42 + 3 * 2  # the last block is not full
+
+
+@pytest.mark.parametrize("long", [[[1] * 400], [("large", 40)], [(tile, 8) for tile in "abcdefghijkl"]])
+@pytest.mark.parametrize("short", [[[2, 3]], [("small", 3), [2]]])
+def test_a_short_prompt_passes_a_long_one_which_still_ends(long, short):
+    loop = loop_of(random.Random(0))
+    first, second = (submit(loop, prompt_of(*parts), 2) for parts in (long, short))
+    run_until(loop, lambda: second.finished, turns=5)
+    assert not first.generated
+    for number in range(60):  # however many follow
+        submit(loop, prompt_of((number, 3), [2]), 1)
+        loop._turn()
+    assert first.finished
