@@ -1,21 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
 
-.PHONY: run test test-gpu lint
+.PHONY: run test test-quick test-gpu trials lint
 
 # make run FLAGS="--tp 2"
 run: .venv/.installed
 	$(BIN)/python app.py --open $(FLAGS)
 
-# make test FLAGS="tests/kernels -x"
+# One worker to a core, each with whole files, whose tests share engines and servers: make test FLAGS="tests/kernels -x"
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest $(FLAGS)
+	$(PYTEST) $(FLAGS)
+
+test-quick: .venv/.installed-dev
+	$(PYTEST) -m "not slow and not real_weights" $(FLAGS)
 
 # Kernels, accuracy, equal bits, Compare and the memory cap, at published shapes.
 test-gpu: .venv/.installed-dev
-	@test -d "$$VERGENCE_TEST_MODELS" || { echo "Set VERGENCE_TEST_MODELS: see docs/architecture.md."; exit 2; }
+	@test -d "$$VERGENCE_TEST_MODELS" || { echo "Set VERGENCE_TEST_MODELS: see CONTRIBUTING.md."; exit 2; }
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('These tests need a CUDA GPU.')"
-	$(BIN)/python -m pytest tests/kernels tests/gpu $(FLAGS)
+	$(BIN)/python -m pytest tests/kernels tests/gpu tests/engine/test_graphs.py $(FLAGS)
+
+# Hard input at full size, against a server of its own: make trials FLAGS="one_8k_clip"
+trials: .venv/.installed-dev
+	PYTHONPATH=tests $(BIN)/python -m trials $(FLAGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
