@@ -4,7 +4,7 @@ MIB, GIB = 2**20, 2**30
 
 IMAGE_BYTES = 128 * MIB
 MEDIA_BYTES = {"image": IMAGE_BYTES, "audio": 128 * MIB, "video": 512 * MIB}  # of one item
-REQUEST_IMAGE_BYTES = 512 * MIB  # of all its media
+REQUEST_MEDIA_BYTES = 512 * MIB
 IMAGE_PIXELS = 256_000_000  # phones reach 200 megapixels
 IMAGE_SIDE = 100_000
 IMAGES = 128

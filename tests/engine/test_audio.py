@@ -19,7 +19,7 @@ from support.voice import ORACLE, generated
 from vergence import RequestError, SetupError
 from vergence.checkpoint import Checkpoint
 from vergence.families.vita_audio import audio_spec
-from vergence.inputs.host_memory import unlimited
+from vergence.inputs.host_memory import StartAgain, unlimited
 from vergence.inputs.media.jobs import AudioJob
 from vergence.inputs.media.sources import MediaFile
 from vergence.inputs.native import NativeProcessor
@@ -31,7 +31,10 @@ from vergence_kernels.ops import select_ops
 
 def process_audio(data, spec, dither=None):
     job = AudioJob(NativeProcessor(None, spec, 1, dither), MediaFile(data), unlimited())
-    media = job.run()
+    try:
+        media = job.run()
+    except StartAgain:
+        media = job.run()
     assert media.plan.tokens == media.items[0].tokens
     assert job.media.plan.tokens <= media.plan.tokens or "cut off" in media.phrases[0]
     assert media.nbytes <= job.bytes_needed()[1]

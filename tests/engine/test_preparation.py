@@ -102,7 +102,9 @@ def test_pictures_that_fit_only_one_at_a_time_take_turns(make, decoding):
     files = [saved(Image.new("RGB", (1500, 1000), level), "JPEG") for level in range(0, 240, 40)]
     decoding.before = lambda: used.append(memory.used)
     with ThreadPoolExecutor(3) as threads:
-        prompts = list(threads.map(lambda pair: inputs.chat(ask(*pair), Access()), zip(files[:3], files[3:], strict=True)))
+        prompts = list(
+            threads.map(lambda pair: inputs.chat(ask(*pair), Access()), zip(files[:3], files[3:], strict=True))
+        )
     assert [len(prompt.spans) for prompt in prompts] == [2, 2, 2]
     assert 4 * 1500 * 1000 < min(used) <= max(used) <= memory.size
 
@@ -209,7 +211,10 @@ def test_a_video_that_grows_past_its_header_reserves_again(make, codec, size):
 
 
 def test_a_recording_longer_than_its_packets_say_reserves_again(make, monkeypatch):
-    spec, file = audio_spec(Checkpoint(str(ORACLE / "tiny" / "VITA-1.5")), 64), recording(np.ones(32000), 16000, "matroska", "flac")
+    spec, file = (
+        audio_spec(Checkpoint(str(ORACLE / "tiny" / "VITA-1.5")), 64),
+        recording(np.ones(32000), 16000, "matroska", "flac"),
+    )
     honest = make(audio=spec)[0].chat(parts("audio", file), Access())
 
     def understate(reader, measure=AudioReader._measure_with_ffmpeg):

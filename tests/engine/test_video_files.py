@@ -62,11 +62,15 @@ def test_a_rotation_tag_is_obeyed(degrees, mirrored):
 
 
 @pytest.mark.parametrize("format", ["mp4", "matroska", "mpegts"])
-@pytest.mark.parametrize(("shape", "turn", "size"), [((2, 1), None, (128, 48)), ((3, 4), None, (48, 48)), ((2, 1), (90, False), (48, 128))])
+@pytest.mark.parametrize(
+    ("shape", "turn", "size"), [((2, 1), None, (128, 48)), ((3, 4), None, (48, 48)), ((2, 1), (90, False), (48, 128))]
+)
 def test_pixels_that_are_not_square_are_stretched(format, shape, turn, size):
     if turn and format == "mpegts":
         turn, size = None, size[::-1]  # it has no rotation tag
-    video = open_video(film(FRAMES[:7], format, "libx264", turn=turn, declared={"sample_aspect_ratio": Fraction(*shape)}))
+    video = open_video(
+        film(FRAMES[:7], format, "libx264", turn=turn, declared={"sample_aspect_ratio": Fraction(*shape)})
+    )
     frame = next(video.frames([5]))
     assert (video.size, frame.size, number_of(frame.rotate(-90 if turn else 0, expand=True))) == (size, size, 5)
     assert "stretched to {}x{}".format(*size) in video.notices[-1]

@@ -20,7 +20,17 @@ def number_of(frame):
 
 
 def film(
-    frames, format="mov", codec="png", rate=10, stamps=None, turn=None, sound=False, damage=(), muxer=None, declared=(), **more
+    frames,
+    format="mov",
+    codec="png",
+    rate=10,
+    stamps=None,
+    turn=None,
+    sound=False,
+    damage=(),
+    muxer=None,
+    declared=(),
+    **more,
 ):
     """Lossless by default. `turn` is degrees anticlockwise, then mirrored or not; `damage` lists packets to garble.
 

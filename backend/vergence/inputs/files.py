@@ -9,7 +9,7 @@ from contextlib import suppress
 from PIL import Image
 
 from ..errors import RequestError
-from .host_memory import Lease, Underestimated, unlimited
+from .host_memory import Lease, StartAgain, unlimited
 from .media.containers import main_stream, open_container
 from .media.images import ImageReader
 from .media.sources import Access, open_source
@@ -50,7 +50,7 @@ def read_picture(source: Source, lease: Lease) -> tuple[Image.Image, list[str]]:
     try:
         reader = ImageReader(open_source(source, Access(), "image", lease), lease)
         while True:
-            with suppress(Underestimated), lease.scratch(reader.working_bytes):
+            with suppress(StartAgain), lease.scratch(reader.working_bytes):
                 picture, phrases = reader.read()
                 lease.charge(size := 4 * picture.width * picture.height)  # it is part of the scratch, and outlives it
                 kept += size

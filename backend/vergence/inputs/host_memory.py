@@ -27,8 +27,8 @@ _CACHE_SHARE, _MOST_CACHE_BYTES = 1 / 16, 192 * MIB
 _LARGE, _BUSY = 32 * MIB, 128 * MIB  # for one request, and for all: from here on, freed memory goes back at once
 
 
-class Underestimated(Exception):
-    """A file holds more than its header said. Its reader has raised its estimate; reserve that, and start again."""
+class StartAgain(Exception):
+    """A file is not as its header said. Its reader has adjusted, and may need more memory for the next attempt."""
 
 
 @dataclass(eq=False)

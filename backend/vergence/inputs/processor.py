@@ -23,7 +23,6 @@ _NO_PIXELS = "This model takes text only, so it has no pixel limits."
 _CLOSED = "The engine is closed."
 
 
-
 @dataclass(frozen=True)
 class PixelLimits:
     default: PixelRange

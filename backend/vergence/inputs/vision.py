@@ -66,7 +66,7 @@ class VisionProcessor(ABC):
 
     def resized(self, picture: Image.Image, size: Size, padding: Size | None = None) -> Image.Image:
         if padding is None:
-            return picture.resize(size, self.filter)
+            return picture if size == picture.size else picture.resize(size, self.filter)
         width, height = (max(1, round(n * o / w)) for n, o, w in zip(size, picture.size, padding, strict=True))
         canvas = Image.new("RGB", size, "white")
         canvas.paste(picture.resize((width, height), self.filter))

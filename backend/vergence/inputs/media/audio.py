@@ -4,6 +4,7 @@ Errors and notices are phrases that go on from the recording's name.
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, groupby
 from typing import Any
 
@@ -11,20 +12,16 @@ import numpy as np
 
 from ... import limits
 from ...errors import RequestError
-from ..host_memory import Lease, Underestimated, unlimited
+from ..host_memory import Lease, StartAgain, unlimited
 from .containers import main_stream, open_container, packets
 from .sources import MediaFile
 
 _NOT_AUDIO = "is not audio, or its header is damaged or cut off. We read WAV, FLAC, MP3, Ogg, M4A, WebM and AIFF."
-_BLOCK = 16384
+_BLOCK = 2**17  # samples, of all channels
 _UNKNOWN_LENGTH = 2**62  # libsndfile gives the largest count there is
 _SILENT = 0.01  # a channel's peak, as a share of the loudest
 _PADDING_SECONDS = 0.5  # by which packets' durations may differ from the sound in them
 _DECODER_BYTES = 4 * limits.MIB
-
-
-class _CutOff(Exception):
-    """libsndfile stopped early. FFmpeg reads on past damage."""
 
 
 class AudioReader:
@@ -43,17 +40,13 @@ class AudioReader:
 
     @property
     def working_bytes(self) -> int:
-        """What `read` allocates beside its result: the blocks that it joins."""
+        """A bound on what `read` allocates."""
         return 4 * self.most_samples + _DECODER_BYTES
 
     def read(self) -> tuple[np.ndarray, list[str]]:
         """float32 samples at `rate`, and what was changed on the way."""
         notices: list[str] = []
-        try:
-            samples, peaks = self._mix([0], notices)
-        except _CutOff:
-            self._by_soundfile = False
-            samples, peaks = self._mix([0], notices)
+        samples, peaks = self._mix([0], notices)
         if not np.isfinite(peaks).all() or peaks.max() > 2**32:
             raise RequestError("is damaged: some samples are not finite, or far beyond full scale.")
         # Of two, the model's own code takes the first. A microphone in a recorder's second input leaves that empty.
@@ -71,19 +64,19 @@ class AudioReader:
 
     def _mix(self, channels: list[int], notices: list[str]) -> tuple[np.ndarray, np.ndarray]:
         """The mean of these channels, and the peak of each of the file's."""
-        blocks, length, peaks = [], 0, np.zeros(1, np.float32)
+        samples, length, peaks = np.empty(self.most_samples, np.float32), 0, np.zeros(1, np.float32)
         for block in self._soundfile_blocks() if self._by_soundfile else self._ffmpeg_blocks(notices):
             self._lease.check()
             self._check((length := length + len(block)) / self.rate)
             if length > self.most_samples:
                 self.most_samples = int(self._most_seconds * self.rate) + 1
-                raise Underestimated
+                raise StartAgain
             by_channel = np.ascontiguousarray(block.T)
             peaks = np.maximum(peaks, np.abs(by_channel).max(1))
-            blocks.append(by_channel[channels].mean(0))
+            samples[length - len(block) : length] = by_channel[channels].mean(0)
         if not length:
             raise RequestError("holds no sound that decodes.")
-        return np.concatenate(blocks), peaks
+        return samples[:length], peaks
 
     def _measure_with_soundfile(self) -> bool:
         """False leaves the file to FFmpeg, which knows more containers."""
@@ -119,16 +112,18 @@ class AudioReader:
     def _soundfile_blocks(self) -> Iterator[np.ndarray]:
         import soundfile
 
-        try:
-            with self._file.open() as content, soundfile.SoundFile(content, "r") as sound:
-                left = sound.frames
-                while len(block := sound.read(2 * _BLOCK // sound.channels + 1, "float32", always_2d=True)):
-                    left -= len(block)
-                    yield block
-        except soundfile.SoundFileError as error:
-            raise _CutOff from error
-        if left:
-            raise _CutOff
+        left = self.most_samples
+        with (
+            self._file.open() as content,
+            suppress(soundfile.SoundFileError),
+            soundfile.SoundFile(content, "r") as sound,
+        ):
+            while len(block := sound.read(_BLOCK // sound.channels + 1, "float32", always_2d=True)):
+                left -= len(block)
+                yield block
+        if left:  # FFmpeg reads on past damage
+            self._by_soundfile = False
+            raise StartAgain
 
     def _ffmpeg_blocks(self, notices: list[str]) -> Iterator[np.ndarray]:
         with open_container(self._file, _NOT_AUDIO) as container:
@@ -149,10 +144,11 @@ class AudioReader:
 def read_samples(data: bytes, most_seconds: float, notices: list[str]) -> tuple[np.ndarray, int]:
     """One channel, and its rate, outside any budget."""
     reader = AudioReader(MediaFile(data), most_seconds, unlimited())
-    reader.most_samples = _UNKNOWN_LENGTH
-    samples, changes = reader.read()
-    notices += changes
-    return samples, reader.rate
+    while True:
+        with suppress(StartAgain):
+            samples, changes = reader.read()
+            notices += changes
+            return samples, reader.rate
 
 
 def _sound_track(container: Any) -> Any:

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageMode, TiffImagePlugin, UnidentifiedImageEr
 
 from ... import limits
 from ...errors import RequestError, one_line
-from ..host_memory import Lease, Underestimated
+from ..host_memory import Lease, StartAgain
 from .colours import STRIP_BYTES, ToRgb, is_plain_rgb, strips, tiff_tags
 from .sources import MediaFile
 
@@ -80,7 +80,7 @@ class ImageReader:
                     image.load()
                 if (found := _orientation(image)) in _TO_UPRIGHT:
                     self._orientation, self.working_bytes = found, self.working_bytes + self._copy_bytes
-                    raise Underestimated
+                    raise StartAgain
             picture, notices = upright_rgb(image)
             return picture._new(picture.im), notices  # the same pixels, without the file and its decoder
 

@@ -38,7 +38,7 @@ class Job(ABC):
 
     @abstractmethod
     def run(self) -> Media:
-        """May raise `Underestimated`, after which `bytes_needed` gives more."""
+        """May raise `StartAgain`, after which `bytes_needed` may give more."""
 
 
 class CachedJob(Job):
@@ -98,8 +98,8 @@ class AudioJob(Job):
         self.media = Media(None, processor.plan_audio(self._reader.least_samples, self._reader.rate), [], [])
 
     def bytes_needed(self) -> tuple[int, int]:
-        longest = self._processor.plan_audio(samples := self._reader.most_samples, self._reader.rate)
-        return 4 * samples + max(self._reader.working_bytes, longest.working_bytes), longest.nbytes
+        longest = self._processor.plan_audio(self._reader.most_samples, self._reader.rate)
+        return self._reader.working_bytes + longest.working_bytes, longest.nbytes
 
     def run(self) -> Media:
         samples, phrases = self._reader.read()

@@ -13,7 +13,7 @@ from PIL import Image
 
 from ... import limits, machine
 from ...errors import HostMemoryExceeded, MediaError, RequestError
-from ..host_memory import Lease, Underestimated
+from ..host_memory import Lease, StartAgain
 from ..protocol import MediaProcessor, PixelRange
 from .jobs import AudioJob, CachedJob, ImageJob, Job, Media, VideoJob
 from .sources import Access, ImageSource, MediaFile, open_source
@@ -84,8 +84,8 @@ class MediaLoader:
                     pending.append(Pending(file, None, ImageJob(self._processor, file.source, file.pixels, lease)))
                     continue
                 content = open_source(file.source, access, file.kind, lease)
-                if (size := size + content.size) > limits.REQUEST_IMAGE_BYTES:
-                    raise RequestError(f"takes the request past {limits.in_units(limits.REQUEST_IMAGE_BYTES)}.")
+                if (size := size + content.size) > limits.REQUEST_MEDIA_BYTES:
+                    raise RequestError(f"takes the request past {limits.in_units(limits.REQUEST_MEDIA_BYTES)}.")
                 cached = self.cache.get(key := (file.kind, content.digest(lease), file.pixels, file.tokens))
                 pending.append(Pending(file, key, CachedJob(cached) if cached else self._job(file, content, lease)))
         return pending
@@ -124,7 +124,7 @@ class MediaLoader:
     def _decode_in_turn(self, file: Pending, lease: Lease) -> None:
         while not file.result:
             scratch, kept = self._bytes_needed(file)
-            with about(*file.wanted[:3]), suppress(Underestimated), lease.scratch(scratch, kept):
+            with about(*file.wanted[:3]), suppress(StartAgain), lease.scratch(scratch, kept):
                 self._run(file, kept, lease)
 
     def _help(self, queue: list[Pending], lease: Lease) -> None:

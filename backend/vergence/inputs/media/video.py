@@ -14,7 +14,7 @@ from PIL import Image
 
 from ... import limits
 from ...errors import RequestError
-from ..host_memory import Lease, Underestimated, unlimited
+from ..host_memory import Lease, StartAgain, unlimited
 from .colours import ToRgb
 from .containers import main_stream, open_container, packets
 from .sources import MediaFile
@@ -52,7 +52,7 @@ class VideoReader:
         self.notices: list[str] = []
         while True:
             opening = _OPENING_BYTES * self.most_pixels + min(file.size, 4 * self.most_pixels)
-            with suppress(Underestimated), lease.scratch(opening):
+            with suppress(StartAgain), lease.scratch(opening):
                 self._inspect()
                 return
 
@@ -61,7 +61,7 @@ class VideoReader:
         """A bound on what `frames` allocates. The codecs' levels allow 16 reference frames, and 6 at 8K."""
         references = min(16, max(6, 6 * limits.VIDEO_PIXELS // self.most_pixels))
         decoder = (references + self.threads + 2) * self.most_pixels * (self._bits + 4) // 8  # 4 for motion vectors
-        rgb = (12 if self._has_alpha else 8) * self.size[0] * self.size[1]
+        rgb = (14 if self._has_alpha else 8) * self.size[0] * self.size[1]
         return decoder + rgb + (self.threads + 2) * self.timeline.largest_packet
 
     @property
@@ -98,7 +98,7 @@ class VideoReader:
             raise RequestError(f"declares {width}x{height} pixels; {_PIXEL_LIMIT}")
         if not 0 < width * height <= self.most_pixels and self.most_pixels < limits.VIDEO_PIXELS:
             self.most_pixels = min(width * height or 4 * self.most_pixels, limits.VIDEO_PIXELS)
-            raise Underestimated
+            raise StartAgain
 
     def notice(self, phrase: str) -> None:
         if phrase not in self.notices:
