@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 
 import pytest
@@ -10,12 +11,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from support.checkpoints import INDEX, LFS_POINTER, as_editors_save, of_level, rewrite, split, without
-from support.tiny import edit_json
-from vergence.options import Options
+from support.tiny import add_tokens, edit_json, edit_text_config
+from vergence import Engine, Options, SetupError
 from vergence_ckpt import check, plan, prepare, refuse_faults, values
 
 NORM, UP, HEAD = "model.norm.weight", "model.layers.1.mlp.up_proj.weight", "lm_head.weight"
 EMBEDDING = "model.embed_tokens.weight"
+NEW_TOKENS = [f"<new{number}>" for number in range(60)]
 
 
 @pytest.fixture
@@ -24,11 +26,6 @@ def folder(tiny_copy):
     folder = tiny_copy("qwen2_vl")
     edit_json(folder / "generation_config.json", eos_token_id=[256, 258])
     return folder
-
-
-def edit_text_config(folder, **changes):
-    config = json.loads((folder / "config.json").read_text())
-    edit_json(folder / "config.json", text_config=config["text_config"] | changes)
 
 
 def tie(folder):
@@ -44,15 +41,6 @@ def point_outside(folder, name):
     shutil.copy(split(folder, 2)[0], folder.parent / "outside.safetensors")
     places = json.loads((folder / INDEX).read_text())["weight_map"]
     edit_json(folder / INDEX, weight_map=places | {HEAD: name})
-
-
-def add_tokens(folder, count, special):
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    known = tokenizer["added_tokens"]
-    more = [
-        known[0] | {"id": known[-1]["id"] + 1 + n, "content": f"<new{n}>", "special": special} for n in range(count)
-    ]
-    edit_json(folder / "tokenizer.json", added_tokens=known + more)
 
 
 def template(text):
@@ -97,23 +85,33 @@ FAULTS = {
     "gptq": (lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "gptq"}), "gptq", False),
     "architecture": (lambda f: edit_json(f / "config.json", model_type="mamba"), "'mamba'", False),
     "sampling": (lambda f: edit_json(f / "generation_config.json", top_p=7), "generation_config.json: top_p", False),
+    "banned ids": (
+        lambda f: edit_json(f / "generation_config.json", bad_words_ids=[5]),
+        "'bad_words_ids' should",
+        False,
+    ),
+    "end id": (lambda f: edit_json(f / "generation_config.json", eos_token_id="x"), "'eos_token_id' should", False),
     "no tokenizer": (lambda f: (f / "tokenizer.json").unlink(), "no tokenizer.json", False),
-    "large tokenizer": (lambda f: add_tokens(f, 60, special=False), "only 320 rows: none for <new57>", False),
+    "large tokenizer": (lambda f: add_tokens(f, NEW_TOKENS, special=False), "only 320 rows: none for <new57>", False),
     "image id": (lambda f: edit_json(f / "config.json", image_token_id=7), "<|image_pad|> is 261", False),
     "no template": (lambda f: (f / "chat_template.jinja").unlink(), "no chat template", False),
     "template syntax": (template("a\n{% for %}"), "chat_template.jinja has a syntax error in its line 2", False),
     "text template": (template("{% for m in messages %}{{ 'a' + m.content }}{% endfor %}"), "jinja fails", False),
     "blind template": (template("{{ messages[-1].content[-1].text }}"), "no place for an image", False),
 }
+SOME_REQUESTS_WORK = {"large tokenizer", "image id", "text template", "blind template"}  # so an Engine starts
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_one_fault_gives_one_error_with_a_remedy(folder, fault):
+def test_one_fault_gives_one_error_with_a_remedy_which_the_engine_gives_too(folder, fault):
     damage, cause, fixable = FAULTS[fault]
     damage(folder)
     (finding,) = of_level(check(str(folder)), "error", "warning")
     assert cause in finding.message
     assert (finding.level, finding.fixable, bool(finding.remedy)) == ("error", fixable, True)
+    if fault not in SOME_REQUESTS_WORK:
+        with pytest.raises(SetupError, match=re.escape(finding.remedy)):
+            Engine(folder)
 
 
 def stale_index_beside_one_file(folder):
@@ -129,7 +127,7 @@ def stale_index_beside_one_file(folder):
         (tie, "warning", f"tie_word_embeddings, yet {HEAD} is stored"),
         (stale_index_beside_one_file, "warning", "left from another save"),
         (lambda f: edit_json(f / "generation_config.json", eos_token_id=256), "warning", "omits <|im_end|>"),
-        (lambda f: add_tokens(f, 60, special=True), "warning", "only 320 rows"),
+        (lambda f: add_tokens(f, NEW_TOKENS, special=True), "warning", "only 320 rows"),
         (lambda f: rewrite(f, lambda t: {f"module.{n}": v for n, v in t.items()}), "note", "differ from the published"),
         (lambda f: rewrite(f, lambda t: {n: v.half() for n, v in t.items()}), "note", "stored as float16"),
         (lambda f: rewrite(f, lambda t: t | {"model.rotary_emb.inv_freq": torch.ones(8)}), "note", "padding"),

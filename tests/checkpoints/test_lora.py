@@ -1,11 +1,17 @@
 """A merged adapter is set against PEFT's own merge."""
 
+import json
+import shutil
+
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from support.checkpoints import as_editors_save, in_transformers, logits_of, tensors_of
-from support.tiny import edit_json
+from support.conversations import Prompts, ids_in_transformers
+from support.requests import ask, noise
+from support.tiny import QWEN_TEMPLATE, add_tokens, edit_json
 from vergence import SetupError
 from vergence_ckpt import check, plan, prepare, values
 
@@ -95,3 +101,47 @@ def test_an_adapter_that_cannot_be_merged_whole_is_refused(tiny, tmp_path):
     refused("only some of its tensors")
     save_file({name: tensor[:3].clone() for name, tensor in tensors.items()}, weights)
     refused("does not fit: .* does not give")
+
+
+def in_the_older_layout(folder):
+    """The image settings and the template in JSON files of their own, which win over the newer ones."""
+    settings = json.loads((folder / "processor_config.json").read_text())
+    (folder / "processor_config.json").unlink()
+    for section, file in (("image_processor", "preprocessor"), ("video_processor", "video_preprocessor")):
+        (folder / f"{file}_config.json").write_text(json.dumps(settings[section]))
+    template = folder / "chat_template.jinja"
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template.read_text()}))
+    template.unlink()
+
+
+@pytest.mark.parametrize("older", [None, "base", "adapter"])
+def test_the_copy_gives_the_prompt_of_training(tiny, tiny_copy, tmp_path, older):
+    base, adapter, out = tiny_copy("qwen2_vl"), tmp_path / "adapter", tmp_path / "out"
+    trained(base, adapter, target_modules=["q_proj"])
+    processor = transformers.AutoProcessor.from_pretrained(base)
+    processor.tokenizer.add_tokens(["<cat>"], special_tokens=True)
+    processor.chat_template, processor.image_processor.size["longest_edge"] = "Tuned. " + QWEN_TEMPLATE, 6272
+    processor.save_pretrained(adapter)
+    if older:
+        in_the_older_layout({"base": base, "adapter": adapter}[older])
+    prepare(planned := plan(str(base), out, lora=adapter))
+    messages = ask(noise(300, 200), "A <cat>?")
+    expected = ids_in_transformers(processor, messages)
+    assert Prompts(out)(messages).token_ids == expected != Prompts(tiny("qwen2_vl"))(messages).token_ids
+    assert ids_in_transformers(transformers.AutoProcessor.from_pretrained(out), messages) == expected
+    assert "tokenizer.json" in str(planned)
+
+
+def test_a_tokenizer_saved_alone_does_not_bring_a_text_template_and_an_overlay_wins(tiny_copy, tmp_path):
+    base, adapter, overlay = tiny_copy("qwen2_vl"), tmp_path / "adapter", tmp_path / "overlay"
+    trained(base, adapter, target_modules=["q_proj"])
+    in_the_older_layout(base)
+    edit_json(base / "tokenizer_config.json", chat_template="{{ messages[0].content }}")
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(adapter)
+    overlay.mkdir()
+    shutil.copy(base / "tokenizer.json", overlay)
+    add_tokens(adapter, ["<cat>"], special=True)
+    add_tokens(overlay, ["<dog>"], special=True)
+    prepare(plan(str(base), out := tmp_path / "out", lora=adapter, overlay=overlay))
+    tokenizer = Prompts(out).tokenizer
+    assert (tokenizer.template.source, "<dog>" in tokenizer.special) == (QWEN_TEMPLATE, True)

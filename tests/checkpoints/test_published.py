@@ -11,9 +11,10 @@ import torch
 from support.awq import awq_and_plain
 from support.checkpoints import INDEX, fingerprint, of_level, tensors_of, write_sparse
 from support.requests import GPT2, SMOLVLM
-from vergence.startup import DEFAULT_MODELS
+from vergence import Options
 from vergence_ckpt import check, plan, prepare
 
+pytestmark = pytest.mark.slow
 SHAPES = {
     **{name: f"{name}/tensor_shapes.json" for name in ("qwen2-vl-2b", "qwen2-vl-7b", "qwen2.5-vl-3b", "qwen3-vl-2b")},
     **{name: f"{name}/oracle/real_shapes.json" for name in ("minicpm-v-2", "minicpm-v-2.6")},
@@ -87,7 +88,7 @@ def test_a_dtype_change_leaves_packed_tensors_and_scales_byte_for_byte(tmp_path)
 
 
 @pytest.mark.real_weights
-@pytest.mark.parametrize("model", [GPT2, SMOLVLM, DEFAULT_MODELS["cpu"]])
+@pytest.mark.parametrize("model", [GPT2, SMOLVLM, Options.DEFAULT_MODELS["cpu"]])
 def test_the_real_models_check_clean_from_the_hubs_headers_alone(model, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache := tmp_path / "cache"))
     report = check(model)

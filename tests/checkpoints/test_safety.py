@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import runpy
 import shutil
 import subprocess
 import sys
@@ -28,6 +29,7 @@ def out(tmp_path):
     return tmp_path / "place" / "out"
 
 
+@pytest.mark.slow
 def test_killed_runs_leave_no_half_made_target_and_memory_stays_below_the_size_of_one_tensor(tiny, tmp_path, out):
     source, large = tiny("qwen2_vl"), tmp_path / "large"
     before = fingerprint(source)
@@ -114,6 +116,20 @@ def test_a_second_run_does_not_disturb_the_first(tiny, out):
     prepare(planned, progress=start_another)
     assert refusals
     assert check(str(out), deep=True).ok
+
+
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_without_fcntl_as_on_windows(tiny, out, monkeypatch):
+    monkeypatch.setitem(sys.modules, "fcntl", None)
+    writing = runpy.run_module("vergence_ckpt.writing")
+    planned = plan(str(tiny("gpt2")), out)
+
+    def start_another(*_):
+        with pytest.raises(SetupError, match=r"Another .* if it was killed, delete"):
+            writing["prepare"](planned)
+
+    writing["prepare"](planned, progress=start_another)
+    assert (os.listdir(out.parent), check(str(out), deep=True).ok) == (["out"], True)
 
 
 def test_a_source_that_changes_meanwhile_is_noticed(tiny_copy, out):

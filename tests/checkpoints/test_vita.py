@@ -16,6 +16,7 @@ from support.requests import run
 from support.tiny import edit_json
 from vergence_ckpt import check, plan, prepare
 
+pytestmark = pytest.mark.slow
 EXTRACTOR, CMVN = "feature_extractor/preprocessor_config.json", "model.audio_encoder.encoder.global_cmvn."
 # What only training reads, the writer's version, and the dtype, which is the checkpoint's own.
 NOT_ARCHITECTURE = {

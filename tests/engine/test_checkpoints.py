@@ -37,10 +37,13 @@ def test_other_layouts_give_the_same_logits(start, tiny_copy, qwen, change):
     [
         (
             lambda f: rewrite(f, lambda t: {k: v for k, v in t.items() if k != "model.norm.weight"}),
-            "1 missing .model.norm",
+            "missing: model.norm",
         ),
-        (lambda f: rewrite(f, lambda t: t | {"extra": torch.ones(1)}), "1 left over .extra"),
-        (lambda f: rewrite(f, lambda t: t | {"model.norm.weight": torch.ones(3)}), r"is \[3\], not \[96\]"),
+        (lambda f: rewrite(f, lambda t: t | {"extra": torch.ones(1)}), "left over: extra"),
+        (
+            lambda f: rewrite(f, lambda t: t | {"model.norm.weight": torch.ones(3)}),
+            r"is \[3\], where config.json implies \[96\]",
+        ),
         (lambda f: os.truncate(f / "model.safetensors", 9999), "model.safetensors is not a whole"),
         (lambda f: (f / "model.safetensors").unlink(), "lacks model.safetensors"),
         (lambda f: (f / "tokenizer.json").unlink(), "no tokenizer.json"),
@@ -64,13 +67,17 @@ def test_the_flag_wins_over_the_config_which_wins_over_the_tensors(start, tiny_c
     assert (Checkpoint(str(folder)).stored_dtype(), Checkpoint(str(folder)).declared_dtype()) == ("float16", "float32")
     for flag, expected in (("auto", torch.float32), ("bf16", torch.bfloat16), ("half", torch.float16)):
         with start(folder, dtype=flag) as engine:
-            assert engine.loop.executor.worker.cache[0].dtype == expected
+            assert engine._loop.executor.worker.cache[0].dtype == expected
 
 
+@pytest.mark.slow
 def test_shards_cover_every_head_and_column_once_and_cut_at_group_edges(skeleton):
     spec = family_of(Checkpoint(str(skeleton("qwen2-vl-7b")))).decoder
     for ranks in range(1, spec.heads + 1):
         parts = [shard(spec, rank, ranks, False) for rank in range(ranks)]
-        for share, size in (("heads", spec.heads), ("mlp", spec.mlp_width), ("vocabulary", spec.vocabulary)):
-            assert [index for part in parts for index in getattr(part, share)] == list(range(size))
-        assert all(part.heads and (part.mlp.start + edge) % 128 == 0 for part in parts for edge in part.mlp_bounds)
+        heads, mlps = [part.layers[0].mixer.heads for part in parts], [part.layers[0].feed_forward for part in parts]
+        columns, vocabulary = [mlp.columns for mlp in mlps], [part.vocabulary for part in parts]
+        for shares, size in ((heads, spec.heads), (columns, spec.mlp_width), (vocabulary, spec.vocabulary)):
+            assert [index for share in shares for index in share] == list(range(size))
+        assert all(heads)
+        assert all((mlp.columns.start + bound) % 128 == 0 for mlp in mlps for bound in mlp.split_bounds)

@@ -1,5 +1,6 @@
 """Prompts in, and text out."""
 
+import json
 import random
 
 import numpy as np
@@ -7,13 +8,14 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from support.requests import Started, ask, assert_no_block_lost, noise, run, turn
+from support.tiny import add_tokens
 from vergence import EngineError, RequestError
 from vergence.inputs.text.streaming import TextStream
 
 
 def say(engine, text, then=(), **settings):
     """The pieces of a reply that is forced to be `text`."""
-    forced = [*engine.tokenizer.encode_plain(text), *then]
+    forced = [*engine.tokenizer.encode(text), *then]
     return list(Started(engine, "Hello", forced, **{"max_tokens": len(forced), **settings}).stream)
 
 
@@ -59,28 +61,50 @@ def test_stop_strings(qwen, text, expected, reason):
     assert pieces[-1].reply.finish_reason == reason
 
 
-def test_streamed_text_is_the_whole_text_up_to_the_first_stop():
+@pytest.mark.parametrize("quick", [False, True])
+def test_streamed_text_is_the_whole_text_up_to_the_first_stop(quick):
+    def decode(window):
+        return b"".join(window).decode(errors="replace")
+
     chance = random.Random(0)
     for _ in range(500):
         text = "".join(chance.choices("ab猫🙂", k=20))
         stop = "".join(chance.choices("ab猫🙂", k=chance.randrange(1, 4)))
         edges = [0, *sorted(chance.sample(range(1, len(text.encode())), 12)), None]
         tokens = [text.encode()[start:end] for start, end in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
-        stream = TextStream(lambda window: b"".join(window).decode(errors="replace"), (stop,))
+        stream = TextStream(decode, (stop,), text_of=(lambda token: decode([token])) if quick else None)
         sent = "".join(stream.push(token) for token in tokens if not stream.stopped) + stream.flush()
         assert sent == text.partition(stop)[0]
 
 
+def test_special_tokens_that_are_not_control_reach_the_reader_and_can_be_a_stop(start, tiny_copy):
+    add_tokens(folder := tiny_copy("qwen2_vl"), ["<doctag>", "</doctag>"], special=True)
+    with start(folder) as engine:
+        ending = [engine.tokenizer.id_of(token) for token in ("<|im_start|>", "<|im_end|>")]
+
+        def reply(**settings):
+            return say(engine, "<doctag>猫</doctag>!", then=ending, ignore_eos=False, **settings)[-1].reply
+
+        assert reply().text == "<doctag>猫</doctag>!"
+        assert reply(skip_special_tokens=True).text == "猫!"
+        assert reply(skip_special_tokens=False).text == "<doctag>猫</doctag>!<|im_start|>"
+        assert reply(stop="</doctag>").text == "<doctag>猫"
+        assert reply(stop="</doctag>", skip_special_tokens=True).text == "猫"
+        assert reply(stop="<|im_start|>").token_ids[-1] == ending[0]
+        with pytest.raises(RequestError, match="skip_special_tokens must be true or false"):
+            reply(skip_special_tokens="no")
+
+
 def test_the_end_of_turn_stops_a_reply_though_the_config_omits_it(qwen):
     end_of_turn = qwen.tokenizer.id_of("<|im_end|>")
-    assert qwen.checkpoint.fields("generation_config.json").values["eos_token_id"] != end_of_turn
+    assert json.loads((qwen.info.model.folder / "generation_config.json").read_text())["eos_token_id"] != end_of_turn
     reply = say(qwen, "Done", then=[end_of_turn, 7], ignore_eos=False)[-1].reply
     assert (reply.text, reply.finish_reason, reply.token_ids[-1]) == ("Done", "stop", end_of_turn)
     assert say(qwen, "Done", then=[7, 8], stop_token_ids=[7])[-1].reply.text == "Done"
 
 
 def test_an_id_beyond_the_tokenizer_has_no_text(qwen):
-    assert say(qwen, "ok", then=[319], top_logprobs=1)[-1].reply.text == "ok"
+    assert say(qwen, "ok", then=range(263, 320), top_logprobs=1, skip_special_tokens=False)[-1].reply.text == "ok"
 
 
 def test_an_overflow_fails_its_own_request_with_a_dtype_to_try(start, tiny_copy):

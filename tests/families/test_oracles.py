@@ -10,17 +10,19 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from support import oracles
 from support.determinism import differing_requests, results_alone
+from support.forks import forked_ranks  # noqa: F401
 from support.requests import ask, noise, run
 from support.tiny import edit_json
-from vergence.inputs.media.sources import Access
-from vergence.inputs.media.views import ViewMaker
+from vergence import Probe
+from vergence.inputs.native import NativeProcessor
 from vergence.inputs.prompt import Prompt, Span
 from vergence.inputs.text.streaming import TextStream
-from vergence.runtime.request import Probe
 
+pytestmark = pytest.mark.slow
 TOLERANCE = {"minicpm-v-2": 1e-4, "minicpm-v-2.6": 1e-4, "internvl2-8b": 1e-4, "vita-1.5": 1e-3}
 PLAIN = {"max_tokens": 16, "repetition_penalty": 1}
 
@@ -47,7 +49,7 @@ def assert_tensors(name, key, ours):
 @contextmanager
 def watching(engine):
     """Collects, from the serving code, what goes into the connector and comes out, and the decoder's last states."""
-    worker, seen = engine.loop.executor.worker, {"tower": {}, "rows": {}, "hidden": []}
+    worker, seen = engine._loop.executor.worker, {"tower": {}, "rows": {}, "hidden": []}
     tower, encode, forward = worker.encoder.tower, worker.encoder._run, worker.decoder.forward
     connect, current = tower.connector, []
 
@@ -77,7 +79,7 @@ def watching(engine):
 
 def sampled_stages(engine, prompt, seen):
     """Under the oracles' names, with their strides."""
-    spec = engine.family.vision.spec
+    spec = engine._model.family.vision.spec
     ours = {"final_hidden": np.concatenate(seen["hidden"])[: len(prompt.token_ids) : 16]}
     views = [span.item for span in prompt.spans if hasattr(span.item, "pixels")]
     for sound in [span.item for span in prompt.spans if hasattr(span.item, "features")]:
@@ -112,13 +114,13 @@ def test_every_case_and_every_recorded_stage(start, oracle, name):
     checked = set()
     with start(oracle(name), **options(name)) as engine, watching(engine) as seen:
         for key, case in oracles.cases(name).items():
-            prompt = engine.input_processor.chat(case.messages, Access())
+            prompt = engine.prepare(case.messages)
             seen["hidden"].clear()
             assert_reply(name, key, case, *submit(engine, prompt, salt=key))
             checked |= {f"{key}.{what}" for what in assert_tensors(name, key, sampled_stages(engine, prompt, seen))}
             if penalised := case.recorded.get("greedy_ids_repetition_penalty_1.05"):
                 assert submit(engine, prompt, salt=key, repetition_penalty=1.05)[0].token_ids == penalised
-    elsewhere = ("logit", "extra.", "fbank", "audio_encoder_out")  # above, and in the tests of hearing
+    elsewhere = ("logit", "extra.", "fbank", "audio_encoder_out")  # above, and in the tests of audio
     assert checked == {key for key in oracles.expected(name) if not any(word in key for word in elsewhere)}
 
 
@@ -148,12 +150,9 @@ def test_from_the_recorded_ids_without_any_file_of_the_publisher(
     monkeypatch.setattr("vergence.launch.Tokenizer", lambda *_: silent)
     case = oracles.cases(name)[key]
     with start(tmp_path) as engine:
-        vision = engine.family.vision
-        views = (
-            ViewMaker(vision)
-            .process_image(case.messages[0]["content"][0]["image"].read_bytes(), vision.own_range)
-            .views
-        )
+        vision = engine._model.family.vision
+        media, picture = NativeProcessor(vision, None, axes=1), Image.open(case.messages[0]["content"][0]["image"])
+        views = media.process_image(picture.convert("RGB"), media.plan_image(picture.size, vision.own_range))
         first = case.prompt.index(max(case.prompt, key=case.prompt.count))
         spans = [Span(first + index * view.tokens, view) for index, view in enumerate(views)]
         prompt = Prompt(case.prompt, np.arange(len(case.prompt), dtype=np.int32)[None], spans)

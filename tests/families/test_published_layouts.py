@@ -9,23 +9,20 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import transformers
-from PIL import Image
 
 from support import oracles
+from support.conversations import Prompts
 from support.recordings import film, numbered
-from support.requests import CAT, ask, noise, turn
+from support.requests import ask, noise, turn
 from vergence import RequestError
 from vergence.checkpoint import Checkpoint
 from vergence.families import family_of
-from vergence.inputs.media.sources import Access
 from vergence.inputs.media.views import plan_video
-from vergence.inputs.processor import InputProcessor, PixelLimits
-from vergence.inputs.text.tokenizer import Tokenizer
 from vergence.inputs.vision import PixelRange
 from vergence.models.decoder.spec import shard
 from vergence.models.encoders.patches import buckets
 
+pytestmark = pytest.mark.slow
 VIEW = 448 * 448
 TENSOR_LISTS = {
     **{name: f"{name}/tensor_shapes.json" for name in ("qwen2-vl-2b", "qwen2-vl-7b", "qwen2.5-vl-3b", "qwen3-vl-2b")},
@@ -53,10 +50,8 @@ def reader(skeleton):
 
     def of(name):
         if name not in made:
-            family = family_of(checkpoint := Checkpoint(str(skeleton(name))))
-            tokenizer = Tokenizer(checkpoint, family.chat_format)
-            input_processor = InputProcessor(family, tokenizer, 32768, PixelLimits(family.vision.own_range, ""))
-            made[name] = tokenizer, lambda messages: input_processor.chat(messages, Access())
+            prompts = Prompts(skeleton(name))
+            made[name] = prompts.tokenizer, prompts
         return made[name]
 
     return of
@@ -78,19 +73,8 @@ def test_every_stored_number_is_used_exactly_once(skeleton, name):
 
 def test_the_resaved_qwen3_names_the_tensors_of_its_index(skeleton):
     family = family_of(checkpoint := Checkpoint(str(skeleton("resaved-qwen3-vl-8b"))))
-    names = {
-        s.name for table in family.tables(shard(family.decoder, 0, 1, False)) for group in table.values() for s in group
-    }
+    names = set(family.sources())
     assert names == set(checkpoint.fields("model.safetensors.index.json").values["weight_map"])
-
-
-@pytest.mark.parametrize("name", [name for name in [*TENSOR_LISTS, "resaved-qwen3-vl-8b"] if "qwen" in name])
-def test_the_qwens_give_the_processors_prompt(skeleton, reader, name):
-    processor, messages = transformers.AutoProcessor.from_pretrained(skeleton(name)), ask(CAT, "Is 1 < 2? 猫")
-    text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    tokenizer, prepare = reader(name)
-    assert prepare(messages).token_ids == processor(text=text, images=[Image.open(CAT)])["input_ids"][0]
-    assert tokenizer.stop_ids == {151645, 151643}
 
 
 def test_minicpm_slices_as_published(vision_of):

@@ -1,12 +1,14 @@
 """A published checkpoint, served by the command that its users know from other engines."""
 
 import openai
+import pytest
 
 from support import oracles
 from support.requests import data_url
 from support.servers import app
 
 
+@pytest.mark.slow
 def test_minicpm_v_2_as_published_answers_about_an_image_on_four_ranks(oracle):
     folder, case = oracle("minicpm-v-2"), oracles.cases("minicpm-v-2")["small_image"]
     assert not (folder / "preprocessor_config.json").exists()

@@ -129,3 +129,14 @@ BUILDERS = {build.__name__: build for build in (qwen2_vl, qwen2_5_vl, qwen3_vl, 
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_text_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    edit_json(folder / "config.json", text_config=config["text_config"] | changes)
+
+
+def add_tokens(folder, tokens, special):
+    known = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    more = [known[0] | {"id": known[-1]["id"] + 1 + n, "content": t, "special": special} for n, t in enumerate(tokens)]
+    edit_json(folder / "tokenizer.json", added_tokens=known + more)
