@@ -6,6 +6,7 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from ...errors import RequestError
+from .chat_format import SLOT
 from .messages import MediaPart, Turn
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ class ControlGuard:
     """While a prompt is written, the first character of a typed control token is escaped as a lone surrogate."""
 
     def __init__(self, controls: Collection[str], template: str) -> None:
-        self.pattern = any_of(controls)
+        self.pattern, self._structure = any_of(controls), any_of([*controls, SLOT])
         openers = sorted({token[0] for token in controls})
         self._escapes = {opener: chr(_FIRST_SURROGATE + index) for index, opener in enumerate(openers)}
         self._unescapes = {ord(escape): opener for opener, escape in self._escapes.items()}
@@ -61,7 +62,7 @@ class ControlGuard:
         if safe == faithful:
             return text
         safe_text = write(safe)
-        return text if self.pattern.findall(text) == self.pattern.findall(safe_text) else safe_text
+        return text if self._structure.findall(text) == self._structure.findall(safe_text) else safe_text
 
     def escape(self, text: str) -> str:
         return self._escaped(text, self._typed_control)
