@@ -19,14 +19,14 @@ WAIT_IF_CACHED, WAIT_OTHERWISE = 5.0, 30.0  # seconds, for the hub's first answe
 _RETRY_AFTER = 60.0  # one start-up opens a model several times, and should wait only once
 _SMALL_SUFFIXES = (".json", ".jinja", ".txt", ".model")
 _TEMPLATE_FOLDER = "additional_chat_templates/"
-_failed_at: dict[Path, float] = {}  # by cached folder
+_retry_at: dict[Path, float] = {}  # by cached folder
 
 
 class HubModel:
     """One commit of a repository, in the hub's cache. Opening it brings the small files."""
 
     def __init__(self, name: str, revision: str | None, progress: Progress | None) -> None:
-        from huggingface_hub import try_to_load_from_cache
+        from huggingface_hub import constants, try_to_load_from_cache
 
         self.name, self._revision, self._progress = name, revision, progress
         self._sizes: dict[str, int] | None = None  # None while the hub has not answered
@@ -35,7 +35,7 @@ class HubModel:
         except ValueError as error:  # no possible name
             raise self._explained(error) from error
         cached = Path(config).parent if isinstance(config, str) else None
-        if cached and time.monotonic() < _failed_at.get(cached, -_RETRY_AFTER) + _RETRY_AFTER:
+        if cached and (constants.HF_HUB_OFFLINE or time.monotonic() < _retry_at.get(cached, 0)):
             self.folder = cached
         else:
             self.folder = self._refreshed(cached)
@@ -72,7 +72,7 @@ class HubModel:
             if cached is None:
                 raise
             log.warning("%s Using the copy in the cache.", error.cause)
-            self._sizes, _failed_at[cached] = None, time.monotonic()
+            self._sizes, _retry_at[cached] = None, time.monotonic() + _RETRY_AFTER
             return cached
 
     def _download(self, files: list[str]) -> Path:

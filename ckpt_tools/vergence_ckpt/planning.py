@@ -23,7 +23,7 @@ from .weight_files import WEIGHT_FILES
 
 Shard = dict[str, Weight]
 Content = Path | bytes | Shard  # a file to clone, one to write, or tensors to write
-_HUB_EXTRAS = ["*.py", "README*", "LICENSE*", "NOTICE*", "audio-encoder*/global_cmvn"]
+_HUB_EXTRAS = ["*.py", "README*", "LICENSE*", "NOTICE*"]
 
 
 @dataclass(frozen=True)

@@ -3,19 +3,18 @@
 from dataclasses import replace
 
 from vergence import SetupError
-from vergence.inspection import PREPARE, PROCESSOR_SECTIONS, TEMPLATE_FILES, TOKENIZER_FILES
+from vergence.inspection import PREPARE, PROCESSOR_SECTIONS, TEMPLATE_FILES, TOKENIZER_FILES, architecture_of
 
 from .draft import Draft
 from .findings import Finding
 
-_FILES = ("config.json", "origin_config.json", "generation_config.json", *PROCESSOR_SECTIONS)
-
 
 def check_small_files(draft: Draft) -> None:
-    for file in (*_FILES, *TEMPLATE_FILES, *TOKENIZER_FILES):
+    for file in ("config.json", "generation_config.json", *PROCESSOR_SECTIONS, *TEMPLATE_FILES, *TOKENIZER_FILES):
         check_file(draft, file)
     with draft.reporting():
-        draft.require("config.json")
+        if (architecture := architecture_of(draft.config)) and architecture.original_config:
+            check_file(draft, architecture.original_config)
 
 
 def check_file(draft: Draft, file: str, rewritable: bool = False) -> None:

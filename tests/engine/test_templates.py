@@ -138,7 +138,7 @@ def test_no_string_that_reaches_a_template_becomes_a_control_token(folder):
     """This template trims, joins and cuts its texts, and writes the keys and values of its variables."""
     cleaned = LOOP.replace("p.text", "p.text.split('</think>')[-1] | replace('/no_think', '') | trim")
     tokenizer = with_template(
-        folder, "{{ tools | tojson if tools }}{{ tools }}{{ note }}{{ note }}" + TURN % cleaned
+        folder, "{{ tools | tojson if tools }}{{ tools if tools }}{{ note }}{{ note }}" + TURN % cleaned
     ).tokenizer
     pieces = [
         *QWEN_TOKENS,

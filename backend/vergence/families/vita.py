@@ -81,6 +81,7 @@ def vision_config(checkpoint: Checkpoint) -> Fields:
 
 
 def _side_folders(checkpoint: Checkpoint) -> dict[str, Path]:
+    checkpoint.fetch(["audio-encoder*/global_cmvn"])  # which only the demo reads
     folders = {}
     if (tower := Path(vision_config(checkpoint).file)).name == "config.json":
         folders[tower.parent.name] = checkpoint.path(str(tower)).parent
