@@ -21,7 +21,7 @@ from ..models.encoders.audio import AudioSpec, audio_table
 from ..models.encoders.vision_spec import vision_table
 from ..models.loading.weights import Source, Table
 
-AUDIO_PREFIX = "hearing."  # starts our names for the audio encoder's tensors
+AUDIO_PREFIX = "audio."  # starts our names for the audio encoder's tensors
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+")  # what trainers put before every name
 
 Files = dict[str, dict[str, Any]]  # JSON files, by name

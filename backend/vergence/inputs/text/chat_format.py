@@ -82,6 +82,3 @@ def with_media_on_lines(turn: Turn) -> str:
         ended = isinstance(following, str) and following.startswith("\n")
         text += part if isinstance(part, str) else SLOT if ended or part.kind == "audio" else f"{SLOT}\n"
     return text
-
-
-TypedParts = ChatFormat
