@@ -9,17 +9,18 @@ import torch
 import torch.nn.functional as F
 
 from support.accuracy import ON_GPU, assert_as_accurate, randn
-from support.kernels import Paged, assert_add_norm, exact_activation, exact_attention, exact_rotation, picks
-from vergence_kernels import toolchain
+from support.kernels import Paged, assert_add_norm, exact_activation, exact_attention, exact_rotation
+from support.sampling import assert_handles_edges, assert_samples_as_pytorch, sampled
+from vergence_kernels import sample_params, toolchain
 from vergence_kernels.cpu import activation as c_activation
 from vergence_kernels.cpu import graph, jobs, library
 from vergence_kernels.cpu import matmul as c_matmul
 from vergence_kernels.cpu import norm as c_norm
 from vergence_kernels.cpu import packed_attention as c_packed_attention
 from vergence_kernels.cpu import paged_attention as c_paged_attention
-from vergence_kernels.cpu import pick as c_pick
+from vergence_kernels.cpu import sample as c_sample
 from vergence_kernels.cpu import rotary as c_rotary
-from vergence_kernels.torch import activation, matmul, packed_attention, paged_attention, pick, rotary
+from vergence_kernels.torch import activation, matmul, packed_attention, paged_attention, rotary, sample
 from vergence_kernels.torch.packed_attention import Packing
 from vergence_kernels.torch.paged_attention import Grouping
 
@@ -227,7 +228,7 @@ def test_a_slot_outside_the_cache_is_refused_before_any_is_written_in_a_replay_t
 
 
 def test_python_and_c_declare_the_same_structs():
-    modules = (jobs, graph, c_activation, c_matmul, c_norm, c_paged_attention, c_pick, c_rotary)
+    modules = (jobs, graph, c_activation, c_matmul, c_norm, c_paged_attention, c_rotary, c_sample)
     structs = {x for module in modules for x in vars(module).values() if type(x) is type(ctypes.Structure)}
     claims = [f"sizeof({struct.__name__}) == {ctypes.sizeof(struct)}" for struct in structs]
     for struct in structs:
@@ -237,6 +238,8 @@ def test_python_and_c_declare_the_same_structs():
                 f"_Generic(({struct.__name__}){{0}}.{field}, double: 1, default: 0) == {kind is jobs.double:d}"
             )
     assert len(structs) >= 11
+    claims += [f"offsetof(SampleRow, {name}) == {at}" for name, (_, at) in sample_params.ROW.fields.items()]
+    claims += [f"sizeof(SampleRow) == {sample_params.ROW.itemsize}", f"sizeof(SampleResult) == 4 * {sample_params.RESULT_WORDS}"]
     source = '#include <stddef.h>\n#include "library.c"\n' + "".join(f'_Static_assert({c}, "{c}");\n' for c in claims)
     toolchain.run_compiler(toolchain.compiler(), ["-fsyntax-only", f"-I{library.SOURCES}", "-xc", "-"], source)
 
@@ -274,17 +277,42 @@ def test_rotate_and_cache(dtype, heads, kv_heads, size, turns, normed):
         assert_as_accurate(kernel, pytorch, exact)
 
 
-def test_greedy_takes_the_first_best_and_reports_bad_rows():
-    logits = randn(5, 5003, dtype=F32) - 20
-    logits[0, [2100, 2101, 5000]] = 9
-    logits[1, 5002] = 9
-    logits[2, 7], logits[3, 5001], logits[4, 3000] = torch.nan, torch.inf, -torch.inf
-    assert picks(c_pick, logits) == [2100, 5002, *[pick.NOT_FINITE] * 3]
+@pytest.mark.parametrize(("rows", "vocabulary"), [(120, 21), (120, 333), (60, 5003), (12, 151_936)])
+def test_the_sampler_draws_pytorchs_tokens(rows, vocabulary):
+    assert_samples_as_pytorch(c_sample.sample, rows, vocabulary, "cpu")
 
 
-@pytest.mark.parametrize(("temperature", "floor"), [(0.9, 0.5), (0.1, -torch.inf), (30.0, -torch.inf)])
-def test_c_and_pytorch_draw_the_same_tokens(temperature, floor):
-    logits = randn(200, 5003, dtype=F32)
-    drawn = picks(c_pick, logits, temperature, floor)
-    assert drawn == picks(pick, logits, temperature, floor)
-    assert drawn != picks(pick, logits)
+def test_the_sampler_at_its_edges():
+    assert_handles_edges(c_sample.sample, "cpu")
+
+
+@pytest.mark.parametrize("top_k", [0, 1, 3, 40, 10**6])
+@pytest.mark.parametrize("top_p", [0, 0.3, 0.9, 1])
+def test_the_cut_falls_where_a_sort_puts_it_among_ties_and_at_any_scale(top_k, top_p):
+    """With many keys on few candidates, a token on the wrong side of the cut would be drawn."""
+    rows = []
+    for scale, offset, temperature in ((1, 0, 1), (1e-3, -50, 1e-3), (1, 0, 100), (1e4, 3e6, 1e-5), (0, 0, 1)):
+        logits = (randn(70, dtype=F32, scale=3).round() * scale + offset).expand(16, -1)
+        settings = [{"temperature": temperature, "top_k": top_k, "top_p": top_p}] * 16
+        ours, theirs = (sampled(module.sample, logits.contiguous(), settings)[:, 0] for module in (c_sample, sample))
+        rows += ours.tolist()
+        assert ours.tolist() == theirs.tolist(), (scale, offset)
+    assert len(set(rows)) > 5
+
+
+def test_the_samplers_bits_do_not_depend_on_the_threads_or_the_stride(use_threads):
+    wide = randn(9, 9000, dtype=F32, scale=3)
+    settings = [{"temperature": 0.8, "top_p": 0.9, "top_logprobs": 5}] * 9
+    use_threads(1)
+    expected = sampled(c_sample.sample, wide[:, :8191].contiguous(), settings)
+    use_threads(3)
+    assert (sampled(c_sample.sample, wide[:, :8191], settings) == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("slot", "mask_row", "forced", "cause"), [(2, -1, -1, "slot"), (0, 2, -1, "mask"), (0, -1, 50, "forced")]
+)
+def test_the_sampler_refuses_an_index_out_of_range(slot, mask_row, forced, cause):
+    params = sample_params.as_array(sample_params.SampleParams(slot).pack() + sample_params.pack_draw(mask_row, forced, 0))
+    with pytest.raises(IndexError, match=cause):
+        c_sample.sample(torch.zeros(1, 50), torch.from_numpy(params), sample.SamplerState.empty(2, 50, "cpu"))

@@ -4,8 +4,8 @@
 #include "attention.c"
 #include "matmul.c"
 #include "norm.c"
-#include "pick.c"
 #include "rotary.c"
+#include "sample.c"
 
 typedef Refusal Kernel(const void *job);
 

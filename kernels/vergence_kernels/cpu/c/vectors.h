@@ -53,6 +53,24 @@ INLINE vec larger(vec a, vec b) {
 #endif
 }
 
+// Bit `lane` is set where `mask` holds.
+INLINE uint32_t lane_bits(ints mask) {
+#if defined(__AVX512F__)
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif defined(__AVX2__)
+    return _mm256_movemask_ps((__m256)mask);
+#else
+    return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
+#endif
+}
+
+INLINE words lane_numbers(void) {
+    static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    words first;
+    memcpy(&first, numbers, sizeof first);
+    return first;
+}
+
 INLINE float sum_of_lanes(vec x) {
     float sum = 0;
     for (int lane = 0; lane < LANES; lane++) sum += x[lane];
