@@ -260,7 +260,7 @@ class Engine:
         Room for one full context always stays.
         """
         memory = self._model.decisions.memory
-        all_blocks, least = memory.capacity.most_blocks, -(-memory.max_length // memory.capacity.block_size)
+        all_blocks, least = memory.capacity.most_blocks, memory.context_blocks
         kept = max(least, all_blocks + (-size // memory.block_bytes))
         if kept >= all_blocks:
             yield 0

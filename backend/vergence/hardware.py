@@ -55,11 +55,11 @@ def inspect_device(device: torch.device, sharers: int = 1) -> Hardware:
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info(device)
         newer = ["bfloat16"] if torch.cuda.get_device_capability(device) >= (8, 0) else []
-        dtypes, runs_triton = ["float32", "float16", *newer], why_not_triton(device) is None
-        return Hardware(torch.cuda.get_device_name(device), total, free, dtypes, runs_triton, sharers)
+        name, dtypes = torch.cuda.get_device_name(device), ["float32", "float16", *newer]
+        return Hardware(name, total, free, dtypes, sharers, why_not_triton=why_not_triton(device))
     (total, free), features = machine.memory(), torch.cpu.get_capabilities()
     native = [dtype for dtype, names in _CPU_FEATURES.items() if any(features.get(name) for name in names)]
-    return Hardware(f"{platform.machine()} CPU", total, free, ["float32", *native], False, sharers, why_not_c())
+    return Hardware(f"{platform.machine()} CPU", total, free, ["float32", *native], sharers, why_not_c=why_not_c())
 
 
 def fit_threads(sharers: int = 1) -> None:

@@ -55,7 +55,9 @@ class Launch:
             self.model = LoadedModel(
                 options, device, checkpoint, family, tokenizer, inputs, decisions, hardware, loaded
             )
-            self.loop = Loop(executor, memory.capacity, options.max_queue, decisions.not_finite_advice)
+            self.loop = Loop(
+                executor, memory.capacity, options.max_queue, decisions.not_finite_advice, memory.context_blocks
+            )
 
         self._start(create_executor(options, device, cluster), load)
         try:

@@ -93,7 +93,7 @@ def decide(
     wanted = _pixel_range(options, family, notes)
     parts = [shard(family.decoder, rank, options.tp, options.deterministic) for rank in range(options.tp)]
     budget = min(_budget(options, device, notes) for device in devices)
-    fused = options.attention != "sdpa" and all(device.runs_triton for device in devices)
+    fused = on_gpu and _uses_triton(options, devices, notes) and options.attention != "sdpa"
     held_bytes: Callable[[weights.Table, torch.dtype], int] = weights.held_bytes
     if c_kernels:
         held_bytes = partial(packed.held_bytes, None if options.random_weights else family.stored(checkpoint))
@@ -128,6 +128,8 @@ def decide(
         encode_tokens=capacity.encode_tokens // options.tp,
         memory_cap=budget if options.gpu_memory else None,
         c_kernels=c_kernels,
+        step_tokens=capacity.step_tokens,
+        revision=checkpoint.revision,
     )
     notes = list(dict.fromkeys(notes + memory.notes))
     return Decisions(setup, memory, pixels, notes, planner, _wider_range(devices))
@@ -140,6 +142,14 @@ def _wider_range(devices: list[Hardware]) -> str:
 
 def _native(dtype: str, devices: list[Hardware]) -> bool:
     return all(dtype in device.native_dtypes for device in devices)
+
+
+def _uses_triton(options: Options, devices: list[Hardware], notes: list[str]) -> bool:
+    """An attention that needs Triton, or --deterministic, is refused later, with the same reason."""
+    reason = next((device.why_not_triton for device in devices if device.why_not_triton), None)
+    if reason and options.attention in ("auto", "sdpa") and not options.deterministic:
+        notes.append(f"PyTorch's kernels serve in place of ours, and more slowly: {reason}.")
+    return reason is None
 
 
 def _uses_c_kernels(options: Options, devices: list[Hardware], notes: list[str]) -> bool:

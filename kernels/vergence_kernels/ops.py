@@ -89,7 +89,7 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
 
 def c_ops(deterministic: bool) -> Ops:
     """For a CPU on which the C kernels load. Matrices that are not packed go to PyTorch."""
-    from .cpu import matmul, norm, packed_attention, paged_attention, rotary
+    from .cpu import matmul, norm, packed_attention, paged_attention, rotary, sample
 
     pytorch = select_ops(torch.device("cpu"), torch.float32, "sdpa", deterministic)
     k_splits = matmul.k_splits if deterministic else matmul.one_split
@@ -101,6 +101,7 @@ def c_ops(deterministic: bool) -> Ops:
         rotate_and_cache=rotary.rotate_and_cache,
         packed_attention=packed_attention.packed_attention,
         paged_attention=paged_attention.paged_attention,
+        sample=sample.sample,
         packed_name="C",
         prefill_name="C",
         decode_name="C",

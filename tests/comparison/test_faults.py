@@ -139,9 +139,9 @@ def test_only_the_batched_path_is_wrong(engine, monkeypatch):
     assert_placed(engine, "logits", "batched path is wrong")
 
 
-def test_a_sampler_that_ignores_the_prompt_in_the_penalty(start, tiny_copy, monkeypatch):
+def test_a_sampler_that_ignores_the_penalty(start, tiny_copy, monkeypatch):
     edit_json((folder := tiny_copy("qwen2_vl")) / "generation_config.json", repetition_penalty=5.0)
-    monkeypatch.setattr("vergence.worker.sampler.Sampler._penalise", lambda *_: None)
+    monkeypatch.setattr("vergence.sampling.Sampling.penalised", False)
     with start(folder) as engine:
         comparison = engine.compare(MESSAGES, max_tokens=40)
     assert (comparison.first_stage, "sampler" in comparison.summary) == ("logits", True)

@@ -14,7 +14,7 @@ from vergence.executor.create import create_executor
 from vergence.executor.rank_main import check_gpu_count
 from vergence.limits import GIB
 from vergence.startup import select_device
-from vergence_kernels import toolchain
+from vergence_kernels import ops, toolchain
 
 V2_MOUNT = "30 24 0:26 {root} {folder} rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
 V1_MOUNTS = (
@@ -162,6 +162,15 @@ def test_triton_needs_a_compiler_and_pythons_headers(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "no C compiler was found" in why_not()
     assert f"apt install build-essential python3.{sys.version_info.minor}-dev" in why_not()
+
+
+@pytest.mark.parametrize("attention", ["auto", "sdpa"])
+def test_on_a_gpu_without_a_compiler_no_triton_kernel_is_chosen(monkeypatch, attention):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(toolchain, "why_triton_cannot_build", lambda: "no compiler")
+    assert ops.select_ops(torch.device("cuda:0"), torch.bfloat16, attention, False) == ops.Ops()
+    with pytest.raises(ops.Unavailable, match="no compiler"):
+        ops.select_ops(torch.device("cuda:0"), torch.bfloat16, "triton", False)
 
 
 def test_several_ranks_on_windows_are_refused_with_the_remedy(monkeypatch):

@@ -17,11 +17,11 @@ CONTEXT_BYTES = 500 * MIB  # what CUDA itself takes
 
 
 def gpu(name, gib, dtypes=ALL_DTYPES, why_not_triton=None):
-    return Hardware(name, int(gib * GIB), int(gib * GIB) - CONTEXT_BYTES, dtypes, why_not_triton is None, 1)
+    return Hardware(name, int(gib * GIB), int(gib * GIB) - CONTEXT_BYTES, dtypes, 1, why_not_triton=why_not_triton)
 
 
 def cpu(gib, dtypes=("float32",), sharers=1):
-    return Hardware("CPU", gib * GIB, gib * GIB, list(dtypes), False, sharers, None)
+    return Hardware("CPU", gib * GIB, gib * GIB, list(dtypes), sharers, None)
 
 
 T4 = gpu("T4", 14.6, ["float32", "float16"], "our Triton kernels need a GPU of compute capability 8.0 or newer")
@@ -142,6 +142,13 @@ def test_auto_keeps_a_tower_that_overflows_out_of_float16(plan, card, options, d
     decisions = plan("qwen2.5-vl-3b", card, **options)
     assert (decisions.setup.dtype, decisions.setup.vision_dtype) == dtypes
     assert [line.endswith(note) for line in decisions.notes if "overflow" in line] == [True] * bool(note)
+
+
+@pytest.mark.parametrize("attention", ["auto", "sdpa"])
+def test_where_triton_cannot_run_start_up_gives_the_reason_and_plans_for_pytorchs_kernels(plan, attention):
+    decisions = plan("qwen2-vl-2b", gpu("H100", 79.2, why_not_triton="there is no compiler"), attention=attention)
+    assert "PyTorch's kernels serve in place of ours, and more slowly: there is no compiler." in decisions.notes
+    assert decisions.memory.working > plan("qwen2-vl-2b", H100).memory.working
 
 
 def test_advice_after_an_overflow_names_a_type_that_the_card_has(plan):

@@ -2,6 +2,7 @@ import pickle
 import signal
 import socket
 import sys
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,11 +14,12 @@ from support.forks import forked_ranks, living_ranks  # noqa: F401
 from support.processes import alive, listening
 from support.requests import Started, ask, eventually, noise, run
 from support.servers import Command
-from vergence import EngineError, SetupError
+from vergence import Engine, EngineError, Options, SetupError
 from vergence.executor import distributed as group
 from vergence.executor import wire
 from vergence.inputs.prompt import View
 from vergence.runtime.protocol import EncoderWork, ScheduledBatch, SlotSetup, Splice, Step
+from vergence.worker.worker import Worker
 
 PICTURES = ask("Compare", noise(150, 100), "with", noise(60, 130, 1), "and", noise(90, 90, 2))
 
@@ -87,6 +89,84 @@ def test_memory_running_out_on_one_rank_fails_only_the_request_involved(start, t
             engine.chat(ask(noise(28, 28), noise(28, 28, 1)), min_pixels=1)
         assert bystander.result()[0].token_ids == run(engine, "Go on.", max_tokens=100)[0].token_ids
         assert engine.stats().restarts == 0
+
+
+def test_every_thread_of_a_rank_that_waits_for_the_device_has_chosen_it(start, tiny, with_fault):
+    with_fault("""
+        import threading
+        from vergence import hardware
+        from vergence.worker.worker import Launched
+        chosen, output = set(), Launched.output
+        hardware.use_device = lambda device: chosen.add(threading.current_thread())
+        def checked(self):
+            assert {threading.main_thread(), threading.current_thread()} == chosen and len(chosen) == 2
+            return output(self)
+        Launched.output = checked
+    """)
+    with start(tiny("gpt2"), tp=2) as engine:
+        assert engine.chat("Hello", max_tokens=2).token_ids
+
+
+def test_a_rank_whose_download_takes_longer_than_the_timeout_is_waited_for(tiny, with_fault, monkeypatch):
+    with_fault("""
+        from vergence.worker import loading
+        class Absent(type(loading.Path())):
+            is_dir = lambda self: False
+        def download(name, revision, progress, real=loading.Checkpoint):
+            for share in range(1, 21):
+                progress("Downloading", share / 20)
+                time.sleep(0.2)
+            return real(name)
+        loading.Path, loading.Checkpoint = Absent, download
+    """)
+    monkeypatch.setattr(group, "_START_PATIENCE", 1)
+    heard, options = [], Options.parse(model=tiny("gpt2"), tp=2, rank_timeout=3, gpu_memory="2GiB")
+    with Engine.from_options(options, progress=lambda *report: heard.append(report)) as engine:
+        assert engine.chat("Hello", max_tokens=2).token_ids
+    assert len({share for activity, share in heard if activity == "Downloading"}) > 3
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_if_lent_memory_does_not_come_back_serving_goes_on_with_less(
+    start, tiny, with_fault, monkeypatch, tmp_path, tp
+):
+    planted = f"""
+        import os
+        from vergence.worker.worker import Worker
+        resize = Worker._resize_cache
+        def within_what_is_left(self, blocks):
+            if blocks > 100 and os.path.exists({str(tmp_path / "taken")!r}):
+                self.blocks = 0
+                raise MemoryError
+            resize(self, blocks)
+        Worker._resize_cache = within_what_is_left
+    """
+    with_fault(planted)
+    monkeypatch.setattr(Worker, "_resize_cache", Worker._resize_cache)  # to be undone
+    exec(textwrap.dedent(planted), {})
+    with start(tiny("gpt2"), tp=tp, num_blocks=160, max_model_len=320) as engine:
+        expected = run(engine, "Go on.", max_tokens=60)[0].token_ids
+        with engine.lending_memory(2**30):
+            (tmp_path / "taken").touch()
+            bystander = Started(engine, "Go on.", max_tokens=60)
+        assert bystander.result()[0].token_ids == expected
+        assert engine.health().ok and sum(engine.stats().kv_blocks.values()) == 90
+        (tmp_path / "taken").unlink()
+        with engine.lending_memory(2**30):
+            pass
+        assert sum(engine.stats().kv_blocks.values()) == 160
+
+
+def test_memory_that_was_lent_comes_back_after_an_outage(start, tiny, monkeypatch):
+    with start(tiny("gpt2"), num_blocks=160, max_model_len=320) as engine:
+        with monkeypatch.context() as patch, engine.lending_memory(2**30):
+            for method in ("forward", "reset"):
+                patch.setattr(Worker, method, lambda *_: 1 / 0)
+            with pytest.raises(EngineError):
+                engine.chat("Hello")
+            eventually(lambda: "could not restart" in engine.health().trouble)
+        eventually(lambda: engine.health().ok)
+        assert sum(engine.stats().kv_blocks.values()) == 160
 
 
 def test_two_groups_run_side_by_side_on_loopback_only(start, tiny):

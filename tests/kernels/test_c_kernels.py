@@ -18,8 +18,8 @@ from vergence_kernels.cpu import matmul as c_matmul
 from vergence_kernels.cpu import norm as c_norm
 from vergence_kernels.cpu import packed_attention as c_packed_attention
 from vergence_kernels.cpu import paged_attention as c_paged_attention
-from vergence_kernels.cpu import sample as c_sample
 from vergence_kernels.cpu import rotary as c_rotary
+from vergence_kernels.cpu import sample as c_sample
 from vergence_kernels.torch import activation, matmul, packed_attention, paged_attention, rotary, sample
 from vergence_kernels.torch.packed_attention import Packing
 from vergence_kernels.torch.paged_attention import Grouping
@@ -239,7 +239,10 @@ def test_python_and_c_declare_the_same_structs():
             )
     assert len(structs) >= 11
     claims += [f"offsetof(SampleRow, {name}) == {at}" for name, (_, at) in sample_params.ROW.fields.items()]
-    claims += [f"sizeof(SampleRow) == {sample_params.ROW.itemsize}", f"sizeof(SampleResult) == 4 * {sample_params.RESULT_WORDS}"]
+    claims += [
+        f"sizeof(SampleRow) == {sample_params.ROW.itemsize}",
+        f"sizeof(SampleResult) == 4 * {sample_params.RESULT_WORDS}",
+    ]
     source = '#include <stddef.h>\n#include "library.c"\n' + "".join(f'_Static_assert({c}, "{c}");\n' for c in claims)
     toolchain.run_compiler(toolchain.compiler(), ["-fsyntax-only", f"-I{library.SOURCES}", "-xc", "-"], source)
 
@@ -313,6 +316,8 @@ def test_the_samplers_bits_do_not_depend_on_the_threads_or_the_stride(use_thread
     ("slot", "mask_row", "forced", "cause"), [(2, -1, -1, "slot"), (0, 2, -1, "mask"), (0, -1, 50, "forced")]
 )
 def test_the_sampler_refuses_an_index_out_of_range(slot, mask_row, forced, cause):
-    params = sample_params.as_array(sample_params.SampleParams(slot).pack() + sample_params.pack_draw(mask_row, forced, 0))
+    params = sample_params.as_array(
+        sample_params.SampleParams(slot).pack() + sample_params.pack_draw(mask_row, forced, 0)
+    )
     with pytest.raises(IndexError, match=cause):
         c_sample.sample(torch.zeros(1, 50), torch.from_numpy(params), sample.SamplerState.empty(2, 50, "cpu"))

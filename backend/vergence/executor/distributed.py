@@ -32,9 +32,8 @@ _START_ADVICE = (
 
 
 class DistributedExecutor:
-    def __init__(self, options: Options, device: torch.device | str, cluster: Cluster | None) -> None:
+    def __init__(self, options: Options, device: torch.device, cluster: Cluster | None) -> None:
         """`device` is that of each machine's first rank."""
-        device = torch.device(device)
         if os.name != "posix":  # a rank inherits its connection as a file descriptor
             raise SetupError("--tp above 1 needs Linux or macOS. On Windows, run Vergence under WSL 2.")
         if cluster:
@@ -66,8 +65,10 @@ class DistributedExecutor:
 
     def load(self, setup: Setup, progress: Progress) -> list[Loaded]:
         def relay() -> None:
-            slowest = min((link.heartbeat for link in self.links), key=lambda beat: beat.share)
-            if slowest.share:
+            slowest = min(
+                (link.heartbeat for link in self.links if not link.replies), key=lambda beat: beat.share, default=None
+            )
+            if slowest and slowest.share:
                 progress(slowest.activity, slowest.share)
 
         self._setup = setup

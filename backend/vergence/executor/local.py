@@ -12,8 +12,8 @@ from ..worker.worker import Launched, Worker
 
 
 class LocalExecutor:
-    def __init__(self, device: torch.device | str) -> None:
-        self._device = torch.device(device)
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._in_flight: deque[Launched] = deque()
         self._capped = False
 

@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
@@ -92,6 +93,10 @@ class Rank:
             device = usable_gpu(first if shares_gpu() else first + self.local_rank)
         use_device(device)
         fit_threads(self.local_ranks)
+        if device.type == "cpu" and sys.platform == "linux":
+            # Gloo's network thread would preempt the holder of a lock, and spin for it. Batch threads do not preempt.
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
         self._orders += 1  # so that a rank which never got here counts as behind
         self._report("Joining the group", 0.0)
         store = dist.TCPStore(join.store_host, join.store_port, is_master=False, timeout=_NO_TIMEOUT)

@@ -17,7 +17,6 @@ from ..models.decoder.parts import StepSize
 from ..models.decoder.spec import Shard
 from ..models.loading import weights
 from ..options import Options
-from ..worker.sampler import ROWS_AT_ONCE
 from .scheduler import Capacity
 
 # In tokens.
@@ -27,14 +26,17 @@ _SHORTEST_CONTEXT = 256  # beside the smallest image: a model that has no room f
 _GPU_STEP_TOKENS, _CPU_STEP_TOKENS = 4096, 512  # the default of --max-step-tokens
 _GPU_PASS_TOKENS = 2048  # small views share a pass of the encoder up to this, and larger ones are encoded in slices
 _CPU_SLICE_TOKENS = 256
+_GRAPHED_TOKENS = 768  # the longest step that a CUDA graph takes, unless there are more requests
 _FIRST_CPU_TOKENS = 8192  # of a CPU's KV cache, which grows on demand
 _MOST_ENCODER_ROWS = 2**17
 _ENCODER_CACHE_SHARE = 0.05  # of what a full context leaves, for the images of other conversations
 
 # In bytes.
 _FLOAT32 = _INT32 = 4
-_LOGIT_BYTES = 3 * _FLOAT32  # for each request and token id: the head's output, the gathered and the penalised logit
-_SORTING_BYTES = 48  # for each token id of a row that is being sorted: values, 64-bit indices, weights and their sums
+_LOGIT_BYTES = 3 * _FLOAT32  # for each request and token id: the head's output, the gathered logit and the score
+_SELECTION_BYTES = 32 << 10  # for each request: the sampler's candidates
+_SORTING_BYTES = 48  # for each token id of the one row that PyTorch sorts: values, 64-bit indices, weights and sums
+_SAMPLER_STATE_BYTES = _INT32 + _FLOAT32 + 1 / 8  # for each request and token id: a count, a bias, a bit of a mask
 _SLAB_BYTES = 4 * _FLOAT32 * SLAB  # PyTorch expands 4-bit weights a slab at a time, through four copies
 _LIBRARY_WORKSPACES = 128 * MIB  # cuBLAS's
 _FRAGMENTATION = 1.25  # an allocator cannot place tensors of changing sizes without gaps
@@ -74,6 +76,11 @@ class MemoryPlan:
             f"unused {in_units(self.budget - self.used)}; "
             f"besides, up to {in_units(self.host_bytes)} of RAM for requests"
         )
+
+    @property
+    def context_blocks(self) -> int:
+        """The least that the KV pool may shrink to."""
+        return -(-self.max_length // self.capacity.block_size)
 
     @property
     def used(self) -> int:
@@ -208,23 +215,32 @@ class Planner:
     def _working(self, image: int, length: int) -> int:
         """The encoder and the decoder take turns, so they share their space, but for a view that is half done."""
         spec, request_slots = self.spec, self.options.max_batch_size
+
+        def layers(tokens: int) -> int:
+            step = StepSize(tokens, request_slots, length, self.dtype, self.fused)
+            return max(part.working_bytes(step) for part in self.parts)
+
         tokens = min(self.step_tokens, request_slots * length)
-        step = StepSize(tokens, request_slots, length, self.dtype, self.fused)
-        lasting = _INT32 * request_slots * spec.vocabulary  # the penalties' token counts
+        sampling = request_slots * (_LOGIT_BYTES * spec.vocabulary + _SELECTION_BYTES)
+        lasting = int(_SAMPLER_STATE_BYTES * request_slots * spec.vocabulary) + _LIBRARY_WORKSPACES * self.on_gpu
         lasting += _FLOAT32 * length * spec.head_size  # the rotary table
-        lasting += _LIBRARY_WORKSPACES * self.on_gpu
-        decoder = max(part.working_bytes(step) for part in self.parts)
-        decoder += (_LOGIT_BYTES * request_slots + _SORTING_BYTES * ROWS_AT_ONCE) * spec.vocabulary
+        if self.fused:  # the CUDA graphs' pool
+            lasting += max(sampling, layers(max(request_slots, min(_GRAPHED_TOKENS, tokens))))
+        decoder = layers(tokens) + sampling + (0 if self.fused else _SORTING_BYTES * spec.vocabulary)
         if self._expanded:  # many rows take one whole matrix expanded, also inside a graph
             whole = self._expanded if self.on_gpu and not self.options.deterministic else 0
             decoder += max(whole, _SLAB_BYTES)
             lasting += whole if request_slots > FEW_ROWS else 0
         view = self._view_tokens(image)
-        encoder = self.vision.spec.working_bytes(view, self.vision_size, self.fused) if self.vision else 0
-        if self.vision and view > self.slice_tokens:
-            decoder += self.vision.spec.paused_bytes(view, self.vision_size)
-        audio = self.audio.working_bytes(self.vision_size) if self.audio else 0
-        return lasting + int(_FRAGMENTATION * max(decoder + tokens * self.row_bytes, encoder, audio))
+        others = [decoder + tokens * self.row_bytes, self.audio.working_bytes(self.vision_size) if self.audio else 0]
+        encoder = paused = 0
+        if self.vision:
+            tower = self.vision.spec
+            encoder = tower.working_bytes(view, self.vision_size, self.fused)
+            if view > self.slice_tokens:  # between its slices, all else may run, small views too
+                paused = tower.paused_bytes(view, self.vision_size)
+                others.append(tower.working_bytes(self.slice_tokens, self.vision_size, self.fused))
+        return lasting + int(_FRAGMENTATION * max(encoder, paused + max(others)))
 
     def _refusal(self, budget: int, narrow_dtype: str | None) -> str:
         remedies = [f"--dtype {narrow_dtype}"] if narrow_dtype and self.dtype == torch.float32 else []

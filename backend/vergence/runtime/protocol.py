@@ -17,10 +17,9 @@ class Hardware:
     total_bytes: int
     free_bytes: int
     native_dtypes: list[str]
-    runs_triton: bool
     sharers: int  # ranks that draw on this memory
     why_not_c: str | None = "they are for CPUs"  # None where the C kernels load
-    why_not_triton: str | None = None
+    why_not_triton: str | None = "they are for GPUs"
 
 
 @dataclass(frozen=True)
