@@ -66,7 +66,7 @@ class Engine:
 
     def chat(self, messages: Messages, **settings: Any) -> Reply:
         """The whole reply. It takes what `stream` takes."""
-        with self.stream(messages, **settings) as pieces:
+        with self._answer(messages, False, **settings) as pieces:
             return next(piece.reply for piece in pieces if piece.reply)
 
     def stream(
@@ -87,19 +87,7 @@ class Engine:
         The settings are max_tokens, temperature, top_k, top_p, repetition_penalty, presence_penalty,
         frequency_penalty, seed, stop, stop_token_ids, ignore_eos, skip_special_tokens, logprobs and top_logprobs.
         """
-        sampling = self.sampling(settings)
-        if not isinstance(speak, bool):
-            raise RequestError(f"speak must be True or False, not {speak!r:.60}.", "speak")
-        if speak:
-            self.info.model.check_speaks()
-        self._loop.check_room()
-        lease = self.host_memory.lease()
-        try:
-            prompt = self.prepare(messages, min_pixels=min_pixels, max_pixels=max_pixels, lease=lease)
-            return self._submit(prompt, sampling, None, speak, on_end=lease.close)
-        except BaseException:
-            lease.close()
-            raise
+        return self._answer(messages, True, min_pixels=min_pixels, max_pixels=max_pixels, speak=speak, **settings)
 
     def sampling(self, settings: Mapping[str, Any] | None = None) -> Sampling:
         """Checks the settings that `stream` takes, and fills in the checkpoint's defaults."""
@@ -126,10 +114,18 @@ class Engine:
         return self._model.input_processor.completion(text_or_ids, lease)
 
     def submit(
-        self, prompt: Prompt, sampling: Sampling | None = None, probe: Probe | None = None, speak: bool = False
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        probe: Probe | None = None,
+        speak: bool = False,
+        streamed: bool = True,
     ) -> Stream:
-        """Queues a prepared prompt, which may be submitted any number of times. It does not block."""
-        return self._submit(prompt, sampling or self.sampling(), probe, speak)
+        """Queues a prepared prompt, which may be submitted any number of times. It does not block.
+
+        Unless it is `streamed`, only the last piece comes, with the whole reply, which costs the engine less.
+        """
+        return self._submit(prompt, sampling or self.sampling(), probe, speak, streamed)
 
     def compare(
         self,
@@ -169,9 +165,9 @@ class Engine:
             preparing=self._model.input_processor.preparing,
             waiting=max(0, self._loop.open_requests - running),
             running=running,
-            kv_blocks=scheduler.pool.counts(),
-            encoder_cache_tokens=scheduler.views.rows,
-            memory_held=memory.weights + scheduler.pool.size * memory.block_bytes,
+            kv_blocks=scheduler.cache.pool.counts(),
+            encoder_cache_tokens=scheduler.encoder_cache.rows,
+            memory_held=memory.weights + scheduler.cache.pool.size * memory.block_bytes,
             preemptions=scheduler.totals["preemptions"],
             encoded_views=scheduler.totals["encoded_views"],
             failed_requests=totals["failed"],
@@ -218,12 +214,37 @@ class Engine:
     def describe(self) -> list[str]:  # LEGACY
         return list(self.info.summary)
 
+    def _answer(
+        self,
+        messages: Messages,
+        streamed: bool,
+        /,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        speak: bool = False,
+        **settings: Any,
+    ) -> Stream:
+        sampling = self.sampling(settings)
+        if not isinstance(speak, bool):
+            raise RequestError(f"speak must be True or False, not {speak!r:.60}.", "speak")
+        if speak:
+            self.info.model.check_speaks()
+        self._loop.check_room()
+        lease = self.host_memory.lease()
+        try:
+            prompt = self.prepare(messages, min_pixels=min_pixels, max_pixels=max_pixels, lease=lease)
+            return self._submit(prompt, sampling, None, speak, streamed, on_end=lease.close)
+        except BaseException:
+            lease.close()
+            raise
+
     def _submit(
         self,
         prompt: Prompt,
         sampling: Sampling,
         probe: Probe | None,
         speak: bool,
+        streamed: bool,
         on_end: Callable[[], None] | None = None,
     ) -> Stream:
         tokenizer = self._model.tokenizer
@@ -235,7 +256,9 @@ class Engine:
         stop_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else tokenizer.stop_ids)
         text = tokenizer.text_stream(sampling.stop_strings, sampling.skip_special_tokens)
         length = min(most, sampling.max_tokens or most)
-        request = Request(prompt, sampling, length, stop_ids, text, notices, probe, tokenizer.notices)
+        request = Request(
+            prompt, sampling, length, stop_ids, text, notices, probe, tokenizer.notices, streamed or speak
+        )
         reader = request.mailbox
         spoken = self._speech.attach(request, functools.partial(self._loop.cancel, request)) if speak else None
         if on_end:

@@ -8,7 +8,7 @@ from .errors import RequestError, SetupError
 from .inputs.vision import ImagePlan, PixelRange, Size, VisionProcessor
 from .loaded import LoadedModel
 from .startup import decide
-from .worker.worker import ops_for
+from .worker.loading import ops_for
 
 
 class Estimator:

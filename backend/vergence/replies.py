@@ -5,7 +5,7 @@ import io
 import time
 import wave
 import weakref
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
@@ -15,7 +15,7 @@ from .errors import VergenceError
 _REST_SECONDS = 0.04
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TokenLogprob:
     """A token's log-probability under the raw logits, before penalties, temperature and truncation."""
 
@@ -58,7 +58,7 @@ class Reply:
     audio: Audio | None = None  # all the speech, if it was asked for
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Piece:
     """One token's news, or a stretch of speech. The text is empty while a character or a stop string is incomplete."""
 
@@ -153,6 +153,18 @@ class Stream:
         if self._ended:
             raise StopAsyncIteration
         return self._deliver(await self._mailbox.take())
+
+    async def batches(self) -> AsyncIterator[list[Piece]]:
+        """All that has gathered each time, which costs a fast reply less than `async for` does."""
+        waiting = self._mailbox.items
+        while not self._ended:
+            item, pieces = await self._mailbox.take(), []
+            while isinstance(item, Piece) and not item.reply and not waiting.empty():
+                pieces.append(item)
+                item = waiting.get_nowait()
+            if pieces and isinstance(item, VergenceError):
+                yield pieces
+            yield [*pieces, self._deliver(item)]
 
     def _deliver(self, item: Piece | VergenceError) -> Piece:
         if isinstance(item, VergenceError) or item.reply:

@@ -13,7 +13,7 @@ from typing import Any
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from vergence import Piece, Reply
+from vergence import Reply
 
 log = logging.getLogger("vergence")
 
@@ -49,12 +49,11 @@ class Entry:
     def mark(self, moment: str) -> None:
         self.seconds[moment] = time.perf_counter() - self._began
 
-    def count(self, piece: Piece) -> None:
-        if piece.token_ids and not self.completion_tokens:
-            self.mark("first_token")
-        self.completion_tokens += len(piece.token_ids)
-        if piece.reply:
-            self.finish_reasons.add(piece.reply.finish_reason)
+    def count(self, reply: Reply) -> None:
+        self.completion_tokens += len(reply.token_ids)
+        self.finish_reasons.add(reply.finish_reason)
+        if reply.token_ids:
+            self.seconds.setdefault("first_token", self.seconds.get("prepared", 0) + reply.first_token_seconds)
 
     def line(self, route: str) -> str:
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
@@ -77,8 +76,8 @@ def entry_of(scope: Mapping[str, Any]) -> Entry:
 def log_page_reply(reply: Reply) -> None:
     """On the page, a reply is not one HTTP request. Its times run from the queue."""
     entry = Entry(status=200, prompt_tokens=len(reply.prompt_token_ids), image_tokens=reply.image_tokens)
-    entry.count(Piece("", reply.token_ids, reply=reply))
-    entry.seconds = {"first_token": reply.first_token_seconds, "total": reply.seconds}
+    entry.count(reply)
+    entry.seconds["total"] = reply.seconds
     log.info("%s", entry.line("path=page"))
 
 

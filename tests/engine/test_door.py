@@ -1,14 +1,17 @@
 """`Engine` and its public types: all that the command line, the API and the page may use."""
 
+import asyncio
 import dataclasses
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 
 import vergence
 from support.requests import ROOT, ask, assert_no_block_lost, eventually, noise
-from vergence import Access, Engine, Options, OutOfService, RequestError, SetupError
+from vergence import Access, Engine, EngineError, Options, OutOfService, Piece, RequestError, SetupError, Stream
+from vergence.replies import Mailbox
 
 
 def test_every_public_name_exists_and_is_in_the_manual():
@@ -33,6 +36,21 @@ def test_a_prepared_prompt_gives_what_chat_gives_as_often_as_it_is_submitted(qwe
         assert list(stream)[-1].reply.token_ids == expected.token_ids
     with pytest.raises(RequestError, match="allow-media-folder"):
         qwen.prepare(ask(ROOT / "assets" / "examples" / "cat.png"), access=Access(hosts=(), folders=()))
+
+
+@pytest.mark.parametrize("last", [EngineError("It failed."), Piece("c", reply=True)])
+def test_batches_give_what_has_gathered_and_lose_nothing_before_a_failure(last):
+    mailbox, batches = Mailbox(), []
+    for item in (Piece("a"), Piece("b"), last, Piece("late")):
+        mailbox.put(item)
+
+    async def read():
+        async for pieces in Stream(mailbox, lambda: None).batches():
+            batches.append("".join(piece.text for piece in pieces))
+
+    with pytest.raises(EngineError) if isinstance(last, EngineError) else nullcontext():
+        asyncio.run(read())
+    assert batches == ["ab" + getattr(last, "text", "")]
 
 
 def test_a_stream_holds_the_host_memory_until_it_ends_whether_or_not_it_is_read(qwen):

@@ -77,4 +77,4 @@ def eventually(condition, seconds=30):
 def assert_no_block_lost(engine):
     stats = eventually(lambda: (now := engine.stats()).waiting + now.running == 0 and now)
     assert stats.kv_blocks["used"] == 0
-    assert stats.kv_blocks["free"] + stats.kv_blocks["cached"] == engine._loop.scheduler.pool.size
+    assert stats.kv_blocks["free"] + stats.kv_blocks["cached"] == engine._loop.scheduler.cache.pool.size

@@ -1,5 +1,6 @@
 """The API, through the official client wherever that can express the request."""
 
+import functools
 import json
 import socket
 import threading
@@ -81,7 +82,7 @@ def test_token_bytes_spell_split_characters(qwen):
 @pytest.mark.parametrize("route", [CHAT, "/v1/completions"])
 def test_skip_special_tokens_reaches_the_engine(client, qwen, route, monkeypatch):
     submit, forced = qwen.submit, [*qwen.tokenizer.encode("a"), qwen.tokenizer.id_of("<|im_start|>")]
-    monkeypatch.setattr(qwen, "submit", lambda *arguments, speak: submit(*arguments, Probe(forced)))
+    monkeypatch.setattr(qwen, "submit", functools.partial(submit, probe=Probe(forced)))
     for skip, text in ((None, "a"), (True, "a"), (False, "a<|im_start|>")):
         (choice,) = client.post(route, json={"prompt": "Hi", "max_tokens": 2, "skip_special_tokens": skip}).json()[
             "choices"

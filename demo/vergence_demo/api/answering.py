@@ -19,10 +19,10 @@ _EVENT_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the pieces back
 ]
-_PIECES_AT_ONCE, _BYTES_AT_ONCE = 64, 64 * 1024
+_PIECES_AT_ONCE, _BYTES_AT_ONCE = 16, 64 * 1024
 
 # Bytes of the host's memory, rounded up from what these objects take in CPython.
-_UNREAD_PIECE, _TOKEN, _PROMPT_TOKEN = 512, 128, 32
+_PIECE, _TOKEN, _PROMPT_TOKEN = 384, 64, 32
 _TOKEN_LOGPROB, _TOP_LOGPROB, _LOGPROB_AS_JSON = 256, 128, 320
 _AUDIO_COPIES = 6  # the pieces, the whole, and its base64 as text and as JSON
 _CHARGED_AT_ONCE = 128 * 1024
@@ -48,10 +48,13 @@ class Answer:
     async def collect(self) -> None:
         """Returns when generation has ended, however little of it has been sent."""
         self._charge(_PROMPT_TOKEN * self._entry.prompt_tokens * len(self.streams) // len(self._form.prompt_token_ids))
+        pumps = asyncio.gather(*map(self._pump, range(len(self.streams))))
         try:
-            await asyncio.gather(*map(self._pump, range(len(self.streams))))
-        finally:
+            await asyncio.shield(pumps)
+        except asyncio.CancelledError:
             self.close()
+            await pumps  # for a step at most. The log then has the tokens that were written
+            raise
         self._lease.release(self._prompt_bytes)
 
     async def deliver(self, send: Send, threads: Executor) -> None:
@@ -80,7 +83,7 @@ class Answer:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:
             async for batch in self._batches():
-                await emit(*filter(None, (self._form.chunk(*arrival) for arrival in _joined(batch))))
+                await emit(*filter(None, (self._form.chunk(*arrival) for arrival in batch)))
             if self._form.includes_usage:
                 await emit(self._form.usage_chunk(self._in_order()))
         except VergenceError as error:
@@ -90,7 +93,7 @@ class Answer:
         await emit("[DONE]", more=False)
 
     async def _batches(self) -> AsyncIterator[list[tuple[int, Piece]]]:
-        """What has arrived since the last time, so that a fast engine does not cost a write for each token."""
+        """What has arrived for all the choices, to be written at once."""
         while len(self._replies) < len(self.streams):
             arrivals = [await self._arrivals.get()]
             arrivals += [self._arrivals.get_nowait() for _ in range(min(self._arrivals.qsize(), _PIECES_AT_ONCE))]
@@ -98,7 +101,7 @@ class Answer:
             batch = [arrival for arrival in arrivals[:failed_at] if isinstance(arrival, tuple)]
             self._replies |= {index: piece.reply for index, piece in batch if piece.reply}
             yield batch
-            self._charge(-_UNREAD_PIECE * len(batch))
+            self._charge(-sum(_unread_bytes(piece) for _, piece in batch))
             for arrival in arrivals:
                 if isinstance(arrival, VergenceError):
                     raise arrival
@@ -107,10 +110,13 @@ class Answer:
 
     async def _pump(self, index: int) -> None:
         try:
-            async for piece in self.streams[index]:
-                self._arrivals.put_nowait((index, piece))
-                self._charge(_UNREAD_PIECE + _TOKEN + (_AUDIO_COPIES * len(piece.audio.pcm) if piece.audio else 0))
-                self._entry.count(piece)
+            async for pieces in self.streams[index].batches():
+                for piece in _joined(pieces):
+                    self._arrivals.put_nowait((index, piece))
+                    self._charge(_unread_bytes(piece) + (_AUDIO_COPIES * len(piece.audio.pcm) if piece.audio else 0))
+                if reply := pieces[-1].reply:
+                    self._charge(_TOKEN * len(reply.token_ids))
+                    self._entry.count(reply)
         except VergenceError as error:
             self._arrivals.put_nowait(error)
             self.close()
@@ -125,11 +131,16 @@ class Answer:
         return [self._replies[index] for index in sorted(self._replies)]
 
 
-def _joined(batch: list[tuple[int, Piece]]) -> Iterator[tuple[int, Piece]]:
-    """A choice's tokens that arrived together make one chunk."""
-    for (index, is_plain), arrivals in groupby(batch, lambda a: (a[0], not (a[1].audio or a[1].reply))):
-        pieces = [piece for _, piece in arrivals]
-        if is_plain:
-            ids, logprobs = [n for p in pieces for n in p.token_ids], [entry for p in pieces for entry in p.logprobs]
-            pieces = [Piece("".join(piece.text for piece in pieces), ids, logprobs)]
-        yield from ((index, piece) for piece in pieces)
+def _joined(pieces: list[Piece]) -> Iterator[Piece]:
+    """Tokens that arrived together make one chunk."""
+    for is_plain, run in groupby(pieces, lambda piece: not (piece.audio or piece.reply)):
+        group = list(run)
+        if is_plain and len(group) > 1:
+            ids, logprobs = [n for p in group for n in p.token_ids], [entry for p in group for entry in p.logprobs]
+            yield Piece("".join([piece.text for piece in group]), ids, logprobs)
+        else:
+            yield from group
+
+
+def _unread_bytes(piece: Piece) -> int:
+    return _PIECE + _TOKEN * len(piece.token_ids)

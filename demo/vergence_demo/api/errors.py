@@ -19,6 +19,7 @@ from vergence import (
 
 from ..request_log import entry_of
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=operator.call, check_circular=False)
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
@@ -40,7 +41,7 @@ _STATUSES: list[tuple[type[VergenceError], int, str | None]] = [
 
 def to_json(content: Any) -> str:
     """A function in `content` stands for its result. Each call lets other threads in, and its result is soon freed."""
-    return json.dumps(content, separators=(",", ":"), default=operator.call)  # in ASCII, so broken Unicode cannot fail
+    return _ENCODER.encode(content)  # in ASCII, so broken Unicode cannot fail
 
 
 def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> dict[str, Any]:

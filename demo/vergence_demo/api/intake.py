@@ -107,7 +107,7 @@ class Intake:
                 for choice in range(job.choices):
                     lease.check()
                     sampling = replace(job.sampling, seed=job.sampling.seed + choice)
-                    answer.streams.append(engine.submit(noted, sampling, speak=job.speak))
+                    answer.streams.append(engine.submit(noted, sampling, speak=job.speak, streamed=job.form.streams))
         except BaseException:
             answer.close()
             raise

@@ -68,11 +68,10 @@ def _run(
     options: Options, messages: Any, reference_flags: tuple[Any, ...], endpoint: str | None, endpoint_model: str | None
 ) -> Comparison:
     from vergence import ReferenceOptions, compare_endpoint
-    from vergence.comparison.question import reply_length
 
     from ..starting import start_engine
 
-    reference, length, said = ReferenceOptions(*reference_flags), reply_length(options.max_new_tokens), set()
+    reference, length, said = ReferenceOptions(*reference_flags), Comparison.reply_length(options.max_new_tokens), set()
 
     def watch(status: str, tokens: list[int]) -> None:
         if not tokens and status not in said:
