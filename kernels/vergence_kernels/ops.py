@@ -22,6 +22,14 @@ class Unavailable(Exception):
     """The attention back end that was asked for cannot run here. The message says why."""
 
 
+class OneRow(NamedTuple):
+    """Products for a single row, fused with their neighbours. `torch/matvec.py` documents them."""
+
+    norm_project: Callable[..., Tensor]
+    norm_project_rotate: Callable[..., Tensor]
+    project_add: Callable[..., None]
+
+
 class Products(NamedTuple):
     """The kernels for one way of holding a matrix. `torch/matmul.py` documents them."""
 
@@ -29,6 +37,8 @@ class Products(NamedTuple):
     bulk_linear: Callable[..., Tensor]  # for many rows, in any order of summation
     k_splits: Callable[..., Tensor]
     look_up: Callable[[Tensor, Any], Tensor] = F.embedding
+    one_row: OneRow | None = None
+    logits: Callable[[Tensor, Any], Tensor] | None = None  # the product in float32, where that beats one k-split
 
 
 _PLAIN = Products(matmul.library_linear, matmul.library_linear, matmul.library_k_splits)
@@ -110,6 +120,7 @@ def c_ops(deterministic: bool) -> Ops:
 
 def _triton_ops(attention: str, deterministic: bool) -> Ops:
     from .triton import matmul as matmul_triton
+    from .triton import matvec
     from .triton import norm as norm_triton
     from .triton import packed_attention as packed_attention_triton
     from .triton import paged_attention as paged_attention_triton
@@ -122,8 +133,12 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
             return Products(module.linear, module.fastest_linear, module.k_splits)
         return Products(module.fastest_linear, module.fastest_linear, module.fastest_k_splits)
 
+    plain = products(matmul_triton)._replace(bulk_linear=matmul_triton.library_linear)
+    if not deterministic:
+        one_row = OneRow(matvec.norm_project, matvec.norm_project_rotate, matvec.project_add)
+        plain = plain._replace(one_row=one_row, logits=matmul_triton.fastest_logits)
     ops = Ops(
-        plain=products(matmul_triton)._replace(bulk_linear=matmul_triton.library_linear),
+        plain=plain,
         four_bit=products(quantized_triton),
         add_norm=norm_triton.add_norm,
         rotate_and_cache=rotary_triton.rotate_and_cache,
@@ -132,7 +147,10 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
     )
     if attention == "sdpa":
         return ops
-    packed, paged = packed_attention_triton.packed_attention, paged_attention_triton.paged_attention
+    packed = packed_attention_triton.packed_attention
+    paged: Callable[..., Tensor] = paged_attention_triton.paged_attention
+    if deterministic:
+        paged = paged_attention_triton.fixed_order_attention
     if attention == "flash-attn":
         from . import flash_attn_package
 

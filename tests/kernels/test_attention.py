@@ -1,13 +1,19 @@
+from itertools import product
+
 import pytest
 import torch
+import triton.language as tl
 
 from support.accuracy import DEVICE, ON_GPU, assert_as_accurate, each_dtype, randn, sized
 from support.kernels import Paged, exact_attention
 from vergence_kernels.torch import packed_attention, paged_attention
 from vergence_kernels.torch.packed_attention import Packing
-from vergence_kernels.torch.paged_attention import Grouping
+from vergence_kernels.torch.paged_attention import Extent, Grouping, PagedBatch
 from vergence_kernels.triton import packed_attention as packed_attention_triton
 from vergence_kernels.triton import paged_attention as paged_attention_triton
+from vergence_kernels.triton import split_kv
+
+FIXED_ORDER = {"triton": paged_attention_triton.fixed_order_attention, "torch": paged_attention.fixed_order_attention}
 
 
 @each_dtype
@@ -18,8 +24,8 @@ def test_packed_attention(dtype, size):
     parts = zip(q.split(lengths), k.split(lengths), v.split(lengths), strict=True)
     exact = torch.cat([exact_attention(*part, causal=False) for part in parts])
     packing = Packing.of(lengths, DEVICE)
-    kernel, twin = (m.packed_attention(q, k, v, packing) for m in (packed_attention_triton, packed_attention))
-    for sequence in zip(kernel.split(lengths), twin.split(lengths), exact.split(lengths), strict=True):
+    kernel, pytorch = (m.packed_attention(q, k, v, packing) for m in (packed_attention_triton, packed_attention))
+    for sequence in zip(kernel.split(lengths), pytorch.split(lengths), exact.split(lengths), strict=True):
         assert_as_accurate(*sequence)
 
 
@@ -29,37 +35,78 @@ def test_one_images_overflow_stays_out_of_its_neighbour():
     assert packed_attention_triton.packed_attention(q, k, v, Packing.of([37, 23], DEVICE))[:37].isfinite().all()
 
 
+def assert_paged_attention(paged, spans, grouping):
+    heads, kv_heads = paged.heads, paged.cache.shape[2]
+    owners = (torch.arange(heads) + grouping.offset) // grouping.size
+    results = {}
+    for module in (paged_attention_triton, paged_attention):
+        results[module] = [
+            paged.run(f, spans, grouping) for f in (module.paged_attention, module.fixed_order_attention)
+        ]
+    for at, (index, start, _) in enumerate(spans):
+        q, k, v = paged.qkv[index].split([heads, kv_heads, kv_heads], 1)
+        exact = exact_attention(q[start:], k[:, owners], v[:, owners], causal=True)
+        for kernel, pytorch in product(*results.values()):
+            assert_as_accurate(kernel[at], pytorch[at], exact)
+
+
 @each_dtype
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "grouping", "size", "block_size"),
     [(12, 2, Grouping(6), 128, 16), (7, 3, Grouping(3, offset=2), 64, 5), (2, 2, Grouping(1), 24, 256)],
 )
 def test_paged_attention(dtype, heads, kv_heads, grouping, size, block_size):
-    lengths = sized([1, 270, 128, 21, 140], [1, 4099, 128, 1312, 2000])
-    queries = sized([1, 1, 1, 21, 19], [1, 1, 1, 1312, 333])
+    lengths = sized([1, 150, 64, 21, 75], [1, 4099, 128, 1312, 2000])
+    queries = sized([1, 1, 1, 5, 23], [1, 1, 1, 1312, 333])
     paged = Paged(lengths, heads, kv_heads, size, dtype, block_size)
     spans = [(index, length - queries[index], length) for index, length in enumerate(lengths)]
-    kernel = paged.run(paged_attention_triton.paged_attention, spans, grouping)
-    owners = (torch.arange(heads) + grouping.offset) // grouping.size
-    for attention in (paged_attention.paged_attention, paged_attention.fixed_order_attention):
-        twin = paged.run(attention, spans, grouping)
-        for index, start, _ in spans:
-            q, k, v = paged.qkv[index].split([heads, kv_heads, kv_heads], 1)
-            exact = exact_attention(q[start:], k[:, owners], v[:, owners], causal=True)
-            assert_as_accurate(kernel[index], twin[index], exact)
+    assert_paged_attention(paged, spans, grouping)
+
+
+def test_one_long_context_among_many_short_ones(monkeypatch):
+    """More sequences than the kernels read at once, and more parts than they merge at once."""
+    if not ON_GPU:
+        monkeypatch.setattr(split_kv, "_AT_ONCE", tl.constexpr(4))
+    lengths = torch.randint(1, sized(100, 400), (sized(6, 300),)).tolist()
+    lengths[-2] = sized(2200, 150_000)
+    paged = Paged(lengths, 2, 1, 16, torch.float16, 16)
+    assert_paged_attention(paged, [(index, n - 1, n) for index, n in enumerate(lengths)], Grouping(2))
+
+
+@pytest.mark.parametrize("attention", [paged_attention_triton.paged_attention, FIXED_ORDER["triton"]])
+def test_a_graphs_padding_changes_nothing(attention):
+    paged = Paged([70, 30], 2, 1, 16, torch.float16, 16)
+    spans = [(0, 69, 70), (1, 3, 30)]
+    qkv = torch.cat([paged.qkv[index][start:stop] for index, start, stop in (spans[0], spans[0], spans[1])])
+    real = [Extent(0, 1, 70, 0), Extent(1, 1, 0, 0), Extent(2, 27, 30, paged.first_blocks[1]), Extent(29, 0, 0, 0)]
+    captured = [*real[:2], Extent(2, 200, 200, 0), Extent(202, 2, 2, 0)]  # only the table on the device is current
+    table = torch.tensor(real, dtype=torch.int32, device=DEVICE)
+    out = attention(qkv, 2, paged.cache, PagedBatch(captured, table, paged.blocks, 16, 2, 4096), Grouping(2))
+    decoded, prefilled = paged.run(attention, spans, Grouping(2))
+    assert torch.equal(out, torch.cat((decoded, torch.zeros_like(decoded), prefilled)))
 
 
 @each_dtype
-@pytest.mark.parametrize("size", [64, 128])
-def test_prefill_and_decode_give_the_same_bits(dtype, size):
-    attention = paged_attention_triton.paged_attention if ON_GPU else paged_attention.fixed_order_attention
-    length = sized(400, 2500)
-    paged = Paged([length], 12, 2, size, dtype, 16)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    (whole,) = paged.run(attention, [(0, 0, length)], Grouping(6))
-    spans = [(0, 0, 1), (0, 127, 128), (0, 128, 129), (0, length - 1, length), (0, 5, 131), (0, 131, 390)]
-    parts = paged.run(attention, spans, Grouping(6))
-    torch.set_num_threads(threads)
-    for (_, start, stop), part in zip(spans, parts, strict=True):
-        assert torch.equal(part, whole[start:stop]), (start, stop)
+@pytest.mark.parametrize("kind", sized(["triton", "torch"], ["triton"]))
+@pytest.mark.parametrize("size", sized([64], [64, 128]))
+def test_prefill_and_decode_give_the_same_bits(dtype, kind, size, one_thread, tensor_cores):
+    attention, length, group = FIXED_ORDER[kind], sized(150, 2500), sized(2, 6)
+    paged = Paged([length], 2 * group, 2, size, dtype, 16)
+    (whole,) = paged.run(attention, [(0, 0, length)], Grouping(group))
+    last = (0, length - 1, length)
+    for spans in ([last], [(0, 0, 1), (0, 127, 128), (0, 128, 129), last, (0, 5, 31), (0, 120, sized(140, 390))]):
+        for (_, start, stop), part in zip(spans, paged.run(attention, spans, Grouping(group)), strict=True):
+            assert torch.equal(part, whole[start:stop]), (start, stop)
+
+
+def test_contexts_that_outgrow_the_scratch_keep_their_bits(monkeypatch, tensor_cores):
+    if not ON_GPU:
+        monkeypatch.setattr(paged_attention_triton, "PARTIAL_RESULTS", 5)
+    lengths = sized([700, 300], [200_000, 70_000])
+    paged = Paged(lengths, 2, 1, 16, torch.float16, 16)
+    decoded, prefilled = (
+        paged.run(FIXED_ORDER["triton"], [(index, n - queries, n) for index, n in enumerate(lengths)], Grouping(2))
+        for queries in (1, 2)
+    )
+    for one, two in zip(decoded, prefilled, strict=True):
+        assert torch.equal(one, two[1:])

@@ -11,15 +11,6 @@ from vergence_kernels.triton import activation as activation_triton
 from vergence_kernels.triton import matmul as matmul_triton
 
 
-@pytest.fixture
-def fixed_order():
-    """The fixed-order products that serve on this machine."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield matmul_triton if ON_GPU else matmul
-    torch.set_num_threads(threads)
-
-
 @each_dtype
 @pytest.mark.parametrize("kind", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
 @pytest.mark.parametrize("gated", [False, True])
@@ -27,8 +18,8 @@ def test_activation(dtype, kind, gated):
     x = randn(sized(3, 333), 2 * 1100, dtype=dtype, scale=3)
     exact = exact_activation(x.double(), kind, gated)
     for position_free in (False, True):
-        twin = activation.activate(x, kind, gated, position_free=position_free)
-        assert_as_accurate(activation_triton.activate(x, kind, gated), twin, exact)
+        pytorch = activation.activate(x, kind, gated, position_free=position_free)
+        assert_as_accurate(activation_triton.activate(x, kind, gated), pytorch, exact)
 
 
 @each_dtype
@@ -53,13 +44,23 @@ def test_k_splits(dtype, rows):
         randn(sized(40, 1536), split_bounds[-1], dtype=dtype, scale=0.05),
     )
     exact = torch.stack([x[:, a:b].double() @ weight[:, a:b].double().T for a, b in pairwise(split_bounds)])
-    kernel, twin = (module.k_splits(x, weight, split_bounds) for module in (matmul_triton, matmul))
+    kernel, pytorch = (module.k_splits(x, weight, split_bounds) for module in (matmul_triton, matmul))
     assert kernel.dtype == torch.float32
-    assert_as_accurate(kernel.to(dtype), twin.to(dtype), exact)
+    assert_as_accurate(kernel.to(dtype), pytorch.to(dtype), exact)
 
 
 @each_dtype
-def test_bits_do_not_depend_on_the_batch_or_the_shard(dtype, fixed_order):
+@pytest.mark.parametrize("rows", [2, 70])
+def test_logits(dtype, rows):
+    x, weight = randn(rows, 64, dtype=dtype), randn(sized(33, 50257), 64, dtype=dtype)
+    logits = matmul_triton.fastest_logits(x, weight)
+    assert logits.dtype == torch.float32
+    assert_as_accurate(logits.to(dtype), F.linear(x, weight), x.double() @ weight.double().T)
+
+
+@each_dtype
+def test_bits_do_not_depend_on_the_batch_or_the_shard(dtype, one_thread):
+    fixed_order = matmul_triton if ON_GPU else matmul
     x, weight = randn(300, 1536, dtype=dtype), randn(sized(256, 8960), 1536, dtype=dtype, scale=0.03)
     split_bounds = (0, 384, 768, 1152, 1536)
     whole, whole_splits = fixed_order.linear(x, weight, None, "silu"), fixed_order.k_splits(x, weight, split_bounds)

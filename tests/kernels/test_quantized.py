@@ -56,9 +56,9 @@ def test_k_splits(dtype, rows):
         randn(rows, split_bounds[-1], dtype=dtype),
     )
     exact = torch.stack([x[:, a:b].double() @ exact_weight[:, a:b].T for a, b in pairwise(split_bounds)])
-    kernel, twin = (module.k_splits(x, weight, split_bounds) for module in (quantized_triton, quantized))
+    kernel, pytorch = (module.k_splits(x, weight, split_bounds) for module in (quantized_triton, quantized))
     assert kernel.dtype == torch.float32
-    assert_as_accurate(kernel.to(dtype), twin.to(dtype), exact)
+    assert_as_accurate(kernel.to(dtype), pytorch.to(dtype), exact)
     fastest, library = (
         quantized_triton.fastest_k_splits(x, weight, split_bounds),
         quantized.library_k_splits(x, weight, split_bounds),
@@ -77,12 +77,11 @@ def test_a_turn_of_the_loop_may_run_past_the_last_group(monkeypatch):
 
 
 @each_dtype
-def test_bits_do_not_depend_on_the_batch_or_the_shard(dtype):
+def test_bits_do_not_depend_on_the_batch_or_the_shard(dtype, one_thread):
     def share(groups, columns):
         return Quantized(weight.levels[groups, columns].contiguous(), weight.scales[groups, columns].contiguous())
 
-    threads, fixed_order = torch.get_num_threads(), quantized_triton if ON_GPU else quantized
-    torch.set_num_threads(1)
+    fixed_order = quantized_triton if ON_GPU else quantized
     (weight, _), x = random_weight(sized(64, 8960), 1536), randn(sized(70, 300), 1536, dtype=dtype)
     split_bounds = (0, 384, 768, 1152, 1536)
     whole, whole_splits = fixed_order.linear(x, weight, None, "silu"), fixed_order.k_splits(x, weight, split_bounds)
@@ -94,4 +93,3 @@ def test_bits_do_not_depend_on_the_batch_or_the_shard(dtype):
             x[rows, 768:].contiguous(), share(slice(6, 12), slice(None)), split_bounds[:3]
         )
         assert torch.equal(second_rank, whole_splits[2:, rows])
-    torch.set_num_threads(threads)

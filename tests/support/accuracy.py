@@ -19,11 +19,11 @@ def randn(*shape, dtype, scale=1.0):
     return (torch.randn(*shape, device=DEVICE) * scale).to(dtype)
 
 
-def assert_as_accurate(kernel, twin, exact):
-    """The kernel's error against float64 is at most twice the twin's, plus one unit of rounding."""
-    assert kernel.shape == twin.shape == exact.shape
-    assert kernel.dtype == twin.dtype
+def assert_as_accurate(kernel, pytorch, exact):
+    """The kernel's error against float64 is at most twice the torch implementation's, plus one unit of rounding."""
+    assert kernel.shape == pytorch.shape == exact.shape
+    assert kernel.dtype == pytorch.dtype
     unit = torch.finfo(kernel.dtype).eps * exact.abs().max().item()
-    kernel_error, torch_error = ((result.double() - exact).abs().max().item() for result in (kernel, twin))
-    assert torch_error <= 32 * unit, "the twin itself is wrong"
+    kernel_error, torch_error = ((result.double() - exact).abs().max().item() for result in (kernel, pytorch))
+    assert torch_error <= 32 * unit, "the torch implementation itself is wrong"
     assert kernel_error <= 2 * torch_error + unit

@@ -46,7 +46,7 @@ def exact_rotation(qkv, heads, cos_sin, slot_mapping, head_norm):
 
 def assert_add_norm(module, dtype, centered, k_splits, scaled, rows, width):
     weight, bias = 1 + randn(width, dtype=dtype, scale=0.1), randn(width, dtype=dtype) if centered else None
-    # The decoder keeps a float32 residual and gets float32 leaves; a vision tower stays in its own dtype.
+    # The decoder keeps a float32 residual and gets float32 k-splits; a vision tower stays in its own dtype.
     stream = torch.float32 if k_splits == 4 else dtype
     residual = randn(rows, width, dtype=stream) + 0.5
     branch = randn(k_splits, rows, width, dtype=stream) if k_splits else None
@@ -57,10 +57,10 @@ def assert_add_norm(module, dtype, centered, k_splits, scaled, rows, width):
         exact = F.layer_norm(total, (width,), weight.double(), bias.double(), 1e-6)
     else:
         exact = F.rms_norm(total, (width,), weight.double(), 1e-6)
-    ours, twins = residual.clone(), residual.clone()
+    ours, theirs = residual.clone(), residual.clone()
     arguments = (norm.Norm(weight, bias, 1e-6, centered), branch, bias, scale)
-    assert_as_accurate(module.add_norm(ours, *arguments), norm.add_norm(twins, *arguments), exact)
-    assert_as_accurate(ours, twins, total)
+    assert_as_accurate(module.add_norm(ours, *arguments), norm.add_norm(theirs, *arguments), exact)
+    assert_as_accurate(ours, theirs, total)
 
 
 class Paged:

@@ -12,11 +12,12 @@ from torch import Tensor
 _QUERIES_AT_ONCE = 256  # the causal mask is [these, context], never [context, context]
 _TILE, _SEGMENT = 16, 128  # the shapes of the fixed order
 FLOOR = -1e30  # the peak of a segment with nothing visible; finite, so that two of them subtract to zero
+PARTIAL_RESULTS = 2048  # the most that the Triton kernels keep for a batch of decodes, besides one a sequence
 
 
-def segment_length(dtype: torch.dtype) -> int:
-    """The tokens in one segment of the Triton kernels' context. Decode keeps a float32 head for each."""
-    return 64 if dtype == torch.float32 else 128
+def decode_scratch_bytes(sequences: int, heads: int, head_size: int) -> int:
+    """The most that the Triton kernels need for partial results, however long the contexts."""
+    return 4 * (PARTIAL_RESULTS + sequences) * heads * (max(16, 1 << (head_size - 1).bit_length()) + 2)
 
 
 class Grouping(NamedTuple):

@@ -23,6 +23,25 @@ def apply_activation(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def weight_row(index: tl.tensor, outputs: int, GATED: tl.constexpr) -> tl.tensor:
+    """The row of the weight behind a product's column `index`. If gated, each gate lies beside what it multiplies."""
+    if GATED:
+        return tl.minimum(index // 2, outputs - 1) + index % 2 * outputs
+    else:
+        return tl.minimum(index, outputs - 1)
+
+
+@triton.jit
+def activate_columns(y: tl.tensor, KIND: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """For a tile whose columns are in the order of `weight_row`."""
+    if GATED:
+        gate, up = y.reshape(y.shape[0], y.shape[1] // 2, 2).split()
+        return apply_activation(gate, KIND) * up
+    else:
+        return apply_activation(y, KIND)
+
+
+@triton.jit
 def _activate(
     x: tl.tensor,
     out: tl.tensor,

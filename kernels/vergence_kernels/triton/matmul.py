@@ -1,7 +1,7 @@
-"""Matrix products with a fixed order of summation; `matmul.py` explains the order.
+"""Matrix products with a fixed order of summation; `torch/matmul.py` explains the order.
 
 Tensor cores add 16 columns at a time to a running sum, whatever the tile. So tiles may follow the batch size
-without changing a bit, as long as no program splits the summed axis except at the edge of a leaf.
+without changing a bit, as long as no program splits the summed axis except at the bound of a k-split.
 """
 
 import functools
@@ -17,8 +17,8 @@ from torch import Tensor
 from ..torch import matmul
 from ..torch.activation import Activation
 from ..torch.matmul import FEW_ROWS
-from .activation import activate, apply_activation
-from .launch import await_inputs, is_hopper_or_newer, multiprocessors, overlapped
+from .activation import activate, activate_columns, weight_row
+from .launch import await_inputs, first_that_fits, gpu, overlapped
 
 # One row count for each tile shape, so that start-up can compile them all.
 ROW_CLASSES = (16, 32, FEW_ROWS, FEW_ROWS + 1)
@@ -26,7 +26,7 @@ ROW_CLASSES = (16, 32, FEW_ROWS, FEW_ROWS + 1)
 
 class Tile(NamedTuple):
     rows: int
-    columns: int
+    columns: int  # rows of the weight
     depth: int
     warps: int
     stages: int
@@ -57,62 +57,59 @@ def _product(
     depth: int,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    EDGE_MULTIPLE: tl.constexpr,
+    BOUND_MULTIPLE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     # Programs that run together cover a band of 8 row tiles, so that both operands stay in the L2 cache.
-    per_band = 8 * tl.cdiv(columns, COLUMNS)
+    OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    per_band = 8 * tl.cdiv(columns, OUTPUTS)
     band_start = tl.program_id(0) // per_band * 8
     band_height = tl.minimum(tl.cdiv(rows, ROWS) - band_start, 8)
     in_band = tl.program_id(0) % per_band
     row = (band_start + in_band % band_height) * ROWS + tl.arange(0, ROWS)
-    column = in_band // band_height * COLUMNS + tl.arange(0, COLUMNS)
+    column = in_band // band_height * OUTPUTS + tl.arange(0, OUTPUTS)
+    source = weight_row(in_band // band_height * COLUMNS + tl.arange(0, COLUMNS), columns, GATED)
     split = tl.program_id(1)
-    start = tl.multiple_of(tl.load(split_bounds + split), EDGE_MULTIPLE)
-    length = tl.multiple_of(tl.load(split_bounds + split + 1) - start, EDGE_MULTIPLE)
+    start = tl.multiple_of(tl.load(split_bounds + split), BOUND_MULTIPLE)
+    length = tl.multiple_of(tl.load(split_bounds + split + 1) - start, BOUND_MULTIPLE)
 
     step = tl.arange(0, DEPTH)
     x_tile = x + tl.minimum(row, rows - 1).to(tl.int64)[:, None] * depth + start + step[None, :]
-    w_tile = weight + tl.minimum(column, columns - 1).to(tl.int64)[None, :] * depth + start + step[:, None]
+    w_tile = weight + source.to(tl.int64)[None, :] * depth + start + step[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    lost, up, up_lost = total, total, total
+    lost = total
     await_inputs(OVERLAP)
     for done in range(0, length, DEPTH):
-        inside = (step < length - done) | (EDGE_MULTIPLE == DEPTH)
+        inside = (step < length - done) | (BOUND_MULTIPLE == DEPTH)
         x_values = tl.load(x_tile, inside[None, :] & (row < rows)[:, None], 0.0)
         total, lost = _accumulate(total, lost, x_values, tl.load(w_tile, inside[:, None], 0.0))
-        if GATED:
-            up, up_lost = _accumulate(up, up_lost, x_values, tl.load(w_tile + columns * depth, inside[:, None], 0.0))
         x_tile += DEPTH
         w_tile += DEPTH
 
     if bias is not None:
-        total += tl.load(bias + column, column < columns).to(tl.float32)[None, :]
-        if GATED:
-            up += tl.load(bias + columns + column, column < columns).to(tl.float32)[None, :]
-    total = apply_activation(total, ACTIVATION)
-    if GATED:
-        total *= up
+        total += tl.load(bias + source).to(tl.float32)[None, :]
+    total = activate_columns(total, ACTIVATION, GATED)
     target = out + (split * rows + row).to(tl.int64)[:, None] * columns + column[None, :]
     tl.store(target, total, (row < rows)[:, None] & (column < columns)[None, :])
 
 
 @functools.cache
-def choose_tile(rows: int, columns: int, k_splits: int, gated: bool, dtype: torch.dtype, device: torch.device) -> Tile:
-    roomy = is_hopper_or_newer(device)  # older GPUs may have as little as 100 KB of shared memory
+def choose_tile(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tile:
+    """`columns` counts the weight's rows once for each k-split. Measured on an H100."""
     if dtype == torch.float32:
         return Tile(16 if rows <= FEW_ROWS else 64, 32, 32, 4, 2)  # the depth is part of Kahan's order
     if rows > FEW_ROWS:
-        return Tile(128, 128 if gated else 256, 64, 8, 4) if roomy else Tile(128, 64 if gated else 128, 32, 4, 3)
-    if rows == FEW_ROWS or not roomy:
-        return Tile(rows, 32, 64, 4, 6 if roomy else 3)
-    # Measured on an H100. Many outputs: shallow pipelines, so that all programs are resident at once.
-    if columns * k_splits >= 64 * multiprocessors(device):
-        return Tile(rows, 32 if gated and rows == 16 else 64, 128, 4, 3)
-    return Tile(rows, 16, 128, rows // 8, 4 if gated or (k_splits > 1 and rows > 16) else 6)
+        tiles = Tile(128, 256, 64, 8, 4), Tile(128, 128, 32, 4, 3)
+    elif columns >= 64 * gpu(device).multiprocessors:  # shallow pipelines, so that all programs are resident at once
+        tiles = Tile(rows, 64, 128, 4, 3) if rows < FEW_ROWS else Tile(rows, 64, 64, 4, 4), Tile(rows, 32, 64, 4, 3)
+    elif rows > 16:
+        tiles = Tile(rows, 32, 64, 4, 6), Tile(rows, 32, 64, 4, 3)
+    else:
+        tiles = Tile(rows, 16, 128, 2, 6), Tile(rows, 32, 64, 4, 3)
+    return first_that_fits(device, {t: t.stages * (t.rows + t.columns) * t.depth * dtype.itemsize for t in tiles})
 
 
 @functools.cache
@@ -131,8 +128,8 @@ def _launch(
 ) -> None:
     (rows, depth), columns, count = x.shape, out.shape[-1], len(split_bounds) - 1
     row_class = next((size for size in ROW_CLASSES if rows <= size), ROW_CLASSES[-1])
-    tile = choose_tile(row_class, columns, count, gated, x.dtype, x.device)
-    _product[-(-rows // tile.rows) * -(-columns // tile.columns), count](
+    tile = choose_tile(row_class, len(weight) * count, x.dtype, x.device)
+    _product[-(-rows // tile.rows) * -(-len(weight) // tile.columns), count](
         *(x.contiguous(), weight, bias, out, bounds_on(x.device, split_bounds), rows, columns, depth),
         *(activation, gated, math.gcd(tile.depth, *split_bounds), tile.rows, tile.columns, tile.depth),
         num_warps=tile.warps,
@@ -164,6 +161,12 @@ def library_linear(
 
 def fastest_linear(x: Tensor, *others: Any) -> Tensor:
     return (linear if len(x) <= FEW_ROWS else library_linear)(x, *others)
+
+
+def fastest_logits(x: Tensor, weight: Tensor) -> Tensor:
+    if len(x) <= FEW_ROWS or not x.is_cuda or x.dtype == torch.float32:
+        return fastest_k_splits(x, weight, (0, x.shape[1]))[0].float()
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
 
 
 def fastest_k_splits(x: Tensor, weight: Tensor, split_bounds: tuple[int, ...]) -> Tensor:

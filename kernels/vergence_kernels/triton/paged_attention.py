@@ -1,76 +1,100 @@
 """Flash attention over the paged cache: causal for prefill, split-KV for decode.
 
-Both cut the context into the same fixed segments, take a softmax of each with `_segment`, and fold the segments in
-order with `_merge`. Prefill does that in one loop; decode spreads the segments over the GPU and folds afterwards.
-The arithmetic is the same, so a token has the same bits either way.
-
 A tile's rows are (token, head of the group) pairs, so a group's heads share one read of their keys and values.
+
+In the fixed order, each tile of keys gets a softmax of its own, and these are merged from the left. Prefill does that
+in one loop; decode may spread the tiles over the GPU and merge afterwards (`split_kv.py`). The arithmetic is the same,
+so a token has the same bits either way.
 """
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..torch import paged_attention as twin
-from ..torch.paged_attention import Grouping, PagedBatch
-from .launch import await_inputs, multiprocessors, overlapped, power_of_two
+from ..torch.paged_attention import PARTIAL_RESULTS, Grouping, PagedBatch
+from .launch import await_inputs, first_that_fits, gpu, overlapped, power_of_two
+from .split_kv import FLOOR, common_peak, keys_of, locate, merge_parts, share_of, store_result
 
-FLOOR = tl.constexpr(twin.FLOOR)
+_FEW_SEQUENCES = 8  # up to here each has many parts, and the time to merge them is what counts
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
 
 
 @triton.jit
-def _segment(
+def _attend(
     query: tl.tensor,
     last_visible: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     blocks: tl.tensor,
     start: int,
-    length: int,
+    stop: int,
+    seen_by_all: int,
     scale: float,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    SEGMENT: tl.constexpr,
+    KEYS: tl.constexpr,
+    FIXED_ORDER: tl.constexpr,
+    each_tile: tl.tuple | None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The peak score (base 2), the sum of the weights and the weighted sum of the values."""
-    position = start + tl.arange(0, SEGMENT)
-    slot = tl.load(blocks + position // BLOCK_SIZE, position < length, 0) * BLOCK_SIZE + position % BLOCK_SIZE
-    column = tl.arange(0, query.shape[1])[None, :]
-    where = slot.to(tl.int64)[:, None] * (KV_HEADS * SIZE) + column
-    inside = (position < length)[:, None] & (column < SIZE)  # stale slots may hold another request's NaN
-    key, value = tl.load(keys + where, inside, 0.0), tl.load(values + where, inside, 0.0)
-    scores = tl.dot(query, key.T, input_precision="ieee") * scale
-    scores = tl.where(position[None, :] <= last_visible[:, None], scores, float("-inf"))
-    peak = tl.maximum(tl.max(scores, 1), FLOOR)
-    weights = tl.exp2(scores - peak[:, None])
-    return peak[:, None], tl.sum(weights, 1)[:, None], tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+    """Over the keys `start:stop`: the peak score (base 2), the sum of the weights and the weighted sum of values.
+
+    `each_tile` says whether and where to store the same for every tile of keys, in the fixed order.
+    """
+    peak = tl.full((query.shape[0],), FLOOR, tl.float32)
+    mass = tl.zeros((query.shape[0],), tl.float32)
+    mixed = tl.zeros(query.shape, tl.float32)
+    step, column = tl.arange(0, KEYS), tl.arange(0, query.shape[1])[None, :]
+    block = tl.load(blocks + (start + step) // BLOCK_SIZE, start + step < stop, 0)
+    for at in range(start, stop, KEYS):
+        position = at + step
+        slot = block * BLOCK_SIZE + position % BLOCK_SIZE
+        # Read a turn early, which leaves all of the pipeline's stages to the keys and values.
+        block = tl.load(blocks + (position + KEYS) // BLOCK_SIZE, position + KEYS < stop, 0)
+        where = slot.to(tl.int64)[:, None] * (KV_HEADS * SIZE) + column
+        inside = (position < stop)[:, None] & (column < SIZE)  # stale slots may hold another request's NaN
+        key, value = tl.load(keys + where, inside, 0.0), tl.load(values + where, inside, 0.0)
+        scores = tl.dot(query, key.T, input_precision="ieee")
+        if at + KEYS > seen_by_all:
+            scores = tl.where(position[None, :] <= last_visible[:, None], scores, float("-inf"))
+        own_peak = tl.maximum(tl.max(scores, 1) * scale, FLOOR)
+        peak, old, new = common_peak(peak, own_peak)
+        weights = tl.exp2(tl.fma(scores, scale, -(own_peak if FIXED_ORDER else peak)[:, None]))
+        own_mass = tl.sum(weights, 1)
+        if FIXED_ORDER:
+            own_mixed = tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+            mass, mixed = tl.fma(mass, old, own_mass * new), tl.fma(mixed, old[:, None], own_mixed * new[:, None])
+            if each_tile is not None:
+                wanted, partial, stats, place, stride, real = each_tile
+                if wanted:
+                    store_result(
+                        partial, stats, place + (at - start) // KEYS * stride, real, own_peak, own_mass, own_mixed
+                    )
+        else:
+            mass, mixed = tl.fma(mass, old, own_mass), tl.dot(weights.to(value.dtype), value, mixed * old[:, None])
+    return peak, mass, mixed
 
 
-@triton.jit
-def _merge(
-    peak: tl.tensor, mass: tl.tensor, mixed: tl.tensor, new_peak: tl.tensor, new_mass: tl.tensor, new_mixed: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    raised = tl.maximum(peak, new_peak)
-    old, new = tl.exp2(peak - raised), tl.exp2(new_peak - raised)
-    return raised, tl.fma(mass, old, new_mass * new), tl.fma(mixed, old, new_mixed * new)
-
-
-@triton.jit(do_not_specialize=["first_sequence", "max_segments"])
-def _attend(
+@triton.jit(do_not_specialize=["first_sequence"])
+def _prefill(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
-    stats: tl.tensor,
     table: tl.tensor,
     blocks: tl.tensor,
     first_sequence: int,
-    max_segments: int,
     scale: float,
     Q_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -81,120 +105,162 @@ def _attend(
     COLUMNS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
-    SEGMENT: tl.constexpr,
+    KEYS: tl.constexpr,
+    FIXED_ORDER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """With `stats`, the decode half: axis 0 shares out segments and `out` takes each one's unmerged result."""
-    kv_head, sequence = tl.program_id(1), first_sequence + tl.program_id(2)
-    await_inputs(OVERLAP)
-    extent = table + 4 * sequence
+    kv_head, extent = tl.program_id(0) % KV_HEADS, table + 4 * (first_sequence + tl.program_id(1))
     first_row, queries, length = tl.load(extent), tl.load(extent + 1), tl.load(extent + 2)
     blocks += tl.load(extent + 3)
-    keys += kv_head * SIZE
-    values += kv_head * SIZE
-
-    tile = 0 if stats is not None else tl.num_programs(0) - 1 - tl.program_id(0)  # the longest tiles start first
+    tile = tl.cdiv(queries * GROUP, ROWS) - 1 - tl.program_id(0) // KV_HEADS  # the longest tiles start first
+    await_inputs(OVERLAP)
+    if tile < 0:
+        return
     pair = tile * ROWS + tl.arange(0, ROWS)
     token, head = pair // GROUP, kv_head * GROUP + pair % GROUP - GROUP_OFFSET
-    real = ((token < queries) & (head >= 0) & (head < HEADS))[:, None]
-    row = (first_row + token).to(tl.int64)
-    column = tl.arange(0, COLUMNS)[None, :]
-    query = tl.load(q + (row * Q_STRIDE + head * SIZE)[:, None] + column, real & (column < SIZE), 0.0)
-    last_visible = length - queries + token
-
-    if stats is not None:
-        for index in range(tl.program_id(0), tl.cdiv(length, SEGMENT), tl.num_programs(0)):
-            peak, mass, mixed = _segment(
-                *(query, last_visible, keys, values, blocks, index * SEGMENT, length, scale),
-                *(KV_HEADS, SIZE, BLOCK_SIZE, SEGMENT),
-            )
-            part = ((row * HEADS + head) * max_segments + index)[:, None]
-            tl.store(stats + 2 * part, peak, real)
-            tl.store(stats + 2 * part + 1, mass, real)
-            tl.store(out + part * COLUMNS + column, mixed, real)
-    elif tile * ROWS < queries * GROUP:
-        peak = tl.full((ROWS, 1), FLOOR, tl.float32)
-        mass = tl.zeros((ROWS, 1), tl.float32)
-        mixed = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for start in range(0, tl.minimum(length, length - queries + tl.cdiv((tile + 1) * ROWS, GROUP)), SEGMENT):
-            new_peak, new_mass, new_mixed = _segment(
-                *(query, last_visible, keys, values, blocks, start, length, scale),
-                *(KV_HEADS, SIZE, BLOCK_SIZE, SEGMENT),
-            )
-            peak, mass, mixed = _merge(peak, mass, mixed, new_peak, new_mass, new_mixed)
-        tl.store(out + ((row * HEADS + head) * SIZE)[:, None] + column, mixed / mass, real & (column < SIZE))
+    row, column = (first_row + token).to(tl.int64), tl.arange(0, COLUMNS)[None, :]
+    real = ((token < queries) & (head >= 0) & (head < HEADS))[:, None] & (column < SIZE)
+    query = tl.load(q + (row * Q_STRIDE + head * SIZE)[:, None] + column, real, 0.0)
+    cached = length - queries
+    stop = tl.minimum(length, cached + tl.cdiv((tile + 1) * ROWS, GROUP))
+    _, mass, mixed = _attend(
+        *(query, cached + token, keys + kv_head * SIZE, values + kv_head * SIZE, blocks),
+        *(0, stop, cached + tile * ROWS // GROUP, scale, KV_HEADS, SIZE, BLOCK_SIZE, KEYS, FIXED_ORDER),
+        None,
+    )
+    tl.store(out + ((row * HEADS + head) * SIZE)[:, None] + column, mixed / mass[:, None], real)
 
 
-@triton.jit(do_not_specialize=["max_segments"])
-def _merge_segments(
-    parts: tl.tensor,
-    stats: tl.tensor,
+@triton.jit(do_not_specialize=["sequences", "spread", "room"])
+def _decode(
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
     out: tl.tensor,
+    partial: tl.tensor,
+    stats: tl.tensor,
     table: tl.tensor,
-    max_segments: int,
+    blocks: tl.tensor,
+    sequences: int,
+    spread: int,
+    room: int,
+    scale: float,
+    Q_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUP_OFFSET: tl.constexpr,
     SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
-    SEGMENT: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    FIXED_ORDER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    head = tl.program_id(1).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
-    column = tl.arange(0, COLUMNS)
-    peak = tl.full((COLUMNS,), FLOOR, tl.float32)
-    mass = tl.zeros((COLUMNS,), tl.float32)
-    mixed = tl.zeros((COLUMNS,), tl.float32)
+    kv_head, part = tl.program_id(0), tl.program_id(1)
+    share = share_of(table, sequences, spread, KEYS)
+    sequence, index = locate(part, table, sequences, share, KEYS)
+    if sequence >= sequences:
+        return
+    length, results = tl.load(table + 4 * sequence + 2), tl.minimum(share, room)
+    blocks += tl.load(table + 4 * sequence + 3)
+    start, stop = keys_of(index, length, share, results, KEYS, FIXED_ORDER)
+    member, column = tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    head = kv_head * GROUP + member - GROUP_OFFSET
+    real = (member < GROUP) & (head >= 0) & (head < HEADS)
+    place = part * results * HEADS + head
     await_inputs(OVERLAP)
-    segments = tl.cdiv(tl.load(table + 4 * tl.program_id(1) + 2), SEGMENT)
-    for first in range(0, segments, 16):
-        for step in tl.static_range(16):  # unrolled, so that the loads do not wait for one another
-            part, real = head * max_segments + first + step, first + step < segments
-            new_peak, new_mass = tl.load(stats + 2 * part, real, FLOOR), tl.load(stats + 2 * part + 1, real, 0.0)
-            new_mixed = tl.load(parts + part * COLUMNS + column, real, 0.0)
-            peak, mass, mixed = _merge(peak, mass, mixed, new_peak, new_mass, new_mixed)
-    tl.store(out + head * SIZE + column, mixed / tl.where(segments > 0, mass, 1.0), column < SIZE)
+    query = tl.load(q + sequence * Q_STRIDE + head[:, None] * SIZE + column, real[:, None] & (column < SIZE), 0.0)
+    peak, mass, mixed = _attend(
+        *(query, tl.full((ROWS,), length - 1, tl.int32), keys + kv_head * SIZE, values + kv_head * SIZE, blocks),
+        *(start, stop, stop, scale, KV_HEADS, SIZE, BLOCK_SIZE, KEYS, FIXED_ORDER),
+        (index > 0, partial, stats, place, HEADS, real),
+    )
+    if stop - start == length:
+        mixed /= tl.where(length > 0, mass, 1.0)[:, None]
+        tl.store(out + (sequence * HEADS + head)[:, None] * SIZE + column, mixed, real[:, None] & (column < SIZE))
+    elif not FIXED_ORDER or index == 0:
+        store_result(partial, stats, place + (results - 1) * HEADS, real, peak, mass, mixed)
 
 
-def paged_attention(qkv: Tensor, heads: int, cache: Tensor, batch: PagedBatch, grouping: Grouping) -> Tensor:
+@functools.cache
+def choose_tile(decoding: bool, fixed_order: bool, columns: int, dtype: torch.dtype, device: torch.device) -> Tile:
+    """Measured on an H100."""
+    if dtype == torch.float32:
+        return Tile(16, 64, 4, 1)
+    if fixed_order:  # decode keeps prefill's tile though most rows are empty: another would sum in another order
+        tiles = Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2)
+    elif decoding:
+        tiles = Tile(16, 64, 4, 2), Tile(16, 32, 4, 2), Tile(16, 16, 4, 2)
+    else:
+        tiles = Tile(128, 64, 8, 3), Tile(128, 64, 8, 2), Tile(64, 32, 4, 2)
+    tile = first_that_fits(device, {t: (t.rows + 2 * t.stages * t.keys) * columns * dtype.itemsize for t in tiles})
+    return tile._replace(stages=2) if decoding else tile  # more programs at once hide latency better than more stages
+
+
+WAVES = [4, 2]
+
+
+def paged_attention(
+    qkv: Tensor, heads: int, cache: Tensor, batch: PagedBatch, grouping: Grouping, *, fixed_order: bool = False
+) -> Tensor:
     out = qkv.new_empty(len(qkv), heads, qkv.shape[2])
     if batch.decodes:
-        decode(qkv, out, cache, batch, grouping)
+        decode(qkv, out, cache, batch, grouping, fixed_order)
     if batch.decodes < len(batch.extents):
-        prefill(qkv, out, cache, batch, grouping)
+        _launch_prefill(qkv, out, cache, batch, grouping, fixed_order)
     return out
 
 
-def prefill(qkv: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch, grouping: Grouping) -> None:
-    """Fills the rows of `out` that belong to sequences with several queries."""
-    settings = _settings(qkv, out, cache, batch, grouping)
+fixed_order_attention = functools.partial(paged_attention, fixed_order=True)
+
+
+def _launch_prefill(
+    qkv: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch, grouping: Grouping, fixed_order: bool
+) -> None:
+    settings = _settings(qkv, out, cache, batch, grouping, fixed_order, decoding=False)
     extents = batch.extents[batch.decodes :]
     tiles = -(-max(extent.queries for extent in extents) * grouping.size // settings["ROWS"])
-    _attend[tiles, cache.shape[2], len(extents)](
-        qkv, *cache, out, None, batch.table, batch.blocks, batch.decodes, 0, **settings
+    _prefill[tiles * cache.shape[2], len(extents)](
+        qkv, *cache, out, batch.table, batch.blocks, batch.decodes, **settings
     )
 
 
-def decode(qkv: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch, grouping: Grouping) -> None:
+def decode(
+    qkv: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch, grouping: Grouping, fixed_order: bool = False
+) -> None:
     """Fills the rows of `out` that belong to sequences with one query."""
-    settings = _settings(qkv, out, cache, batch, grouping)
-    (_, heads, size), kv_heads = out.shape, cache.shape[2]
-    columns, segment = settings["COLUMNS"], settings["SEGMENT"]
-    segments = -(-batch.max_length // segment)
-    parts = qkv.new_empty(batch.decodes, heads, segments, columns, dtype=torch.float32)
-    stats = parts.new_empty(batch.decodes, heads, segments, 2)
-    splits = min(segments, max(2, 2 * multiprocessors(qkv.device) // (batch.decodes * kv_heads)), 64)
-    _attend[splits, kv_heads, batch.decodes](
-        qkv, *cache, parts, stats, batch.table, batch.blocks, 0, segments, **settings
+    settings = _settings(qkv, out, cache, batch, grouping, fixed_order, decoding=True)
+    (_, heads, size), kv_heads, columns = out.shape, cache.shape[2], settings["COLUMNS"]
+    sequences, fixed_order = batch.decodes, settings["FIXED_ORDER"]
+    resident = WAVES[fixed_order] * gpu(qkv.device).multiprocessors
+    spread = max(1, min(resident // kv_heads, 128 * sequences, PARTIAL_RESULTS))
+    parts = spread + sequences
+    room = max(1, PARTIAL_RESULTS // parts) if fixed_order else 1
+    partial = qkv.new_empty(parts * room, heads, columns, dtype=torch.float32)
+    stats = partial.new_empty(parts * room, heads, 2)
+    _decode[kv_heads, parts](
+        qkv, *cache, out, partial, stats, batch.table, batch.blocks, sequences, spread, room, **settings
     )
-    _merge_segments[heads, batch.decodes](
-        *(parts, stats, out, batch.table, segments, size, columns, segment),
+    few = sequences <= _FEW_SEQUENCES and not fixed_order
+    merge_parts[heads, sequences](
+        *(partial, stats, out, batch.table, spread, room, size, columns, settings["KEYS"], fixed_order),
+        RESULTS=32 if few else 16 if fixed_order else 8,
+        RUN_AHEAD=few,
+        num_warps=4 if few else 1,
+        maxnreg=128,  # left to itself, ptxas saves registers by making each load wait for the one before
         enable_fp_fusion=False,
         **overlapped(qkv.device),
     )
 
 
-def _settings(qkv: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch, grouping: Grouping) -> dict[str, Any]:
+def _settings(
+    qkv: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch, grouping: Grouping, fixed_order: bool, decoding: bool
+) -> dict[str, Any]:
     _, heads, size = out.shape
-    # Decode keeps prefill's tile though most rows are empty: another tile would sum the weights in another order.
-    rows = 16 if qkv.dtype == torch.float32 else 64
+    fixed_order |= qkv.dtype == torch.float32  # summing each tile apart keeps float32's accuracy in long contexts
+    tile = choose_tile(decoding, fixed_order, power_of_two(size), qkv.dtype, qkv.device)
     return {
         "scale": math.log2(math.e) / math.sqrt(size),
         "Q_STRIDE": qkv.stride(0),
@@ -205,10 +271,11 @@ def _settings(qkv: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch, groupi
         "SIZE": size,
         "COLUMNS": power_of_two(size),
         "BLOCK_SIZE": batch.block_size,
-        "ROWS": max(rows, power_of_two(grouping.size)),
-        "SEGMENT": twin.segment_length(qkv.dtype),
-        "num_warps": 4,
-        "num_stages": 1,
+        "ROWS": max(tile.rows, power_of_two(grouping.size)),
+        "KEYS": tile.keys,
+        "FIXED_ORDER": fixed_order,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
         "enable_fp_fusion": False,  # the compiler must not fuse differently in the three kernels
         **overlapped(qkv.device),
     }

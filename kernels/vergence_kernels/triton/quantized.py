@@ -1,11 +1,11 @@
-"""Products that read 4-bit weights and expand them in registers; `quantized.py` explains the layout.
+"""Products that read 4-bit weights and expand them in registers; `torch/quantized.py` explains the layout.
 
 The tensor cores multiply `x` by `level - zero point`, a small whole number that every dtype holds exactly. Each
 group's sum is then scaled and added in float32, in order. The weight is the left operand, which lets a batch be
 padded to 8 rows instead of 16.
 
 On Hopper, small tiles take a group's columns in another order than large ones, which use warp-group instructions. So
-`linear` and `leaves` keep to large tiles, whose bits do not depend on the batch, and the `fastest` pair takes any.
+`linear` and `k_splits` keep to large tiles, whose bits do not depend on the batch, and the `fastest` pair takes any.
 """
 
 import functools
@@ -22,7 +22,7 @@ from ..torch.matmul import FEW_ROWS
 from ..torch.quantized import Quantized
 from . import matmul as matmul_triton
 from .activation import apply_activation
-from .launch import await_inputs, is_hopper_or_newer, multiprocessors, overlapped
+from .launch import await_inputs, gpu, is_hopper_or_newer, overlapped
 from .matmul import bounds_on
 
 ROW_CLASSES = (8, *matmul_triton.ROW_CLASSES)
@@ -155,16 +155,16 @@ def _dequantize(
 
 @functools.cache
 def choose_tile(rows: int, columns: int, fixed_order: bool, dtype: torch.dtype, device: torch.device) -> Tile:
-    """`columns` counts those of every leaf."""
+    """`columns` counts those of every k-split."""
     if dtype == torch.float32:
         return Tile(8, 16, 1, 4, 2)
-    if not is_hopper_or_newer(device):  # as little as 100 KB of shared memory
+    if not is_hopper_or_newer(device):
         return Tile(rows, 32, 1, 2, 3) if rows <= 16 else Tile(32, 64, 1, 4, 3)
     if rows > FEW_ROWS:
         return Tile(64, 128, 1, 8, 3)
     if rows > 16 or fixed_order:
         return Tile(16 if rows <= 16 else 32, 64, 1, 4, 4)
-    if columns >= 64 * multiprocessors(device):
+    if columns >= 64 * gpu(device).multiprocessors:
         return Tile(rows, 32, 1, 2, 4)
     return Tile(8, 16, 3, 1, 3)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vergence_kernels.ops import Ops
-from vergence_kernels.torch.paged_attention import Grouping, segment_length
+from vergence_kernels.torch.paged_attention import Grouping, decode_scratch_bytes
 from vergence_kernels.torch.rotary import HeadNorm
 
 from ...errors import SetupError
@@ -86,8 +86,7 @@ class AttentionSpec:
     def working_bytes(self, step: StepSize) -> int:
         needed = step.tokens * 2 * self._qkv_columns * step.dtype.itemsize
         if step.fused:  # decode's partial sums: the graphs keep one set, and a mixed step needs another
-            segments = -(-step.context // segment_length(step.dtype))
-            return needed + 2 * 4 * step.requests * len(self.heads) * segments * (self.head_size + 2)
+            return needed + 2 * decode_scratch_bytes(step.requests, len(self.heads), self.head_size)
         gathered = 2 * self.cache.token_bytes(step.dtype) + _MASK_BYTES * self._group  # one sequence's context
         return needed + step.tokens * _FLOAT32_COPIES * 4 * self._qkv_columns + step.context * gathered
 
@@ -134,8 +133,7 @@ class Attention:
             self.head_norm = HeadNorm(weights["query_norm.weight"], weights["key_norm.weight"], spec.head_norm_eps)
 
     def forward(self, stream: ResidualStream, batch: Batch, cache: Tensor) -> Branch:
-        spec, ops, heads = self.spec, self.ops, len(self.spec.heads)
-        qkv = stream.project(self.qkv).unflatten(1, (-1, spec.head_size))
-        ops.rotate_and_cache(qkv, heads, batch.cos_sin, cache, batch.slot_mapping, self.head_norm)
-        mixed = ops.paged_attention(qkv, heads, cache, batch.paged, spec.grouping)
+        spec = self.spec
+        qkv = stream.project_qkv(self.qkv, self.head_norm, batch.cos_sin, cache, batch.slot_mapping)
+        mixed = self.ops.paged_attention(qkv, len(spec.heads), cache, batch.paged, spec.grouping)
         return Branch(mixed.flatten(1), self.output, spec.split_bounds)

@@ -82,7 +82,10 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 `[rows, vocabulary]`, the same on every rank."""
-        ours = self.head.k_splits(hidden, (0, self.spec.width)).float()
+        if direct := self.head.products.logits:
+            ours = direct(hidden, self.head.weight)[None]
+        else:
+            ours = self.head.k_splits(hidden, (0, self.spec.width)).float()
         if self.spec.logit_scale != 1:
             ours *= self.spec.logit_scale
         if self.peers.ranks == 1:

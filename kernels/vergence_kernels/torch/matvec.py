@@ -1,0 +1,43 @@
+"""Products for a single row of the residual stream, each with the steps around it. The norm is an RMSNorm."""
+
+from torch import Tensor
+
+from .activation import Activation
+from .matmul import library_linear
+from .norm import Norm, add_norm
+from .rotary import rotate_and_cache
+
+
+def norm_project(
+    residual: Tensor,
+    norm: Norm,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+    gated: bool = False,
+) -> Tensor:
+    return library_linear(add_norm(residual, norm), weight, bias, activation, gated)
+
+
+def norm_project_rotate(
+    residual: Tensor,
+    norm: Norm,
+    weight: Tensor,
+    bias: Tensor | None,
+    cos_sin: Tensor,
+    cache: Tensor,
+    slot_mapping: Tensor,
+) -> Tensor:
+    """`[1, query heads + 2 * KV heads, head size]`, as `rotate_and_cache` leaves it."""
+    kv_heads, size = cache.shape[2:]
+    qkv = norm_project(residual, norm, weight, bias).unflatten(1, (-1, size))
+    rotate_and_cache(qkv, qkv.shape[1] - 2 * kv_heads, cos_sin, cache, slot_mapping)
+    return qkv
+
+
+def project_add(
+    residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None
+) -> None:
+    """Adds the product to `residual` in place, multiplied by `scale`, one number a column."""
+    branch = library_linear(x, weight, bias).float()
+    residual += branch if scale is None else branch * scale

@@ -1,0 +1,203 @@
+"""Products for a single row, fused with what comes before and after them.
+
+One row makes a decode step a chain of short kernels, each bound by reading its weight. Here a program holds its whole
+share of the weight in registers, and loads it before it waits for the kernel ahead, so memory stays busy in between.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..torch.activation import Activation
+from ..torch.norm import Norm
+from .activation import activate_columns, weight_row
+from .launch import await_inputs, overlapped
+
+
+class Tile(NamedTuple):
+    columns: int  # rows of the weight
+    chunk: int  # of the summed axis
+    warps: int
+
+
+@triton.jit
+def _load_chunks(rows: tl.tensor, DEPTH: tl.constexpr, CHUNK: tl.constexpr, POLICY: tl.constexpr) -> tl.tuple:
+    """`DEPTH` values from each pointer of `rows`. Chunks waste fewer registers than one power of two would."""
+    step = tl.arange(0, CHUNK)[None, :]
+    chunks = ()  # type: tl.tuple
+    for done in tl.static_range(0, DEPTH, CHUNK):
+        if done + CHUNK <= DEPTH:
+            chunks += (tl.load(rows + done + step, eviction_policy=POLICY),)
+        else:
+            chunks += (tl.load(rows + done + step, step < DEPTH - done, 0.0, eviction_policy=POLICY),)
+    return chunks
+
+
+@triton.jit
+def _multiply(weights: tl.tuple, x: tl.tuple, gains: tl.tuple, eps: float, DEPTH: tl.constexpr) -> tl.tensor:
+    """With `gains`, of the RMSNorm of `x`. Its divisor is one number, so it is applied to the sums."""
+    total = tl.zeros(weights[0].shape, tl.float32)
+    squares = tl.zeros(x[0].shape, tl.float32)
+    for index in tl.static_range(len(weights)):
+        values = x[index].to(tl.float32)
+        if gains is not None:
+            squares += values * values
+            values *= gains[index].to(tl.float32)
+        total += weights[index].to(tl.float32) * values
+    sums = tl.sum(total, 1)
+    if gains is not None:
+        sums *= tl.rsqrt(tl.sum(squares) / DEPTH + eps)
+    return sums
+
+
+@triton.jit
+def _norm_project(
+    residual: tl.tensor,
+    norm_weight: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    columns: int,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    row = weight_row(tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), columns, GATED)
+    gains = _load_chunks(norm_weight, DEPTH, CHUNK, "")
+    weights = _load_chunks(weight + row.to(tl.int64)[:, None] * DEPTH, DEPTH, CHUNK, "evict_first")
+    offset = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)
+    await_inputs(OVERLAP, RUN_AHEAD=True)
+    y = _multiply(weights, _load_chunks(residual, DEPTH, CHUNK, ""), gains, eps, DEPTH) + offset
+    column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+    tl.store(out + column, activate_columns(y[None, :], ACTIVATION, GATED), column < columns)
+
+
+@triton.jit
+def _norm_project_rotate(
+    residual: tl.tensor,
+    norm_weight: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    cos_sin: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slot_mapping: tl.tensor,
+    eps: float,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    # Neighbours in the tile are the two columns of a head that turn together.
+    first_value: tl.constexpr = QUERY_HEADS + KV_HEADS
+    index = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = index < (first_value + KV_HEADS) * 2 * HALF
+    head, pair, is_high = index // (2 * HALF), index // 2 % HALF, index % 2
+    row = tl.where(inside, (2 * head + is_high) * HALF + pair, 0)
+    gains = _load_chunks(norm_weight, DEPTH, CHUNK, "")
+    weights = _load_chunks(weight + row.to(tl.int64)[:, None] * DEPTH, DEPTH, CHUNK, "evict_first")
+    offset = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)
+    await_inputs(OVERLAP, RUN_AHEAD=True)
+    x = _load_chunks(residual, DEPTH, CHUNK, "")
+    cos = tl.load(cos_sin + pair, head < first_value, 1.0)
+    sin = tl.load(cos_sin + HALF + pair, head < first_value, 0.0)
+    slot = tl.load(slot_mapping).to(tl.int64)
+    y = _multiply(weights, x, gains, eps, DEPTH) + offset
+    low, high = y.reshape(COLUMNS // 2, 2).split()
+    y = y * cos + tl.join(-high, low).reshape(COLUMNS) * sin
+    tl.store(out + row, y, inside)
+    cached = tl.where(head < first_value, keys - QUERY_HEADS * 2 * HALF, values - first_value * 2 * HALF)
+    tl.store(cached + slot * (KV_HEADS * 2 * HALF) + row, y, inside & (slot >= 0) & (head >= QUERY_HEADS))
+
+
+@triton.jit
+def _project_add(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    columns: int,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.minimum(column, columns - 1)
+    weights = _load_chunks(weight + row.to(tl.int64)[:, None] * DEPTH, DEPTH, CHUNK, "evict_first")
+    offset = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)
+    factor = 1.0 if scale is None else tl.load(scale + row).to(tl.float32)
+    await_inputs(OVERLAP, RUN_AHEAD=True)
+    y = _multiply(weights, _load_chunks(x, DEPTH, CHUNK, ""), None, 0.0, DEPTH) + offset
+    # Each column has one writer. The atomic only saves reading it first.
+    tl.atomic_add(residual + column, y * factor, column < columns, sem="relaxed")
+
+
+@functools.cache
+def choose_tile(columns: int, depth: int, dtype: torch.dtype) -> Tile:
+    """Measured on an H100. Some 40 registers of weights a thread leave room for the next kernels' programs."""
+    size = depth * dtype.itemsize
+    return Tile(4, 512, 4) if size <= 4096 else Tile(2, 1024, 4) if size <= 12288 else Tile(1, 2048, 8)
+
+
+def _settings(weight: Tensor, paired: bool = False) -> tuple[tuple[int], dict[str, Any]]:
+    columns, depth = weight.shape
+    tile = choose_tile(columns, depth, weight.dtype)
+    tile = tile._replace(columns=max(tile.columns, 2)) if paired else tile
+    sizes = {"DEPTH": depth, "COLUMNS": tile.columns, "CHUNK": tile.chunk, "num_warps": tile.warps}
+    return (-(-columns // tile.columns),), sizes | overlapped(weight.device)
+
+
+def norm_project(
+    residual: Tensor,
+    norm: Norm,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: Activation | None = None,
+    gated: bool = False,
+) -> Tensor:
+    out = weight.new_empty(1, len(weight) // (2 if gated else 1))
+    grid, settings = _settings(weight, paired=gated)
+    _norm_project[grid](residual, norm.weight, weight, bias, out, norm.eps, out.shape[1], activation, gated, **settings)
+    return out
+
+
+def norm_project_rotate(
+    residual: Tensor,
+    norm: Norm,
+    weight: Tensor,
+    bias: Tensor | None,
+    cos_sin: Tensor,
+    cache: Tensor,
+    slot_mapping: Tensor,
+) -> Tensor:
+    kv_heads, size = cache.shape[2:]
+    out = weight.new_empty(1, len(weight) // size, size)
+    grid, settings = _settings(weight, paired=True)
+    _norm_project_rotate[grid](
+        *(residual, norm.weight, weight, bias, out, cos_sin, *cache, slot_mapping, norm.eps),
+        *(out.shape[1] - 2 * kv_heads, kv_heads, size // 2),
+        **settings,
+    )
+    return out
+
+
+def project_add(
+    residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None, scale: Tensor | None = None
+) -> None:
+    grid, settings = _settings(weight)
+    _project_add[grid](x.contiguous(), weight, bias, scale, residual, len(weight), **settings)
