@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import toolchain
+from .cuda.nvrtc import why_not_cuda
 from .torch import matmul, norm, packed_attention, paged_attention, quantized, rotary, sample
 from .torch.packed_attention import Packing
 from .torch.paged_attention import Grouping, PagedBatch
@@ -74,8 +75,8 @@ class Ops:
 
 def select_ops(device: torch.device, dtype: torch.dtype, attention: str, deterministic: bool) -> Ops:
     """Raises `Unavailable` if `attention` names a back end that cannot run."""
-    no_triton = why_not_triton(device)
-    if attention == "auto":
+    no_triton, ours_to_choose = why_not_triton(device), attention == "auto"
+    if ours_to_choose:
         attention = "sdpa" if no_triton or device.type == "cpu" else "triton"
     if attention == "triton" and no_triton:
         raise Unavailable(no_triton)
@@ -94,7 +95,8 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
             prefill_name="fixed-order PyTorch",
             decode_name="fixed-order PyTorch",
         )
-    return _triton_ops(attention, deterministic)
+    ops = _triton_ops(attention, deterministic)
+    return _with_cuda(ops, deterministic) if ours_to_choose and not why_not_cuda(device, dtype) else ops
 
 
 def c_ops(deterministic: bool) -> Ops:
@@ -163,6 +165,16 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
         prefill_name=attention,
         decode_name="triton",
     )
+
+
+def _with_cuda(ops: Ops, deterministic: bool) -> Ops:
+    """The jobs in which CUDA C++ beats Triton on a Hopper GPU."""
+    from .cuda.matmul import where_faster
+    from .cuda.packed_attention import packed_attention
+
+    linear = ops.plain.linear if deterministic else where_faster(ops.plain.linear)
+    plain = ops.plain._replace(linear=linear, bulk_linear=where_faster(ops.plain.bulk_linear))
+    return replace(ops, plain=plain, packed_attention=packed_attention, packed_name="cuda")
 
 
 def why_not_triton(device: torch.device) -> str | None:

@@ -1,16 +1,17 @@
 """Encodes views and recordings, shared out between the ranks, and keeps their rows."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import is_out_of_memory
-from ..hardware import upload
 from ..inputs.prompt import Item, Sound, View
 from ..models.collectives import Collectives
 from ..models.encoders.audio import AudioEncoder
+from ..models.encoders.protocol import Encoding, ItemEncoder
 from ..models.encoders.vision import Tower
 from ..runtime.protocol import Setup
 from .recording import Recording
@@ -28,9 +29,11 @@ class Encoder:
     """Rows live in one pool, so that views of ever new sizes cannot fragment the device's memory."""
 
     def __init__(self, tower: Tower, audio_encoder: AudioEncoder | None, setup: Setup, peers: Collectives) -> None:
-        self.tower, self.audio_encoder, self._peers = tower, audio_encoder, peers
-        # Alone, a view meets the same kernels at the same shapes whatever else is asked, and so gets the same bits.
-        self._tokens_a_pass = 0 if setup.deterministic else setup.encode_tokens
+        self.tower, self._peers = tower, peers
+        self._encoders: dict[type[Item], ItemEncoder[Any]] = {View: tower}
+        if audio_encoder:
+            self._encoders[Sound] = audio_encoder
+        self._most_tokens, self._deterministic = setup.encode_tokens, setup.deterministic
         self._pool = tower.patches.weight.new_empty(setup.encoder_rows, tower.spec.row_width)
         self.clear()
 
@@ -40,15 +43,15 @@ class Encoder:
         self._taken = 0
         self._paused: _Job | None = None
 
-    def warm_up(self, smallest_view: tuple[int, int]) -> None:
+    def warm_up(self, smallest_view: object = None) -> None:
         """Launches every kernel variant once."""
-        width, height = smallest_view
-        list(self.tower.encode([torch.zeros(height, width, 3, dtype=torch.uint8, device=self._pool.device)]))
-        if self.audio_encoder:
-            self.audio_encoder.encode(torch.zeros(64, self.audio_encoder.spec.bank.bins))
+        for encoder in self._encoders.values():
+            encoder.warm_up()
 
     def capture(self) -> None:
         """Records CUDA graphs, after `warm_up`."""
+        for encoder in self._encoders.values():
+            encoder.capture(self._most_tokens)
 
     def rows(self, key: str, first: int, count: int) -> Tensor:
         return self._pool[self._rows_of[key][first : first + count]]
@@ -67,9 +70,6 @@ class Encoder:
     def begin_sliced(self, item: Item) -> None:
         """Starts on an item that `advance` takes in slices, with other work in between. There is one at a time."""
         self._paused = self._start([item], Recording())
-
-    def begin(self, items: list[Item], recording: Recording) -> None:
-        self._paused = self._start(items, recording)
 
     def advance(self, share: float) -> list[str]:
         """Takes the sliced item this far. At 1, returns what `encode` does."""
@@ -101,37 +101,37 @@ class Encoder:
                 self._pool[where] = self._peers.broadcast(self._pool[where], owner)
         return job.failed
 
-    def _passes(self, views: list[Item]) -> Iterator[list[Item]]:
+    def _passes(self, items: list[Item]) -> Iterator[list[Item]]:
         group: list[Item] = []
-        for view in views:
-            alone = isinstance(view, Sound) or any(isinstance(other, Sound) for other in group)
-            if group and (alone or sum(other.tokens for other in group) + view.tokens > self._tokens_a_pass):
+        for item in items:
+            if group and not self._joins(item, group):
                 yield group
                 group = []
-            group.append(view)
+            group.append(item)
         if group:
             yield group
 
-    def _try(self, views: list[Item], recording: Recording, failed: list[str]) -> Iterator[float]:
+    def _joins(self, item: Item, group: list[Item]) -> bool:
+        # Alone, an item meets the same kernels at the same shapes whatever else is asked, and so gets the same bits.
+        packs = not self._deterministic and type(item) is type(group[0]) and self._encoders[type(item)].packs
+        return packs and sum(other.tokens for other in group) + item.tokens <= self._most_tokens
+
+    def _try(self, items: list[Item], recording: Recording, failed: list[str]) -> Iterator[float]:
         try:
-            self._pool[self._where(views)] = yield from self._run(views, recording)
+            self._pool[self._where(items)] = yield from self._run(items, recording)
             return
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-        if len(views) > 1:
-            for view in views:
-                yield from self._try([view], recording, failed)
+        if len(items) > 1:
+            for item in items:
+                yield from self._try([item], recording, failed)
         else:
-            self._pool.index_fill_(0, self._where(views), torch.nan)
-            failed.append(views[0].key)
+            self._pool.index_fill_(0, self._where(items), torch.nan)
+            failed.append(items[0].key)
 
-    def _run(self, items: list[Item], recording: Recording) -> Generator[float, None, Tensor]:
-        if self.audio_encoder and isinstance(sound := items[0], Sound):
-            return self.audio_encoder.encode(upload(sound.features, self._pool.device), recording.of_sound(sound))
-        views = [item for item in items if isinstance(item, View)]
-        pixels = [upload(view.pixels, self._pool.device) for view in views]
-        return (yield from self.tower.encode(pixels, recording.of_views(views, self.tower.spec)))
+    def _run(self, items: list[Item], recording: Recording) -> Encoding:
+        return self._encoders[type(items[0])].encode_items(items, [recording.of_item(item) for item in items])
 
-    def _where(self, views: list[Item]) -> Tensor:
-        return torch.cat([self._rows_of[view.key] for view in views])
+    def _where(self, items: list[Item]) -> Tensor:
+        return torch.cat([self._rows_of[item.key] for item in items])

@@ -7,8 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from ..comparison.reference.fingerprint import fingerprint
-from ..inputs.prompt import Sound, View
-from ..models.encoders.vision_spec import VisionSpec
+from ..inputs.prompt import Item
 from ..models.layers import Recorder
 from ..runtime.protocol import Record, ScheduledBatch
 
@@ -19,14 +18,7 @@ class Recording:
     def __init__(self) -> None:
         self._passes: list[tuple[Mapping[str | int, slice], dict[str, list[np.ndarray]]]] = []
 
-    def of_views(self, views: list[View], spec: VisionSpec) -> Recorder | None:
-        rows = _spans([spec.rows(*view.size) for view in views])
-        return self._recorder({view.key: span for view, span in zip(views, rows, strict=True) if view.record})
-
-    def of_sound(self, sound: Sound) -> Recorder | None:
-        return self.of_item(sound)
-
-    def of_item(self, item: Sound | View) -> Recorder | None:
+    def of_item(self, item: Item) -> Recorder | None:
         return self._recorder({item.key: slice(None)} if item.record else {})
 
     def of_sequences(self, batch: ScheduledBatch) -> Recorder | None:

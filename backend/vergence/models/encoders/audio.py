@@ -5,8 +5,11 @@ The convolutions run as matrix products, so that they keep the dtype's precision
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,6 +22,8 @@ from vergence_kernels.torch.packed_attention import Packing
 from ..layers import Recorder, linear, stack
 from ..loading.weights import Source, Table, Weights, whole
 from .fbank import FilterBank
+from .patches import to_device
+from .protocol import Encoding
 
 _CHUNK = 64  # rows that the convolutions make at a time: each needs some 250 times its own size on the way
 _EPS, _ADAPTER_EPS = 1e-5, 1e-3
@@ -93,13 +98,32 @@ def audio_table(spec: AudioSpec) -> Table:
     return table
 
 
+class Clip(Protocol):
+    @property
+    def features(self) -> np.ndarray: ...
+
+
 class AudioEncoder:
+    packs = False
+
     def __init__(self, spec: AudioSpec, weights: Weights, ops: Ops) -> None:
         self.spec, self.weights, self.ops = spec, weights, ops
         self.first_norm, self.blocks = stack(weights, spec.layers, _EPS, True, ops)
         self.device, self.dtype = self.first_norm.weight.device, self.first_norm.weight.dtype
         exponents = torch.arange(0, spec.width, 2).float() * -(math.log(_POSITION_BASE) / spec.width)
         self.frequencies = exponents.exp().to(self.device)
+
+    def encode_items(self, items: Sequence[Clip], records: Sequence[Recorder | None]) -> Encoding:
+        (clip,), (record,) = items, records
+        rows = self.encode(to_device(clip.features, self.device), record)
+        yield 1.0
+        return rows
+
+    def warm_up(self) -> None:
+        self.encode(torch.zeros(64, self.spec.bank.bins))
+
+    def capture(self, most_tokens: int) -> None:
+        """None: a clip is encoded once, while its speaker would not notice a few milliseconds."""
 
     def encode(self, features: Tensor, record: Recorder | None = None) -> Tensor:
         """`features` are one clip's, float32 `[frames, bins]`. Every row attends to the whole clip."""

@@ -14,6 +14,16 @@ from torch import Tensor
 from .vision_spec import PositionTable, VisionSpec
 
 
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Does not wait for the device."""
+    tensor = torch.from_numpy(array)
+    if device.type != "cuda":
+        return tensor
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    np.copyto(pinned.numpy(), array)  # PyTorch's copy would wake all its threads
+    return pinned.to(device, non_blocking=True)
+
+
 class PatchOrder:
     def __init__(self, spec: VisionSpec, height: int, width: int, device: torch.device) -> None:
         self._spec, self._device = spec, device
@@ -25,7 +35,7 @@ class PatchOrder:
             rows, columns = np.indices((height // spec.token_side, width // spec.token_side)) // spec.window
             window_of_token = (rows * (columns.max() + 1) + columns).ravel()
             self.windows = (np.bincount(window_of_token) * spec.merge**2).tolist()
-            self.tokens = torch.from_numpy(window_of_token.argsort(kind="stable")).to(device, non_blocking=True)
+            self.tokens = to_device(window_of_token.argsort(kind="stable"), device)
 
     def pixels(self, view: Tensor) -> Tensor:
         """From `[height, width, 3]` or `[frames, height, width, 3]` to `[patches, 3, frames, pixels of a patch]`."""

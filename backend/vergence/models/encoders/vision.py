@@ -1,8 +1,10 @@
 """The vision tower that the families share: pixels in, one row for each image token out."""
 
-from collections.abc import Generator
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,14 +14,24 @@ from vergence_kernels.torch.packed_attention import Packing
 from ..layers import Recorder, linear, stack
 from ..loading.weights import Weights
 from .connectors import Merging, Resampling
-from .patches import PatchOrder, learned_positions
+from .patches import PatchOrder, learned_positions, to_device
+from .protocol import Encoding
+from .tower_graphs import AfterBlock, PatchBatch, TowerGraphs
 from .vision_spec import CHUNK, Resampler, VisionSpec
 
 _ROPE_THETA = 10_000.0
 _ALIGNMENT = 8  # cuBLAS has its fast kernels only for such widths
+_GRAPHABLE = ("triton", "cuda")  # attention that reads its lengths on the device
+
+
+class Picture(Protocol):
+    @property
+    def pixels(self) -> np.ndarray: ...
 
 
 class Tower:
+    packs = True
+
     def __init__(self, spec: VisionSpec, weights: Weights, ops: Ops) -> None:
         self.spec, self.ops = spec, ops
         self.patches = linear(weights, "patches")
@@ -38,36 +50,61 @@ class Tower:
             self.connector = Merging(spec.connector, weights, "connector", ops)
             for index, tapped in enumerate(spec.tapped_blocks):
                 self.taps[tapped] = Merging(replace(spec.connector, norm_eps=spec.eps), weights, f"tap.{index}", ops)
+        self.graphs: TowerGraphs | None = None
         self.device = self.patches.weight.device
         self.mean, self.std = torch.tensor([spec.mean, spec.std], device=self.device).view(2, 3, 1, 1)
         half = spec.width // spec.heads // 2
         self.frequencies = (1.0 / _ROPE_THETA ** (torch.arange(0, half, 2).float() / half)).to(self.device)
 
-    def encode(self, views: list[Tensor], record: Recorder | None = None) -> Generator[float, None, Tensor]:
-        """`views` are uint8 `[height, width, 3]`, or have an axis of frames first. Returns their tokens' rows.
+    def encode_items(self, items: Sequence[Picture], records: Sequence[Recorder | None]) -> Encoding:
+        return self.encode([to_device(item.pixels, self.device) for item in items], records)
 
-        After each block it yields the share that is done, so that the caller can do other work in between.
-        """
-        spec, ops, heads = self.spec, self.ops, self.spec.heads
+    def warm_up(self) -> None:
+        spec, table = self.spec, self.spec.positions
+        side = spec.patch * table.side if table and table.fit == "exact" else 2 * spec.token_side
+        list(self.encode([torch.zeros(side, side, 3, dtype=torch.uint8, device=self.device)]))
+
+    def capture(self, most_tokens: int) -> None:
+        if self.device.type == "cuda" and self.ops.packed_name in _GRAPHABLE:
+            self.graphs = TowerGraphs(self.spec, self.run_blocks, most_tokens, self.patches.weight)
+            self.graphs.capture()
+
+    def encode(self, views: list[Tensor], records: Sequence[Recorder | None] = ()) -> Encoding:
+        """`views` are uint8 `[height, width, 3]`, or have an axis of frames first."""
+        spec, records = self.spec, records or [None] * len(views)
         orders = [PatchOrder(spec, view.shape[-3], view.shape[-2], self.device) for view in views]
-        whole = Packing.of([order.rows for order in orders], self.device)
-        windows = (
-            Packing.of([rows for order in orders for rows in order.windows], self.device) if spec.window else whole
-        )
-        residual = self.patches.weight.new_empty(sum(whole.lengths), spec.width)
-        places = [self._embed(*one, record) for one in zip(views, orders, residual.split(whole.lengths), strict=True)]
-        cos_sin = self._rotation(torch.cat(places)) if spec.rotary else None
+        lengths, deepstack_features = [order.rows for order in orders], []
 
-        x, deepstack_features = torch.empty_like(residual), []
+        def after_block(index: int, residual: Tensor) -> None:
+            for record, rows in zip(records, residual.split(lengths), strict=True) if any(records) else ():
+                if record:
+                    record(f"vision.{index}", rows)
+            if index in self.taps:
+                deepstack_features.append(self.taps[index](residual, orders))
+
+        batch = self._batch(views, orders, records)
+        if self.graphs and self.graphs.holds(batch):
+            x = self.graphs.run(batch, after_block, every_block=any(records))
+        else:
+            x = yield from self.run_blocks(batch, after_block)
+        del batch
+        if spec.class_token:
+            x = torch.cat([view[1:] for view in x.split(lengths)])
+        tokens = self.connector(x, orders)
+        return torch.cat((tokens, *deepstack_features), dim=1) if deepstack_features else tokens
+
+    def run_blocks(self, batch: PatchBatch, after_block: AfterBlock) -> Encoding:
+        spec, ops, heads, residual = self.spec, self.ops, self.spec.heads, batch.residual
+        x = torch.empty_like(residual)
         for rows, normed in zip(residual.split(CHUNK), x.split(CHUNK), strict=True):
             ops.add_norm(rows, self.first_norm, out=normed)
         del normed
         for index, block in enumerate(self.blocks):
             # `x` is rebound at each stage, so that no more than two whole-image tensors live beside the residual.
             x = block.qkv.bulk(x).unflatten(1, (3 * heads, -1))
-            if cos_sin is not None:
-                ops.rotate_and_cache(x, heads, cos_sin)
-            packing = whole if index in spec.whole_view_blocks else windows
+            if batch.cos_sin is not None:
+                ops.rotate_and_cache(x, heads, batch.cos_sin)
+            packing = batch.views if index in spec.whole_view_blocks else batch.windows
             x = ops.packed_attention(x[:, :heads], x[:, heads:-heads], x[:, -heads:], packing).flatten(1)
             for start in range(0, len(x), CHUNK):
                 rows = residual[start : start + CHUNK]
@@ -75,18 +112,18 @@ class Tower:
                 y = ops.add_norm(rows, block.mlp_norm, y[None], None, block.attention_scale)
                 y = block.mlp_out.bulk(block.mlp_in.bulk(y, spec.activation, spec.gated))
                 ops.add_norm(rows, block.next_norm, y[None], None, block.mlp_scale, out=x[start : start + CHUNK])
-            if record:
-                record(f"vision.{index}", residual)
-            if index in self.taps:
-                deepstack_features.append(self.taps[index](residual, orders))
+            after_block(index, residual)
             yield (index + 1) / len(self.blocks)
+        return x if self.ends_with_norm else residual
 
-        x = x if self.ends_with_norm else residual
-        del residual, rows, y
-        if spec.class_token:
-            x = torch.cat([view[1:] for view in x.split(whole.lengths)])
-        tokens = self.connector(x, orders)
-        return torch.cat((tokens, *deepstack_features), dim=1) if deepstack_features else tokens
+    def _batch(self, views: list[Tensor], orders: list[PatchOrder], records: Sequence[Recorder | None]) -> PatchBatch:
+        spec, lengths = self.spec, [order.rows for order in orders]
+        residual = self.patches.weight.new_empty(sum(lengths), spec.width)
+        places = [self._embed(*one) for one in zip(views, orders, residual.split(lengths), records, strict=True)]
+        whole = windows = Packing.of(lengths, self.device)
+        if spec.window:
+            windows = Packing.of([rows for order in orders for rows in order.windows], self.device)
+        return PatchBatch(residual, self._rotation(torch.cat(places)) if spec.rotary else None, whole, windows)
 
     def _embed(self, view: Tensor, order: PatchOrder, out: Tensor, record: Recorder | None) -> Tensor:
         """Fills `out`, and returns the patches' places."""

@@ -1,5 +1,6 @@
 """The description of a vision tower and its connector, and what a checkpoint calls their tensors."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,6 +11,7 @@ from ..loading.weights import Source, Table, whole
 
 # Everything but attention works on this many patches at a time, so a large image needs little more than its q, k, v.
 CHUNK = 8192
+_GRAPH_SIZES = (*range(256, 4096, 256), *range(4096, CHUNK + 1, 512))
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,10 @@ class VisionSpec:
         width = self.connector.widths[-1] if isinstance(self.connector, Merger) else self.connector.width
         return width * (1 + len(self.tapped_blocks))
 
+    @property
+    def window_rows(self) -> int:
+        return ((self.window or 0) * self.merge) ** 2
+
     def tokens(self, width: int, height: int) -> int:
         return self.connector.queries if isinstance(self.connector, Resampler) else width * height // self.token_side**2
 
@@ -88,13 +94,27 @@ class VisionSpec:
     def working_bytes(self, tokens: int, item_size: int, fused: bool) -> int:
         """A bound on what `Tower.encode` allocates for this many image tokens. Unfused steps copy to float32."""
         connector, pixels = self.connector, 3 * self.patch**2 * (self.frames or 1)
-        patches, connecting = tokens * self.merge**2, 2 * tokens * self.row_width * item_size
+        patches, connecting = self._most_patches(tokens), 2 * tokens * self.row_width * item_size
         if isinstance(connector, Resampler):
-            patches = -(-tokens // connector.queries) * connector.most_patches
             connecting += connector.most_patches * connector.width * 32
         per_patch = 5 * self.width * item_size + 8 * self.width // self.heads + 2 * pixels + 32
         per_chunk_row = (3 * item_size if fused else 14) * max(self.mlp_width * (1 + self.gated), pixels)
         return patches * per_patch + min(patches, CHUNK) * per_chunk_row + connecting
+
+    def graph_sizes(self, tokens: int) -> list[int]:
+        """The row counts that have a CUDA graph, where a pass takes up to this many image tokens."""
+        rows = self._most_patches(tokens) + self.class_token
+        return list(_GRAPH_SIZES[: bisect_left(_GRAPH_SIZES, rows) + 1])
+
+    def graph_bytes(self, tokens: int, item_size: int) -> int:
+        """A bound on what those graphs keep for good: their inputs and outputs, and one block's working space."""
+        per_row = (9 + len(self.tapped_blocks)) * self.width + (2 + self.gated) * self.mlp_width
+        return self.graph_sizes(tokens)[-1] * (per_row * item_size + 4 * self.width // self.heads)
+
+    def _most_patches(self, tokens: int) -> int:
+        if isinstance(self.connector, Resampler):
+            return -(-tokens // self.connector.queries) * self.connector.most_patches
+        return tokens * self.merge**2
 
     def paused_bytes(self, tokens: int, item_size: int) -> int:
         """What `Tower.encode` holds between two blocks: the stream, its norm, the rotation, pixels and planes."""

@@ -1,0 +1,119 @@
+"""CUDA graphs of a tower's blocks, which for a small picture take longer to launch than to run.
+
+Rows are padded to the next of a few sizes. Attention reads the true lengths on the device, and all else works row by
+row, so what the padding holds never reaches a real row.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from vergence_kernels.torch.packed_attention import Packing
+
+from .protocol import Encoding
+from .vision_spec import VisionSpec
+
+_MOST_VIEWS = 16
+
+AfterBlock = Callable[[int, Tensor], None]  # is shown a block's number and the residual stream after it
+
+
+@dataclass(frozen=True)
+class PatchBatch:
+    """What a tower's blocks work on."""
+
+    residual: Tensor  # [rows, width]; the blocks overwrite it
+    cos_sin: Tensor | None
+    views: Packing
+    windows: Packing
+
+
+class TowerGraphs:
+    def __init__(
+        self, spec: VisionSpec, run_blocks: Callable[[PatchBatch, AfterBlock], Encoding], most_tokens: int, like: Tensor
+    ) -> None:
+        self._spec, self._run_blocks = spec, run_blocks
+        self._sizes = spec.graph_sizes(most_tokens)
+        most = self._sizes[-1]
+        self._residual, self._result = like.new_zeros(2, most, spec.width)
+        self._tapped = {block: torch.zeros_like(self._result) for block in spec.tapped_blocks}
+        self._cos_sin = like.new_zeros(most, spec.width // spec.heads, dtype=torch.float32) if spec.rotary else None
+        self._view_starts = like.new_zeros(_MOST_VIEWS + 1, dtype=torch.int32)
+        self._window_starts = like.new_zeros(self._most_windows(most) + 1, dtype=torch.int32)
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+
+    def capture(self) -> None:
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            self._run(self._sizes[0], self._keep_tapped)  # cuBLAS sets itself up for each new stream
+            for size in reversed(self._sizes):  # the smaller ones then fit in the memory of the largest
+                graph = self._graphs[size] = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    self._run(size, self._keep_tapped)
+                finally:
+                    graph.capture_end()
+        torch.cuda.current_stream().wait_stream(stream)
+
+    def holds(self, batch: PatchBatch) -> bool:
+        size = self._size_for(len(batch.residual))
+        return (
+            size > 0
+            and len(batch.views.lengths) <= _MOST_VIEWS
+            and len(batch.windows.lengths) <= self._most_windows(size)
+        )
+
+    def run(self, batch: PatchBatch, after_block: AfterBlock, every_block: bool) -> Tensor:
+        """The result lasts until the next run.
+
+        `after_block` sees the tapped blocks only, unless `every_block`. Then the same kernels are launched one by one.
+        """
+        rows = len(batch.residual)
+        self._residual[:rows] = batch.residual
+        if self._cos_sin is not None and batch.cos_sin is not None:
+            self._cos_sin[:rows] = batch.cos_sin
+        _fill(self._view_starts, batch.views)
+        if self._spec.window:
+            _fill(self._window_starts, batch.windows)
+        if every_block:
+            self._run(self._size_for(rows), lambda index, residual: after_block(index, residual[:rows]))
+        else:
+            self._graphs[self._size_for(rows)].replay()
+            for index in sorted(self._tapped):
+                after_block(index, self._tapped[index][:rows])
+        return self._result[:rows]
+
+    def _size_for(self, rows: int) -> int:
+        return next((size for size in self._sizes if size >= rows), 0)
+
+    def _most_windows(self, size: int) -> int:
+        """Room for windows that are half full on average."""
+        return _MOST_VIEWS + (2 * size // self._spec.window_rows if self._spec.window else 0)
+
+    def _run(self, size: int, after_block: AfterBlock) -> None:
+        views = windows = Packing([size] * _MOST_VIEWS, self._view_starts)
+        if self._spec.window:
+            count = self._most_windows(size)
+            windows = Packing([self._spec.window_rows] * count, self._window_starts[: count + 1])
+        cos_sin = None if self._cos_sin is None else self._cos_sin[:size]
+        blocks = self._run_blocks(PatchBatch(self._residual[:size], cos_sin, views, windows), after_block)
+        try:
+            while True:
+                next(blocks)
+        except StopIteration as end:
+            self._result[:size] = end.value
+
+    def _keep_tapped(self, index: int, residual: Tensor) -> None:
+        if index in self._tapped:
+            self._tapped[index][: len(residual)] = residual
+
+
+def _fill(starts: Tensor, packing: Packing) -> None:
+    """The sequences that are left over are empty."""
+    lengths = [*packing.lengths, *[0] * (len(starts) - 1 - len(packing.lengths))]
+    values = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, pin_memory=starts.is_cuda)
+    starts.copy_(values, non_blocking=True)

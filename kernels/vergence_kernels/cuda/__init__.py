@@ -1,0 +1,1 @@
+"""CUDA C++ for Hopper GPUs, compiled at start by the NVRTC that comes with PyTorch."""
