@@ -1,13 +1,11 @@
-"""What a device offers, and how data crosses to it and back without waiting for it."""
+"""What a device offers, and which threads use it."""
 
 import os
 import platform
 import re
 import threading
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from vergence_kernels.cpu.library import why_not_c
 from vergence_kernels.ops import why_not_triton
@@ -78,18 +76,3 @@ def use_one_thread() -> None:
     undo = threading.Thread(target=torch.set_num_threads, args=(before,))
     undo.start()
     undo.join()
-
-
-def staged(array: np.ndarray, device: torch.device) -> Tensor:
-    """`array` in memory from which a copy to `device` does not block."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
-
-
-def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    return staged(array, device).to(device, non_blocking=True)
-
-
-def download(tensor: Tensor) -> Tensor:
-    """Valid once the device has got this far."""
-    return tensor.to("cpu", non_blocking=True)

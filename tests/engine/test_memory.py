@@ -39,10 +39,10 @@ def test_the_pool_grows_on_demand_and_keeps_what_it_held(start, tiny, qwen, monk
     with start(tiny("qwen2_vl"), device="cpu") as engine:
         _, logits = run(engine, "Grow.", max_tokens=150)
         assert np.abs(logits - run(qwen, "Grow.", max_tokens=150)[1]).max() <= 1e-3
-        grown = engine._loop.scheduler.pool.size
+        grown = engine._loop.scheduler.cache.pool.size
         for index in range(30):
             run(engine, f"{index} is another prompt, which takes blocks that were only cached.")
-        assert 11 <= grown == engine._loop.scheduler.pool.size == engine._loop.executor.worker.blocks < 20
+        assert 11 <= grown == engine._loop.scheduler.cache.pool.size == engine._loop.executor.worker.blocks < 20
 
 
 @pytest.mark.slow
@@ -98,7 +98,7 @@ def test_caches_stay_bounded_over_ever_new_images(start, tiny, qwen, monkeypatch
     with start(tiny("qwen2_vl")) as engine:
         for index in range(200):
             run(engine, ask(saved(noise(30 + index, 250 - index, index)), "?"), max_tokens=1)
-        assert engine._loop.scheduler.views.rows <= 300
+        assert engine._loop.scheduler.encoder_cache.rows <= 300
         several = ask(*(noise(440, 440, seed) for seed in range(5)), "Each fits; together they do not.")
         assert np.abs(run(engine, several)[1] - run(qwen, several)[1]).max() <= 1e-3
 

@@ -22,7 +22,7 @@ DTYPES = {
 def test_an_image_is_answered_with_finite_logits(skeleton, name):
     with Engine(skeleton(name), random_weights=True, num_blocks=512, max_batch_size=2) as engine:
         (loaded,) = engine._model.loaded
-        assert loaded.graphs and set(loaded.attention.values()) == {"triton"}
+        assert loaded.graphs and set(loaded.attention.values()) <= {"triton", "cuda"}
         assert engine._model.decisions.setup.dtype == DTYPES[name]
         reply, logits = run(engine, ask(CAT, "What is this?"))
         _, unseen = run(engine, ask("What is this?"))

@@ -14,7 +14,7 @@ def test_eight_of_the_largest_images_within_eight_gibibytes(start_2b, monkeypatc
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     with start_2b(gpu_memory="8GiB", num_blocks=None) as engine:
-        print(*engine.describe(), sep="\n")
+        print(*engine.info.summary, sep="\n")
         results = [run(engine, requests[0], **settings)]
         results += [started.result() for started in [Started(engine, request, **settings) for request in requests[1:]]]
     allocated, reserved = torch.cuda.max_memory_allocated() / GIB, torch.cuda.max_memory_reserved() / GIB

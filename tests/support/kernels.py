@@ -89,10 +89,3 @@ class Paged:
         batch = PagedBatch(extents, table, self.blocks, self.block_size, decodes, max(e.length for e in extents))
         qkv = torch.cat([self.qkv[index][start:stop] for index, start, stop in spans])
         return attention(qkv, self.heads, self.cache, batch, grouping).split([e.queries for e in extents])
-
-
-def picks(module, logits, temperature=0.0, floor=-torch.inf):
-    rows = len(logits)
-    keys = torch.randint(-(2**31), 2**31, (rows, 2), dtype=torch.int32, generator=torch.Generator().manual_seed(1))
-    settings = (torch.full((rows,), value, device=DEVICE) for value in (temperature, floor))
-    return module.pick_tokens(logits, *settings, keys.to(DEVICE)).tolist()

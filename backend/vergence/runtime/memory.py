@@ -237,6 +237,7 @@ class Planner:
         if self.vision:
             tower = self.vision.spec
             encoder = tower.working_bytes(view, self.vision_size, self.fused)
+            lasting += tower.graph_bytes(self._pack(image), self.vision_size) if self.fused else 0
             if view > self.slice_tokens:  # between its slices, all else may run, small views too
                 paused = tower.paused_bytes(view, self.vision_size)
                 others.append(tower.working_bytes(self.slice_tokens, self.vision_size, self.fused))

@@ -38,7 +38,6 @@ class Scheduler:
         capacity = self.capacity
         self.cache = CacheManager(capacity, most_blocks)
         self.encoder_cache = EncoderCache(capacity.encoder_rows, capacity.encode_tokens, capacity.slice_tokens)
-        self.pool, self.views = self.cache.pool, self.encoder_cache  # LEGACY
 
     def plan(self, steps_in_flight: bool) -> Planned | None:
         """Decoding goes first, so that replies keep flowing; prompts get what is left of the token budget."""

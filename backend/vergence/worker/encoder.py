@@ -43,7 +43,7 @@ class Encoder:
         self._taken = 0
         self._paused: _Job | None = None
 
-    def warm_up(self, smallest_view: object = None) -> None:
+    def warm_up(self) -> None:
         """Launches every kernel variant once."""
         for encoder in self._encoders.values():
             encoder.warm_up()

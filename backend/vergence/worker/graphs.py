@@ -10,14 +10,14 @@ from torch import Tensor
 from vergence_kernels.sample_params import NONE, ROW_WORDS
 from vergence_kernels.torch.paged_attention import Extent
 
-from ..hardware import staged
+from ..models.capture import Replay
 from ..models.decoder.model import Decoder
 from ..models.decoder.parts import Batch
 from ..runtime.protocol import ScheduledBatch, Setup
+from ..transfers import upload_into
 from .batching import Layout, token_by_token
 from .sampler import Sampler
 
-Replay = Callable[[], Tensor]  # its result lasts until any graph is next replayed
 T = TypeVar("T")
 
 # Past these, a prefill keeps the GPU busy for longer than Python takes to launch it.
@@ -29,31 +29,6 @@ _TOKEN_BY_TOKEN_ROWS = 64
 def batch_sizes(request_slots: int) -> list[int]:
     sizes = (1, 2, 4, 8, 16, 32, 48, *range(64, request_slots, 32))
     return [*(size for size in sizes if size < request_slots), request_slots]
-
-
-class Capturer:
-    """Its graphs share one pool of memory."""
-
-    def __init__(self) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-
-    def __call__(self, work: Replay) -> Replay:
-        graph = torch.cuda.CUDAGraph()
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            work()  # compiles and allocates what a capture may not
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                result = work()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(self._stream)
-
-        def replay() -> Tensor:
-            graph.replay()
-            return result
-
-        return replay
 
 
 class _BySize(Generic[T]):
@@ -105,7 +80,7 @@ class StepGraphs:
         size, replay = self._samplings.fitting(len(params))
         padded = np.full((size, ROW_WORDS), NONE, np.int32)
         padded[: len(params)] = params
-        self._params[:size].copy_(staged(padded, hidden.device), non_blocking=True)
+        upload_into(self._params, padded)
         self._hidden[: len(params)] = hidden
         return replay()[: len(params)]
 
@@ -131,5 +106,4 @@ class StepGraphs:
         return layout, layout.unpack(self._packed, bounds, self._setup.max_length)
 
     def _fill(self, layout: Layout, batch: ScheduledBatch | None) -> None:
-        packed = layout.pack(batch)
-        self._packed[: len(packed)].copy_(staged(packed, self._packed.device), non_blocking=True)
+        upload_into(self._packed, layout.pack(batch))

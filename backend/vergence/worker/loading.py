@@ -26,7 +26,6 @@ class RankModel(NamedTuple):
     decoder: Decoder
     decoder_bytes: int
     encoder: Encoder | None = None
-    smallest_view: tuple[int, int] = (0, 0)
 
 
 def ops_for(setup: Setup, dtype: str, device: torch.device) -> Ops:
@@ -71,4 +70,4 @@ def load_model(setup: Setup, device: torch.device, peers: Collectives, progress:
     tensors = load(vision_table, setup.vision_dtype)
     audio = AudioEncoder(family.audio, tensors.under(AUDIO_PREFIX), vision_ops) if family.audio else None
     encoder = Encoder(Tower(family.vision.spec, tensors, vision_ops), audio, setup, peers)
-    return RankModel(decoder, decoder_bytes, encoder, family.vision.smallest_view)
+    return RankModel(decoder, decoder_bytes, encoder)

@@ -7,10 +7,8 @@ from torch import Tensor
 from vergence_kernels.ops import Ops
 from vergence_kernels.torch.sample import SamplerState
 
-from ..hardware import staged, upload
 from ..runtime.protocol import SlotSetup
-
-ROWS_AT_ONCE = 1  # LEGACY
+from ..transfers import upload, upload_into
 
 
 class Sampler:
@@ -31,7 +29,7 @@ class Sampler:
                 rows[setup.request_slot].zero_()[upload(ids, self._device)] = upload(values, self._device)
 
     def set_masks(self, masks: np.ndarray) -> None:
-        self.state.masks[: len(masks)].copy_(staged(masks, self._device), non_blocking=True)
+        upload_into(self.state.masks, masks)
 
     def sample(self, logits: Tensor, params: Tensor) -> Tensor:
         return self._ops.sample(logits, params, self.state)

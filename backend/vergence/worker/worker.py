@@ -10,14 +10,15 @@ from torch import Tensor
 from vergence_kernels import sample_params
 from vergence_kernels.torch.paged_attention import Extent
 
-from ..hardware import download, upload, use_one_thread
+from ..hardware import use_one_thread
+from ..models.capture import Capturer
 from ..models.collectives import Collectives
 from ..models.decoder.parts import Batch
 from ..runtime.protocol import EncoderWork, Loaded, Masks, Progress, Reset, ScheduledBatch, Setup, Step, StepOutput
+from ..transfers import download, upload
 from .batching import Layout
-from .graphs import Capturer, StepGraphs
+from .graphs import StepGraphs
 from .loading import load_model
-from .loading import ops_for as ops_for  # LEGACY
 from .recording import Recording
 from .sampler import Sampler
 
@@ -59,9 +60,7 @@ class Worker:
                 torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
         elif setup.deterministic:
             use_one_thread()  # BLAS picks its order of summation from the thread count
-        self.decoder, self._decoder_bytes, self.encoder, self._smallest_view = load_model(
-            setup, device, peers, progress
-        )
+        self.decoder, self._decoder_bytes, self.encoder = load_model(setup, device, peers, progress)
         self.sampler = Sampler(self.decoder.ops, setup.request_slots, self.decoder.spec.vocabulary, device)
         self.cache: list[Tensor] = []
         self.graphs: StepGraphs | None = None
@@ -198,7 +197,7 @@ class Worker:
                 padding = np.full((rows, sample_params.ROW_WORDS), sample_params.NONE, np.int32)
                 self.sampler.sample(logits, upload(padding, self.device))
         if self.encoder:
-            self.encoder.warm_up(self._smallest_view)
+            self.encoder.warm_up()
 
     def _idle_batch(self, lengths: list[int]) -> ScheduledBatch:
         """Sequences that all write to the first block."""

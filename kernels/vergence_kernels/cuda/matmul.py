@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..torch.activation import Activation
-from ..triton.launch import multiprocessors
+from ..triton.launch import gpu
 from . import nvrtc
 from .driver import SHARED_BYTES, SLAB, Kernel, tensor_map
 
@@ -36,7 +36,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activatio
     x, (rows, depth), columns = x.contiguous(), x.shape, len(weight) // (1 + gated)
     out = x.new_empty(rows, columns)
     _kernel(x.dtype, activation, gated, x.device)(
-        multiprocessors(x.device),
+        gpu(x.device).multiprocessors,
         tensor_map(x.data_ptr(), (depth, rows), (depth,), (_ROWS,)),
         tensor_map(weight.data_ptr(), (depth, len(weight)), (weight.stride(0),), (_COLUMNS[gated] // 2,)),
         *(c_void_p(None if bias is None else bias.data_ptr()), c_void_p(out.data_ptr())),
@@ -53,7 +53,7 @@ def where_faster(other: Callable[..., Tensor]) -> Callable[..., Tensor]:
     ) -> Tensor:
         if activation and x.shape[1] % 8 == 0 and len(weight) % (16 if gated else 8) == 0:
             _kernel(x.dtype, activation, gated, x.device)  # a warm-up with few rows thus starts the compiler
-            if _use(len(x), len(weight), gated, multiprocessors(x.device)) >= _LEAST_USE:
+            if _use(len(x), len(weight), gated, gpu(x.device).multiprocessors) >= _LEAST_USE:
                 return linear(x, weight, bias, activation, gated)
         return other(x, weight, bias, activation, gated)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..torch.packed_attention import Packing
 from ..triton import packed_attention as packed_attention_triton
-from ..triton.launch import multiprocessors
+from ..triton.launch import gpu
 from . import nvrtc
 from .driver import SHARED_BYTES, SLAB, Kernel, tensor_map
 
@@ -56,7 +56,7 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tenso
         for t, rows in ((q, 64 * _GROUPS), (k, _KEYS), (v, _KEYS))
     )
     _kernel(q.dtype, size, q.device)(
-        multiprocessors(q.device),
+        gpu(q.device).multiprocessors,
         *(*maps, c_void_p(out.data_ptr()), c_void_p(packing.starts.data_ptr())),
         *(c_int(len(packing.lengths)), c_int(heads), c_float(math.log2(math.e) / math.sqrt(size))),
     )

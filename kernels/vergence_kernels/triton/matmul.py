@@ -18,7 +18,7 @@ from ..torch import matmul
 from ..torch.activation import Activation
 from ..torch.matmul import FEW_ROWS
 from .activation import activate, activate_columns, weight_row
-from .launch import await_inputs, first_that_fits, gpu, overlapped
+from .launch import await_inputs, first_that_fits, gpu, overlapped, prefetch
 
 # One row count for each tile shape, so that start-up can compile them all.
 ROW_CLASSES = (16, 32, FEW_ROWS, FEW_ROWS + 1)
@@ -30,6 +30,7 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
+    prefetch: int = 0  # columns of the weight that are sent for while the kernel before still runs
 
 
 @triton.jit
@@ -61,6 +62,7 @@ def _product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     # Programs that run together cover a band of 8 row tiles, so that both operands stay in the L2 cache.
@@ -81,6 +83,9 @@ def _product(
     w_tile = weight + source.to(tl.int64)[None, :] * depth + start + step[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     lost = total
+    if OVERLAP and PREFETCH:
+        ahead = tl.arange(0, PREFETCH // 64)[None, :] * 64
+        prefetch(weight + source.to(tl.int64)[:, None] * depth + start + tl.minimum(ahead, tl.maximum(length - 1, 0)))
     await_inputs(OVERLAP)
     for done in range(0, length, DEPTH):
         inside = (step < length - done) | (BOUND_MULTIPLE == DEPTH)
@@ -131,7 +136,7 @@ def _launch(
     tile = choose_tile(row_class, len(weight) * count, x.dtype, x.device)
     _product[-(-rows // tile.rows) * -(-len(weight) // tile.columns), count](
         *(x.contiguous(), weight, bias, out, bounds_on(x.device, split_bounds), rows, columns, depth),
-        *(activation, gated, math.gcd(tile.depth, *split_bounds), tile.rows, tile.columns, tile.depth),
+        *(activation, gated, math.gcd(tile.depth, *split_bounds), tile.rows, tile.columns, tile.depth, tile.prefetch),
         num_warps=tile.warps,
         num_stages=tile.stages,
         **overlapped(x.device),

@@ -19,10 +19,10 @@ from vergence_kernels.torch.activation import activate
 from vergence_kernels.torch.norm import Norm
 from vergence_kernels.torch.packed_attention import Packing
 
+from ...transfers import upload
 from ..layers import Recorder, linear, stack
 from ..loading.weights import Source, Table, Weights, whole
 from .fbank import FilterBank
-from .patches import to_device
 from .protocol import Encoding
 
 _CHUNK = 64  # rows that the convolutions make at a time: each needs some 250 times its own size on the way
@@ -115,7 +115,7 @@ class AudioEncoder:
 
     def encode_items(self, items: Sequence[Clip], records: Sequence[Recorder | None]) -> Encoding:
         (clip,), (record,) = items, records
-        rows = self.encode(to_device(clip.features, self.device), record)
+        rows = self.encode(upload(clip.features, self.device), record)
         yield 1.0
         return rows
 

@@ -11,17 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...transfers import upload
 from .vision_spec import PositionTable, VisionSpec
-
-
-def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Does not wait for the device."""
-    tensor = torch.from_numpy(array)
-    if device.type != "cuda":
-        return tensor
-    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
-    np.copyto(pinned.numpy(), array)  # PyTorch's copy would wake all its threads
-    return pinned.to(device, non_blocking=True)
 
 
 class PatchOrder:
@@ -35,7 +26,7 @@ class PatchOrder:
             rows, columns = np.indices((height // spec.token_side, width // spec.token_side)) // spec.window
             window_of_token = (rows * (columns.max() + 1) + columns).ravel()
             self.windows = (np.bincount(window_of_token) * spec.merge**2).tolist()
-            self.tokens = to_device(window_of_token.argsort(kind="stable"), device)
+            self.tokens = upload(window_of_token.argsort(kind="stable"), device)
 
     def pixels(self, view: Tensor) -> Tensor:
         """From `[height, width, 3]` or `[frames, height, width, 3]` to `[patches, 3, frames, pixels of a patch]`."""

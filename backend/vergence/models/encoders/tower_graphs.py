@@ -6,13 +6,16 @@ row, so what the padding holds never reaches a real row.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from vergence_kernels.torch.packed_attention import Packing
 
+from ...transfers import upload_into
+from ..capture import Capturer
 from .protocol import Encoding
 from .vision_spec import VisionSpec
 
@@ -43,21 +46,8 @@ class TowerGraphs:
         self._cos_sin = like.new_zeros(most, spec.width // spec.heads, dtype=torch.float32) if spec.rotary else None
         self._view_starts = like.new_zeros(_MOST_VIEWS + 1, dtype=torch.int32)
         self._window_starts = like.new_zeros(self._most_windows(most) + 1, dtype=torch.int32)
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
-
-    def capture(self) -> None:
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self._run(self._sizes[0], self._keep_tapped)  # cuBLAS sets itself up for each new stream
-            for size in reversed(self._sizes):  # the smaller ones then fit in the memory of the largest
-                graph = self._graphs[size] = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    self._run(size, self._keep_tapped)
-                finally:
-                    graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
+        capture = Capturer()  # the smaller graphs fit in the memory of the largest, if that comes first
+        self._replays = {size: capture(partial(self._run, size, self._keep_tapped)) for size in self._sizes[::-1]}
 
     def holds(self, batch: PatchBatch) -> bool:
         size = self._size_for(len(batch.residual))
@@ -80,12 +70,11 @@ class TowerGraphs:
         if self._spec.window:
             _fill(self._window_starts, batch.windows)
         if every_block:
-            self._run(self._size_for(rows), lambda index, residual: after_block(index, residual[:rows]))
-        else:
-            self._graphs[self._size_for(rows)].replay()
-            for index in sorted(self._tapped):
-                after_block(index, self._tapped[index][:rows])
-        return self._result[:rows]
+            return self._run(self._size_for(rows), lambda index, residual: after_block(index, residual[:rows]))[:rows]
+        result = self._replays[self._size_for(rows)]()
+        for index in sorted(self._tapped):
+            after_block(index, self._tapped[index][:rows])
+        return result[:rows]
 
     def _size_for(self, rows: int) -> int:
         return next((size for size in self._sizes if size >= rows), 0)
@@ -94,7 +83,7 @@ class TowerGraphs:
         """Room for windows that are half full on average."""
         return _MOST_VIEWS + (2 * size // self._spec.window_rows if self._spec.window else 0)
 
-    def _run(self, size: int, after_block: AfterBlock) -> None:
+    def _run(self, size: int, after_block: AfterBlock) -> Tensor:
         views = windows = Packing([size] * _MOST_VIEWS, self._view_starts)
         if self._spec.window:
             count = self._most_windows(size)
@@ -105,7 +94,7 @@ class TowerGraphs:
             while True:
                 next(blocks)
         except StopIteration as end:
-            self._result[:size] = end.value
+            return self._result[:size].copy_(end.value)  # one for all sizes, so no graph keeps memory of its own
 
     def _keep_tapped(self, index: int, residual: Tensor) -> None:
         if index in self._tapped:
@@ -115,5 +104,4 @@ class TowerGraphs:
 def _fill(starts: Tensor, packing: Packing) -> None:
     """The sequences that are left over are empty."""
     lengths = [*packing.lengths, *[0] * (len(starts) - 1 - len(packing.lengths))]
-    values = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, pin_memory=starts.is_cuda)
-    starts.copy_(values, non_blocking=True)
+    upload_into(starts, np.cumsum([0, *lengths], dtype=np.int32))

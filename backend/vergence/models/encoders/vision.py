@@ -11,10 +11,11 @@ from torch import Tensor
 from vergence_kernels.ops import Ops
 from vergence_kernels.torch.packed_attention import Packing
 
+from ...transfers import upload
 from ..layers import Recorder, linear, stack
 from ..loading.weights import Weights
 from .connectors import Merging, Resampling
-from .patches import PatchOrder, learned_positions, to_device
+from .patches import PatchOrder, learned_positions
 from .protocol import Encoding
 from .tower_graphs import AfterBlock, PatchBatch, TowerGraphs
 from .vision_spec import CHUNK, Resampler, VisionSpec
@@ -57,7 +58,7 @@ class Tower:
         self.frequencies = (1.0 / _ROPE_THETA ** (torch.arange(0, half, 2).float() / half)).to(self.device)
 
     def encode_items(self, items: Sequence[Picture], records: Sequence[Recorder | None]) -> Encoding:
-        return self.encode([to_device(item.pixels, self.device) for item in items], records)
+        return self.encode([upload(item.pixels, self.device) for item in items], records)
 
     def warm_up(self) -> None:
         spec, table = self.spec, self.spec.positions
@@ -67,7 +68,6 @@ class Tower:
     def capture(self, most_tokens: int) -> None:
         if self.device.type == "cuda" and self.ops.packed_name in _GRAPHABLE:
             self.graphs = TowerGraphs(self.spec, self.run_blocks, most_tokens, self.patches.weight)
-            self.graphs.capture()
 
     def encode(self, views: list[Tensor], records: Sequence[Recorder | None] = ()) -> Encoding:
         """`views` are uint8 `[height, width, 3]`, or have an axis of frames first."""
