@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from .comparison.reference_side import ReferenceOptions
     from .engine import Engine
     from .executor.cluster import Cluster, run_agent
-    from .inputs.files import media_kind, read_media, read_picture
+    from .inputs.files import count_pages, media_kind, read_media, read_picture
     from .inputs.host_memory import HostMemory, Lease
     from .inputs.media.sources import Access
     from .inputs.prompt import MediaInfo, Prompt
@@ -51,6 +51,7 @@ _ON_FIRST_USE = {
     "ReferenceOptions": ".comparison.reference_side",
     "Sampling": ".sampling",
     "compare_endpoint": ".comparison.endpoint",
+    "count_pages": ".inputs.files",
     "media_kind": ".inputs.files",
     "read_media": ".inputs.files",
     "read_picture": ".inputs.files",
@@ -97,6 +98,7 @@ __all__ = [
     "VergenceError",
     "VisionInfo",
     "compare_endpoint",
+    "count_pages",
     "limits",
     "media_kind",
     "read_media",

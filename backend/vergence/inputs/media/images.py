@@ -42,6 +42,7 @@ _TO_UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS, _LAST_ROW_FIRST = (5, 6, 7, 8), (3, 4, 6, 7)
+_THUMBNAIL_OR_MASK = 0b101
 _TOO_LARGE = f"the limits are {limits.IMAGE_PIXELS // 10**6} megapixels and {limits.IMAGE_SIDE:,} pixels a side."
 _LIBRARY_BYTES = {"WEBP": 12, "AVIF": 12, "HEIF": 8}  # a pixel: these decode into buffers of their own first
 _READ_SIZE = limits.MIB  # Pillow takes the GIL again for each read
@@ -54,11 +55,11 @@ room_to_decode = nullcontext  # LEGACY
 class ImageReader:
     """From the header alone: the `size` that a viewer shows, and the `working_bytes` that `read` allocates."""
 
-    def __init__(self, source: MediaFile | Image.Image, lease: Lease) -> None:
-        self._source = source
-        file_bytes = (
-            2 * source.size if isinstance(source, MediaFile) else 0
-        )  # some libraries read it whole, and copy it
+    def __init__(self, source: MediaFile | Image.Image, lease: Lease, frame: int | None = None) -> None:
+        """`frame` picks a page of a TIFF."""
+        self._source, self._frame = source, frame
+        # Some libraries read the file whole, and copy it.
+        file_bytes = 2 * source.size if isinstance(source, MediaFile) else 0
         with lease.scratch(file_bytes), self._opened() as image, _decoding():
             self._orientation = _declared_orientation(image)
             upright = image.size[::-1] if self._orientation in _SIDEWAYS else image.size
@@ -81,7 +82,7 @@ class ImageReader:
                 if (found := _orientation(image)) in _TO_UPRIGHT:
                     self._orientation, self.working_bytes = found, self.working_bytes + self._copy_bytes
                     raise StartAgain
-            picture, notices = upright_rgb(image)
+            picture, notices = upright_rgb(image, is_page=self._frame is not None)
             return picture._new(picture.im), notices  # the same pixels, without the file and its decoder
 
     @contextmanager
@@ -92,10 +93,10 @@ class ImageReader:
                 yield open_image(self._source)
         else:
             with self._source.open() as file:
-                yield open_image(file)
+                yield open_image(file, self._frame)
 
 
-def open_image(source: bytes | BinaryIO | Image.Image) -> Image.Image:
+def open_image(source: bytes | BinaryIO | Image.Image, frame: int | None = None) -> Image.Image:
     """Reads only the header, and holds the declared size to the limits. The format is told by content."""
     if not isinstance(source, Image.Image):
         if source == b"":
@@ -103,6 +104,8 @@ def open_image(source: bytes | BinaryIO | Image.Image) -> Image.Image:
         with _decoding():
             source = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS)
             source.decodermaxblock = _READ_SIZE
+            if frame:
+                source.seek(frame)
     width, height = source.size
     if not width or not height:
         raise RequestError("has no pixels.")
@@ -111,11 +114,24 @@ def open_image(source: bytes | BinaryIO | Image.Image) -> Image.Image:
     return source
 
 
-def upright_rgb(image: Image.Image) -> tuple[Image.Image, list[str]]:
+def tiff_pages(file: MediaFile, most: int) -> list[int]:
+    """Which of a TIFF's first `most` frames are pages: not thumbnails or masks."""
+    pages = []
+    with file.open() as content:
+        image = open_image(content)
+        with _decoding(), suppress(EOFError):
+            for frame in range(most):
+                image.seek(frame)
+                pages += [frame] * (not tiff_tags(image).get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK)
+    return pages
+
+
+def upright_rgb(image: Image.Image, is_page: bool = False) -> tuple[Image.Image, list[str]]:
     """The picture, and what was changed on the way. `image` keeps its pixels."""
     notices = []
     with _decoding():
-        if image.format != "MPO" and getattr(image, "is_animated", False):  # an MPO's further frames are previews
+        # An MPO's further frames are previews.
+        if not is_page and image.format != "MPO" and getattr(image, "is_animated", False):
             notices.append("has several frames; only the first was used.")
         tagged = _orientation(image) if image.format == "TIFF" else None
         square = _with_square_pixels(image, image.size)
@@ -199,7 +215,7 @@ def _decoding() -> Iterator[None]:
         yield
     except UnidentifiedImageError as error:
         raise RequestError(
-            f"is not an image, or its header is damaged or names a rare bit depth. We read {', '.join(_FORMATS)}."
+            f"is not an image, or its header is damaged or names a rare bit depth. We read {', '.join(_FORMATS)}, PDF."
         ) from error
     except Image.DecompressionBombError as error:
         raise RequestError(f"declares too many pixels; {_TOO_LARGE}") from error

@@ -2,15 +2,15 @@
 
 from abc import ABC, abstractmethod
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
-
-from PIL import Image
 
 from ..host_memory import Lease
 from ..items import Item
 from ..protocol import MediaProcessor, PixelRange, Plan, Size
 from .audio import AudioReader
 from .images import ImageReader
+from .pdf import PdfPageReader
 from .sources import MediaFile
 from .video import VideoReader
 from .views import describe_changes, plan_video
@@ -53,10 +53,8 @@ class CachedJob(Job):
 
 
 class ImageJob(Job):
-    def __init__(
-        self, processor: MediaProcessor, source: MediaFile | Image.Image, pixels: PixelRange, lease: Lease
-    ) -> None:
-        self._processor, self._pixels, self._reader = processor, pixels, ImageReader(source, lease)
+    def __init__(self, processor: MediaProcessor, reader: ImageReader, pixels: PixelRange) -> None:
+        self._processor, self._pixels, self._reader = processor, pixels, reader
         self._plan = plan = processor.plan_image(size := self._reader.size, pixels)
         self.media = Media(size, plan, describe_changes(size, plan), [])
 
@@ -68,6 +66,25 @@ class ImageJob(Job):
         size = picture.size
         plan = self._plan if size == self.media.size else self._processor.plan_image(size, self._pixels)
         return Media(size, plan, phrases + describe_changes(size, plan), self._processor.process_image(picture, plan))
+
+
+class PdfPageJob(Job):
+    """The page is drawn straight at the size at which the plan ends, so its print is never blurred by resizing."""
+
+    def __init__(self, processor: MediaProcessor, reader: PdfPageReader, pixels: PixelRange) -> None:
+        self._processor, self._reader, plan = processor, reader, processor.plan_image(reader.size, pixels)
+        self._cutting = replace(plan, resizes=plan.resizes[-1:])
+        if not plan.padding:
+            reader.drawn_size = plan.resizes[-1]
+        self.media = Media(reader.size, plan, describe_changes(reader.size, plan, drawn=not plan.padding), [])
+
+    def bytes_needed(self) -> tuple[int, int]:
+        return self._reader.working_bytes + self._cutting.working_bytes(self._reader.drawn_size), self._cutting.nbytes
+
+    def run(self) -> Media:
+        picture, phrases = self._reader.read()
+        items = self._processor.process_image(picture, self._cutting)
+        return self.media._replace(phrases=phrases + self.media.phrases, items=items)
 
 
 class VideoJob(Job):

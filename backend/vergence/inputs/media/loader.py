@@ -15,7 +15,9 @@ from ... import limits, machine
 from ...errors import HostMemoryExceeded, MediaError, RequestError
 from ..host_memory import Lease, StartAgain
 from ..protocol import MediaProcessor, PixelRange
-from .jobs import AudioJob, CachedJob, ImageJob, Job, Media, VideoJob
+from .documents import Page, PictureSource, reader_of
+from .jobs import AudioJob, CachedJob, ImageJob, Job, Media, PdfPageJob, VideoJob
+from .pdf import PdfPageReader
 from .sources import Access, ImageSource, MediaFile, open_source
 
 _MOST_CACHED_FILES = 256
@@ -27,7 +29,7 @@ class Wanted(NamedTuple):
     kind: str
     number: int  # among those of its kind, from 1
     place: int  # among all, from 0
-    source: ImageSource
+    source: ImageSource | PictureSource
     pixels: PixelRange
     tokens: int  # that a video may take
     phrases: list[str]  # on how these limits differ from those that were asked for
@@ -77,17 +79,20 @@ class MediaLoader:
 
     def plan(self, files: Sequence[Wanted], access: Access, lease: Lease) -> list[Pending]:
         """Reads headers, and one frame of each video."""
-        pending, size = [], 0
+        pending, size, counted = [], 0, set[MediaFile]()
         for file in files:
             with about(file.kind, file.number, file.place):
-                if isinstance(file.source, Image.Image):
-                    pending.append(Pending(file, None, ImageJob(self._processor, file.source, file.pixels, lease)))
+                if isinstance(source := file.source, Image.Image):
+                    pending.append(Pending(file, None, self._picture_job(source, file.pixels, lease)))
                     continue
-                content = open_source(file.source, access, file.kind, lease)
-                if (size := size + content.size) > limits.REQUEST_MEDIA_BYTES:
+                if not isinstance(source, MediaFile | Page):
+                    source = open_source(source, access, file.kind, lease)
+                content, page = (source.document.file, source.number) if isinstance(source, Page) else (source, None)
+                if content not in counted and (size := size + content.size) > limits.REQUEST_MEDIA_BYTES:
                     raise RequestError(f"takes the request past {limits.in_units(limits.REQUEST_MEDIA_BYTES)}.")
-                cached = self.cache.get(key := (file.kind, content.digest(lease), file.pixels, file.tokens))
-                pending.append(Pending(file, key, CachedJob(cached) if cached else self._job(file, content, lease)))
+                counted.add(content)
+                cached = self.cache.get(key := (file.kind, content.digest(lease), page, file.pixels, file.tokens))
+                pending.append(Pending(file, key, CachedJob(cached) if cached else self._job(file, source, lease)))
         return pending
 
     def decode(self, files: Sequence[Pending], lease: Lease) -> None:
@@ -114,12 +119,17 @@ class MediaLoader:
     def close(self) -> None:
         self._helpers.shutdown(wait=False)
 
-    def _job(self, file: Wanted, content: MediaFile, lease: Lease) -> Job:
-        if file.kind == "image":
-            return ImageJob(self._processor, content, file.pixels, lease)
+    def _job(self, file: Wanted, content: MediaFile | Page, lease: Lease) -> Job:
+        if file.kind == "image" or isinstance(content, Page):
+            return self._picture_job(content, file.pixels, lease)
         if file.kind == "video":
             return VideoJob(self._processor, content, file.pixels, file.tokens, lease)
         return AudioJob(self._processor, content, lease)
+
+    def _picture_job(self, source: PictureSource, pixels: PixelRange, lease: Lease) -> Job:
+        if isinstance(reader := reader_of(source, lease), PdfPageReader):
+            return PdfPageJob(self._processor, reader, pixels)
+        return ImageJob(self._processor, reader, pixels)
 
     def _decode_in_turn(self, file: Pending, lease: Lease) -> None:
         while not file.result:

@@ -4,6 +4,7 @@ Errors are phrases that go on from the item's name.
 """
 
 import binascii
+import functools
 import hashlib
 import io
 import os
@@ -25,6 +26,7 @@ from ..host_memory import Lease, unlimited
 ImageSource = str | bytes | os.PathLike[str] | Image.Image
 
 _SLICE = limits.MIB  # long jobs go in slices, which hold the GIL briefly and can be cancelled
+_LARGE = 8 * limits.MIB  # too large to be written twice within one tick of the file system's clock
 _READ_BYTES = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
@@ -41,9 +43,11 @@ class MediaFile:
     """An item's bytes. Those of a file stay on disk, and are read as they are needed."""
 
     def __init__(self, content: bytes | Path) -> None:
-        self._content = content
-        self._version = None if isinstance(content, bytes) else _version(content.stat())
+        self._content, self._digest = content, b""
+        self._version = () if isinstance(content, bytes) else _version(content.stat())
         self.size = len(content) if isinstance(content, bytes) else content.stat().st_size
+        self.path = None if isinstance(content, bytes) else content
+        self.bytes_in_memory = 0 if self.path else self.size
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
@@ -67,7 +71,20 @@ class MediaFile:
         with self.open() as file:
             return file.read()
 
+    def head(self, size: int) -> bytes:
+        with self.open() as file:
+            return file.read(size)
+
     def digest(self, lease: Lease) -> bytes:
+        """SHA-256. That of a large file on disk is remembered, since a batch asks once for each of its pages."""
+        if not self._digest:
+            known = _known_digest(self._version) if self.path and self.size > _LARGE else []
+            if not known:
+                known.append(self._hashed(lease))
+            self._digest = known[0]
+        return self._digest
+
+    def _hashed(self, lease: Lease) -> bytes:
         if isinstance(self._content, bytes):
             return hashlib.sha256(self._content).digest()
         digest = hashlib.sha256()
@@ -78,7 +95,7 @@ class MediaFile:
         return digest.digest()
 
     def _check_unchanged(self, descriptor: int) -> None:
-        if _version(os.fstat(descriptor)) != self._version:
+        if _version(os.fstat(descriptor))[:-1] != self._version[:-1]:  # a new link or owner changes nothing
             raise RequestError("changed while it was being read.")
 
 
@@ -116,7 +133,14 @@ def _reading(location: str) -> Iterator[None]:
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+    """The last also moves when a copy over the file restores its time of writing."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@functools.lru_cache(64)
+def _known_digest(version: tuple[int, ...]) -> list[bytes]:
+    """Empty until a caller has put it there."""
+    return []
 
 
 def _check_size(size: int, most: int) -> None:

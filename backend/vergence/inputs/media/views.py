@@ -35,8 +35,10 @@ def plan_video(processor: PlansVideo, video: Footage, pixels: PixelRange, tokens
     return plan, dropped + describe_changes(video.size, plan.frame)
 
 
-def describe_changes(size: Size, plan: ImagePlan) -> list[str]:
+def describe_changes(size: Size, plan: ImagePlan, drawn: bool = False) -> list[str]:
     tiles = "" if len(plan.views) == 1 else f" and shown as {len(plan.views)} views"
+    if drawn:
+        return ["is a PDF page, drawn at {}x{}".format(*plan.resizes[-1]) + f"{tiles}."]
     resized = "was resized from {}x{} to {}x{}".format(*size, *plan.resizes[-1]) + f"{tiles}."
     if plan.padding:
         return [resized, "was too thin for the model, and was padded with white."]
