@@ -12,6 +12,7 @@ from ..inputs.text.messages import Turn
 from ..inputs.vision import ImagePlan, PixelRange, Size, VisionProcessor, tiles_of
 from ..models.decoder.spec import DecoderNames
 from ..models.encoders.vision_spec import Merger, PositionTable, VisionNames, VisionSpec
+from ..parsing.boxes import Grounding
 from . import configs
 from .family import Architecture, Family, OwnCode
 
@@ -109,12 +110,12 @@ class InternChat(ChatFormat):
     own_format, tokenizer_class, penalises_prompt = True, "SentencePiece", False
     needed, stop_tokens = ("<s>", "<|im_start|>", "<img>", "</img>", "<IMG_CONTEXT>"), ("<|im_end|>",)
     reserved = ("<unk>", "<|plugin|>", "<|interpreter|>", "<|action_start|>", "<|action_end|>")
-    text_marks = ("<image>",)
+    text_marks, generation_prompt, grounding = ("<image>",), "<|im_start|>assistant\n", Grounding(1000)
 
     def write(self, turns: list[Turn], template: Template) -> str:
         turns = turns if turns[0].role == "system" else [Turn("system", [_SYSTEM]), *turns]
         text = "".join(f"<|im_start|>{turn.role}\n{with_media_on_lines(turn)}<|im_end|>" for turn in turns)
-        return f"<s>{text}<|im_start|>assistant\n"
+        return f"<s>{text}{self.generation_prompt}"
 
 
 class TileProcessor(VisionProcessor):

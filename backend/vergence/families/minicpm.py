@@ -9,7 +9,7 @@ from PIL import Image
 
 from ..checkpoint import Checkpoint, Fields
 from ..errors import RequestError, SetupError
-from ..inputs.text.chat_format import SLOT, VIEW, ChatFormat, Template, words
+from ..inputs.text.chat_format import SLOT, VIEW, ChatFormat, Template, message, words
 from ..inputs.text.messages import Turn, media_of
 from ..inputs.vision import (
     Footage,
@@ -18,12 +18,13 @@ from ..inputs.vision import (
     Size,
     VideoPlan,
     VisionProcessor,
-    once_a_second,
+    evenly_spaced,
     padding_for,
     tiles_of,
 )
 from ..models.decoder.spec import DecoderNames
 from ..models.encoders.vision_spec import PositionTable, Resampler, VisionNames, VisionSpec
+from ..parsing.boxes import Grounding
 from . import configs
 from .family import Architecture, Family, Files, OwnCode
 
@@ -144,15 +145,17 @@ class ChatML(ChatFormat):
     tokenizer_class = "Qwen2Tokenizer"
     needed = ("<unk>", "<image>", "</image>", "<slice>", "</slice>", "<image_id>", "</image_id>")
     stop_tokens, penalises_prompt = ("<|im_end|>", "<|endoftext|>"), False
+    grounding = Grounding(1000)
 
     def write(self, turns: list[Turn], template: Template) -> str:
-        return template([{"role": turn.role, "content": words(turn, between="\n")} for turn in turns])
+        return template([message(turn) | {"content": words(turn, between="\n")} for turn in turns])
 
 
 class Plain(ChatFormat):
     own_format, tokenizer_class = True, "SentencePiece"
     needed = ("<s>", "<unk>", "<image>", "</image>", "<slice>", "</slice>")
     text_marks, penalises_prompt = ("<AI>", "<用户>"), False
+    generation_prompt, grounding = "<AI>", Grounding(1000)
 
     def write(self, turns: list[Turn], template: Template) -> str:
         if any(turn.role == "system" for turn in turns):
@@ -166,7 +169,7 @@ class Plain(ChatFormat):
             # The turn markers are ordinary text, so one that a user typed is broken by a zero-width space.
             said = _TYPED_MARK.sub("\u200b", "\n".join(part for part in turn.parts if isinstance(part, str)))
             text += ("<用户>" if turn.role == "user" else "<AI>") + (f"{SLOT}\n" if images and not index else "") + said
-        return text + "<AI>"
+        return text + self.generation_prompt
 
 
 class SliceProcessor(VisionProcessor):
@@ -234,8 +237,10 @@ class NumberedSliceProcessor(SliceProcessor):
     def markup(self, plan: ImagePlan, number: int) -> str:
         return (f"<image_id>{number}</image_id>" if self.numbered else "") + self._unnumbered(plan)
 
-    def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:
-        seconds = once_a_second(video)
+    def plan_video(
+        self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int, fps: float | None = None
+    ) -> VideoPlan:
+        seconds = evenly_spaced(video, fps)
         count = min(len(seconds), _MOST_FRAMES, most_frames)
         gap = len(seconds) / count
         indices = [seconds[int(index * gap + gap / 2)] for index in range(count)]

@@ -14,6 +14,7 @@ from ..inputs.text.chat_format import VIEW, PlaceholderFormat
 from ..inputs.vision import Footage, ImagePlan, PixelRange, Size, VideoPlan, VisionProcessor, padding_for
 from ..models.decoder.spec import DecoderNames, DecoderSpec
 from ..models.encoders.vision_spec import Merger, PositionTable, VisionNames, VisionSpec
+from ..parsing.boxes import Grounding, in_html, in_json, in_tags
 from . import configs
 from .family import Architecture, Family, Files
 
@@ -23,15 +24,6 @@ _OPEN, _CLOSE = "<|vision_start|>", "<|vision_end|>"
 QWEN_CONTROLS = (
     *("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
     *(_OPEN, _CLOSE, "<|vision_pad|>", "<|image_pad|>", "<|video_pad|>"),
-)
-_CHAT_FORMAT = PlaceholderFormat(
-    image="<|image_pad|>",
-    video=f"{_OPEN}<|video_pad|>{_CLOSE}",
-    needed=("<|video_pad|>", _OPEN, _CLOSE),
-    reserved=QWEN_CONTROLS,
-    video_token_id="<|video_pad|>",
-    vision_start_token_id=_OPEN,
-    vision_end_token_id=_CLOSE,
 )
 _FRAMES_A_SECOND, _FEWEST_FRAMES, _MOST_FRAMES = 2.0, 4, 768
 _FRAME_TOKENS = (128, 768)  # the publisher's video loader shrinks a frame to the second, or the first if room is short
@@ -56,12 +48,26 @@ _QWEN3_NAMES = VisionNames(
 )
 
 
+def _chat_format(box_scale: int | None) -> PlaceholderFormat:
+    """Qwen2.5-VL alone writes boxes in the pixels of the resized picture. The others write thousandths."""
+    return PlaceholderFormat(
+        image="<|image_pad|>",
+        video=f"{_OPEN}<|video_pad|>{_CLOSE}",
+        needed=("<|video_pad|>", _OPEN, _CLOSE),
+        reserved=QWEN_CONTROLS,
+        grounding=Grounding(box_scale, (in_tags, in_json, in_html)),
+        video_token_id="<|video_pad|>",
+        vision_start_token_id=_OPEN,
+        vision_end_token_id=_CLOSE,
+    )
+
+
 def describe_2(checkpoint: Checkpoint) -> Family:
     decoder, config = _decoder(checkpoint, **_QWEN2_DEFAULTS), _vision_config(checkpoint)
     width = config.count("embed_dim", 1280)
     mlp_width = int(width * config.get("mlp_ratio", float, 4.0))
     vision = Qwen2VLProcessor(checkpoint, _tower(checkpoint, decoder, width, mlp_width, "quick_gelu"), _OLD_NAMES)
-    return Family("Qwen2-VL", decoder, DecoderNames(body="model."), _CHAT_FORMAT, vision, renames=_OLD_LAYOUT)
+    return Family("Qwen2-VL", decoder, DecoderNames(body="model."), _chat_format(1000), vision, renames=_OLD_LAYOUT)
 
 
 def describe_2_5(checkpoint: Checkpoint) -> Family:
@@ -76,7 +82,7 @@ def describe_2_5(checkpoint: Checkpoint) -> Family:
     )
     names = replace(_OLD_NAMES, mlp_in=("mlp.gate_proj", "mlp.up_proj"), mlp_out="mlp.down_proj")
     vision = Qwen2VLProcessor(checkpoint, spec, names, positions_a_second=config.get("tokens_per_second", float, 4.0))
-    family = Family("Qwen2.5-VL", decoder, DecoderNames(body="model."), _CHAT_FORMAT, vision, renames=_OLD_LAYOUT)
+    family = Family("Qwen2.5-VL", decoder, DecoderNames(body="model."), _chat_format(None), vision, renames=_OLD_LAYOUT)
     return replace(family, tower_overflows_float16=True)
 
 
@@ -94,7 +100,7 @@ def describe_3(checkpoint: Checkpoint) -> Family:
         raise SetupError(f"config.json: deepstack_visual_indexes should be different blocks below {spec.layers}.")
     renames = (("visual.", "model.visual."), ("language_model.", "model.language_model."))
     names, vision = DecoderNames(body="model.language_model."), Qwen3VLProcessor(checkpoint, spec, _QWEN3_NAMES)
-    return Family("Qwen3-VL", decoder, names, _CHAT_FORMAT, vision, renames=renames)
+    return Family("Qwen3-VL", decoder, names, _chat_format(1000), vision, renames=renames)
 
 
 def _patch_settings(checkpoint: Checkpoint, patch: int) -> dict[str, Any]:
@@ -210,8 +216,10 @@ class Qwen2VLProcessor(VisionProcessor):
     def processor_settings(self, plan: ImagePlan, pixels: PixelRange) -> dict[str, object]:
         return {"size": {"shortest_edge": pixels.least, "longest_edge": pixels.most}}
 
-    def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:
-        views = max(1, self._frame_count(video, most_frames) // self.together)
+    def plan_video(
+        self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int, fps: float | None = None
+    ) -> VideoPlan:
+        views = max(1, self._frame_count(video, most_frames, fps) // self.together)
         frames = views * self.together
         indices = [int(np.float32(index * (video.count / frames))) for index in range(frames)]
         share = min(max(tokens // views, _FRAME_TOKENS[0]), _FRAME_TOKENS[1]) * self.token_pixels
@@ -224,8 +232,8 @@ class Qwen2VLProcessor(VisionProcessor):
         settings = self.processor_settings(frame, bounds)
         return VideoPlan(indices, frame, _OPEN + VIEW * views + _CLOSE, self.together, times, settings)
 
-    def _frame_count(self, video: Footage, most_frames: int) -> int:
-        wanted = max(int(video.count / video.rate * self.frames_a_second), self.frame_range[0])
+    def _frame_count(self, video: Footage, most_frames: int, fps: float | None) -> int:
+        wanted = max(int(video.count / video.rate * (fps or self.frames_a_second)), self.frame_range[0])
         return min(wanted, self.frame_range[1], video.count, most_frames)
 
     def _frame_bounds(self, asked: PixelRange, least: int, most: int) -> PixelRange:
@@ -250,8 +258,12 @@ class Qwen2VLProcessor(VisionProcessor):
 class Qwen3VLProcessor(Qwen2VLProcessor):
     """Its video bounds are for all the frames together, and each view follows its time in words."""
 
-    def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:
-        indices = np.linspace(0, video.count - 1, self._frame_count(video, most_frames)).round().astype(int).tolist()
+    def plan_video(
+        self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int, fps: float | None = None
+    ) -> VideoPlan:
+        indices = (
+            np.linspace(0, video.count - 1, self._frame_count(video, most_frames, fps)).round().astype(int).tolist()
+        )
         indices += indices[-1:] * (-len(indices) % self.together)
         share = max(tokens * self.together // len(indices), _FRAME_TOKENS[0]) * self.token_pixels
         least, most = -(-self.video_range.least // len(indices)), self.video_range.most // len(indices)

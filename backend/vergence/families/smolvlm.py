@@ -12,6 +12,7 @@ from ..inputs.text.chat_format import VIEW, PlaceholderFormat
 from ..inputs.vision import Footage, ImagePlan, PixelRange, Size, VideoPlan, VisionProcessor, tiles_of
 from ..models.decoder.spec import DecoderNames
 from ..models.encoders.vision_spec import Merger, PositionTable, VisionSpec
+from ..parsing.boxes import Grounding, in_doc_tags
 from . import configs
 from .family import Architecture, Family, Files
 
@@ -21,7 +22,11 @@ _MOST_TILES_A_SIDE = 6  # the vocabulary's row and column markers end here
 _TILE_MARKS = [
     f"<row_{row + 1}_col_{column + 1}>" for row, column in np.ndindex(_MOST_TILES_A_SIDE, _MOST_TILES_A_SIDE)
 ]
-_CHAT_FORMAT = PlaceholderFormat("<image>", reserved=(_FENCE, "<global-img>", "<video>", "<|pad|>", *_TILE_MARKS))
+_CHAT_FORMAT = PlaceholderFormat(
+    "<image>",
+    reserved=(_FENCE, "<global-img>", "<video>", "<|pad|>", *_TILE_MARKS),
+    grounding=Grounding(500, (in_doc_tags,), token="<doctag>"),
+)
 
 
 def describe(title: str, processor: type["SmolVLMProcessor"], checkpoint: Checkpoint) -> Family:
@@ -118,13 +123,15 @@ class SmolVLM2Processor(SmolVLMProcessor):
             sampling.section("video_size").overlaid(video.section("size")).count("longest_edge", self.tile)
         )
 
-    def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:
+    def plan_video(
+        self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int, fps: float | None = None
+    ) -> VideoPlan:
         from num2words import num2words
 
         seconds, first, last = video.count / video.rate, 0, video.count - 1
         if seconds - 2 > self.most_frames * self.frames_a_second:  # a long video loses a second at each end
             first, last = int(video.rate), min(int(video.count - video.rate), last)
-        count = max(1, min(round(self.frames_a_second * seconds), self.most_frames, most_frames))
+        count = max(1, min(round((fps or self.frames_a_second) * seconds), self.most_frames, most_frames))
         indices = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
         # The words are those that the model was trained with.
         markup = (

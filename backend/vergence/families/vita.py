@@ -11,7 +11,7 @@ from ..checkpoint import Checkpoint, Fields
 from ..errors import SetupError
 from ..inputs.text.chat_format import VIEW, ChatFormat, Template, with_media_on_lines
 from ..inputs.text.messages import Turn, media_of
-from ..inputs.vision import Footage, ImagePlan, PixelRange, VideoPlan, once_a_second
+from ..inputs.vision import Footage, ImagePlan, PixelRange, VideoPlan
 from ..models.decoder.spec import DecoderNames
 from ..models.encoders.vision_spec import Merger
 from . import configs
@@ -108,6 +108,7 @@ ARCHITECTURES = [
 class VitaChat(ChatFormat):
     own_format, tokenizer_class, penalises_prompt = True, "Qwen2Tokenizer", False
     stop_tokens = ("<|im_end|>", "<|endoftext|>", "<|im_start|>")
+    generation_prompt = "<|im_start|>assistant\n"
     reserved, text_marks = QWEN_CONTROLS, ("<image>", "<audio>")
     hidden = MappingProxyType(
         {_AFTER_TYPING: "", _AFTER_SPEECH: "", _AFTER_NOISE: "The model took the recording for noise, not a request."}
@@ -125,14 +126,16 @@ class VitaChat(ChatFormat):
                 said = (state if said else _AFTER_NOISE) + said
             state = _AFTER_SPEECH if any(part.kind == "audio" for part in media_of([turn])) else _AFTER_TYPING
             text += f"<|im_start|>{turn.role}\n{said}<|im_end|>\n"
-        return text + "<|im_start|>assistant\n"
+        return text + self.generation_prompt
 
 
 class VitaProcessor(TileProcessor):
     placeholder = video_placeholder = -200  # no token stands for an image; the published code writes this id
 
-    def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:
-        seconds = once_a_second(video)
+    def plan_video(
+        self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int, fps: float | None = None
+    ) -> VideoPlan:
+        seconds = evenly_spaced(video, fps)
         count = min(max(len(seconds), _FEWEST_FRAMES), _MOST_FRAMES, most_frames)
         indices = [seconds[index] for index in np.linspace(0, len(seconds) - 1, count, dtype=int)]
         width, height = (int(self.tile * side / min(video.size)) for side in video.size)

@@ -32,8 +32,10 @@ class NativeProcessor:
     def plan_image(self, size: Size, pixels: PixelRange) -> ImagePlan:
         return self._vision.plan(size, pixels)
 
-    def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:
-        return self._vision.plan_video(video, pixels, tokens, most_frames)
+    def plan_video(
+        self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int, fps: float | None = None
+    ) -> VideoPlan:
+        return self._vision.plan_video(video, pixels, tokens, most_frames, fps)
 
     def plan_audio(self, samples: int, rate: int) -> AudioPlan:
         bank = self._audio.bank

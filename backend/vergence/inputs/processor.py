@@ -2,19 +2,24 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ..errors import OutOfService, RequestError
+from ..parsing.boxes import BoxReader, Frame
+from ..parsing.reply_format import ReplyFormat
 from .host_memory import HostMemory, Lease
 from .layout import Layout, PromptBuilder
 from .media.loader import MediaLoader, Pending, Wanted
 from .media.loader import about as about
 from .media.sources import Access
 from .prompt import MediaInfo, Prompt, Span
-from .protocol import MediaProcessor, PixelRange
+from .protocol import ImagePlan, MediaProcessor, PixelRange
 from .text.chat_format import SLOT
-from .text.messages import MediaPart, media_of, parse_messages, pixel_count
+from .text.chat_options import ChatOptions
+from .text.chat_prompt import ChatPrompt
+from .text.fields import FieldChecker, pixel_count
+from .text.messages import MediaPart, Turn, media_of, parse_messages
 from .text.tokenizer import Tokenizer
 
 _VIDEO_SHARE = 0.75  # of the context. It does not follow the text, so a follow-up question finds the same frames.
@@ -32,6 +37,8 @@ class PixelLimits:
 class _Conversation(NamedTuple):
     texts: list[str]  # what the template wrote before, between and after the files
     files: list[Pending]
+    reply_format: ReplyFormat | None
+    notices: list[str]
 
 
 class InputProcessor:
@@ -68,19 +75,31 @@ class InputProcessor:
         return len(self._under_way)
 
     def chat(
-        self, messages: Any, access: Access, min_pixels: Any = None, max_pixels: Any = None, lease: Lease | None = None
+        self,
+        messages: Any,
+        access: Access,
+        min_pixels: Any = None,
+        max_pixels: Any = None,
+        lease: Lease | None = None,
+        **chat_options: Any,
     ) -> Prompt:
+        """`chat_options` are among `CHAT_KEYWORDS`."""
+
         def build(lease: Lease) -> Prompt:
-            conversation = self._read(messages, access, min_pixels, max_pixels, lease)
+            options = ChatOptions.parse(chat_options, checker := FieldChecker())
+            turns = parse_messages(messages, self._processor.takes, checker)
+            least, most = pixel_count(min_pixels, "min_pixels"), pixel_count(max_pixels, "max_pixels")
+            options = replace(options, min_pixels=least or options.min_pixels, max_pixels=most or options.max_pixels)
+            conversation = self._read(turns, options, access, lease)
             planned = list(map(self._describe, conversation.files))
             layout = self._builder.from_chat(conversation.texts, planned, lease)  # refuses before any is decoded
-            if not planned:
-                return _prompt(layout, [])
-            self.media_loader.decode(conversation.files, lease)
+            if planned:
+                self.media_loader.decode(conversation.files, lease)
             media = list(map(self._describe, conversation.files))
             if any(before.plan != after.plan for before, after in zip(planned, media, strict=True)):
                 layout = self._builder.from_chat(conversation.texts, media, lease)
-            return _prompt(layout, media)
+            prompt = _prompt(layout, media, conversation.notices)
+            return replace(prompt, reply_format=conversation.reply_format, box_reader=self._box_reader(media))
 
         return self._run(build, lease)
 
@@ -132,22 +151,22 @@ class InputProcessor:
             self._under_way.discard(lease)
             lease.settle(kept)
 
-    def _read(self, messages: Any, access: Access, min_pixels: Any, max_pixels: Any, lease: Lease) -> _Conversation:
-        turns = parse_messages(messages, self._processor.takes)
-        asked = (pixel_count(min_pixels, "min_pixels"), pixel_count(max_pixels, "max_pixels"))
-        if any(asked) and self._pixels is None:
+    def _read(self, turns: list[Turn], options: ChatOptions, access: Access, lease: Lease) -> _Conversation:
+        if (options.min_pixels or options.max_pixels) and self._pixels is None:
             raise RequestError(_NO_PIXELS, "max_pixels")
-        characters = sum(len(part) for turn in turns for part in turn.parts if isinstance(part, str))
+        chat = ChatPrompt(self._tokenizer, options)
+        characters = chat.characters + sum(turn.characters for turn in turns)
         self._builder.check_characters(characters)
         with lease.scratch(_TEMPLATE_COPIES * (size := _CHARACTER_BYTES * characters), keep=2 * size):
-            texts = self._tokenizer.render(turns).split(SLOT)
+            text, reply_format = chat.write(turns)
+            texts = text.split(SLOT)
         if len(texts) != len(parts := media_of(turns)) + 1:
             raise RequestError("The model's chat template has no place for an image in such a message.", "messages")
-        files = self.media_loader.plan(self._wanted(parts, *asked), access, lease) if parts else []
-        return _Conversation(texts, files)
+        files = self.media_loader.plan(self._wanted(parts, options), access, lease) if parts else []
+        return _Conversation(texts, files, reply_format, chat.notices)
 
-    def _wanted(self, parts: list[MediaPart], least: int | None, most: int | None) -> list[Wanted]:
-        wanted, numbers = [], Counter[str]()
+    def _wanted(self, parts: list[MediaPart], options: ChatOptions) -> list[Wanted]:
+        wanted, numbers, least, most = [], Counter[str](), options.min_pixels, options.max_pixels
         share = self.video_tokens(sum(part.kind == "video" for part in parts))
         for index, part in enumerate(parts):
             numbers[part.kind] += 1
@@ -166,12 +185,23 @@ class InputProcessor:
         held = wanted.phrases or ([self._held_to_ceiling()] if above else [])
         return MediaInfo(wanted.kind, wanted.number, size, plan, phrases + held, items)
 
+    def _box_reader(self, media: list[MediaInfo]) -> BoxReader | None:
+        """After a video, a box would be in one of its frames."""
+        frames = [
+            Frame(one.size, one.plan.padding or one.size, one.plan.resizes[-1])
+            for one in media
+            if one.size and isinstance(one.plan, ImagePlan)
+        ]
+        latest = next((one.kind for one in reversed(media) if one.size), None)
+        return BoxReader(grounding, frames) if (grounding := self._tokenizer.grounding) and latest == "image" else None
+
     def _held_to_ceiling(self) -> str:
         assert self._pixels
         return f"was held to {self._pixels.default.most:,} pixels, {self._pixels.ceiling_cause}."
 
 
-def _prompt(layout: Layout, media: list[MediaInfo]) -> Prompt:
+def _prompt(layout: Layout, media: list[MediaInfo], notices: Sequence[str] = ()) -> Prompt:
     items = (item for one in media for item in one.items)
     spans = [Span(start, item, run.time) for (start, run), item in zip(layout.placeholders, items, strict=True)]
-    return Prompt(layout.token_ids, layout.positions, spans, [line for one in media for line in one.notices], media)
+    notices = [*notices, *(line for one in media for line in one.notices)]
+    return Prompt(layout.token_ids, layout.positions, spans, notices, media)

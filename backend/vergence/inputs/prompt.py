@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..parsing.boxes import BoxReader
+from ..parsing.reply_format import ReplyFormat
 from .items import Item as Item
 from .items import Sound as Sound
 from .items import View as View
@@ -53,6 +55,8 @@ class Prompt:
     spans: list[Span] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     media: list[MediaInfo] = field(default_factory=list)  # in the order of the messages' parts
+    reply_format: ReplyFormat | None = None  # None: the reply is all answer, and needs no parser
+    box_reader: BoxReader | None = None  # None: there is no picture, or the model writes no boxes
 
     @property
     def nbytes(self) -> int:

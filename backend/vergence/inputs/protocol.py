@@ -126,8 +126,13 @@ class MediaProcessor(Protocol):
 
     def plan_image(self, size: Size, pixels: PixelRange) -> ImagePlan: ...
 
-    def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:
-        """`pixels` bounds each frame. A model that can shrink its frames does so to keep within `tokens`."""
+    def plan_video(
+        self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int, fps: float | None = None
+    ) -> VideoPlan:
+        """`pixels` bounds each frame. A model that can shrink its frames does so to keep within `tokens`.
+
+        `fps` takes the place of the model's own rate of frames.
+        """
 
     def plan_audio(self, samples: int, rate: int) -> AudioPlan: ...
 

@@ -40,7 +40,9 @@ class VisionProcessor(ABC):
         """What stands in the prompt for the conversation's image `number`, with VIEW for each view."""
         return VIEW * len(plan.views)
 
-    def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan:
+    def plan_video(
+        self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int, fps: float | None = None
+    ) -> VideoPlan:
         """`pixels` bounds each frame. A family that can shrink its frames does so to keep within `tokens`."""
         raise NotImplementedError
 
@@ -85,5 +87,6 @@ def tiles_of(picture: Image.Image, grid: tuple[int, int]) -> list[Image.Image]:
     return [picture.crop((x, y, x + width, y + height)) for x, y in corners]
 
 
-def once_a_second(video: Footage) -> range:
-    return range(0, video.count, max(1, round(video.rate)))
+def evenly_spaced(video: Footage, fps: float | None) -> range:
+    """One frame a second, unless told otherwise."""
+    return range(0, video.count, max(1, round(video.rate / (fps or 1))))

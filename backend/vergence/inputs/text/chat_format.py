@@ -6,11 +6,14 @@ from types import MappingProxyType
 from typing import Any
 
 from ...errors import RequestError
+from ...parsing.boxes import Grounding
 from .messages import MediaPart, Turn, media_of
 
 # Lone surrogates, which no valid text can contain.
 SLOT = "\udfff"  # an image, a video or a recording goes here
 VIEW = "\udffe"  # the rows of one view, or of one recording, go here
+BREAK = "\udffd"  # no token reaches across this
+CUT = "\udffc"  # the reply continues a message from here
 
 Template = Callable[[list[dict[str, Any]]], str]  # the checkpoint's chat template
 
@@ -28,6 +31,8 @@ class ChatFormat:
     text_marks: tuple[str, ...] = ()  # no tokens, but the family's own code obeys them where a user types them
     config_ids: Mapping[str, str] = MappingProxyType({})  # keys of config.json, and the token whose id each holds
     penalises_prompt = True  # as transformers does; code that generates from embeddings never sees the prompt
+    generation_prompt = ""  # with which `write` ends, if it has its own format
+    grounding: Grounding | None = None
 
     def write(self, turns: list[Turn], template: Template) -> str:
         """Holds a SLOT for each image, video and recording, in their order."""
@@ -45,9 +50,10 @@ class PlaceholderFormat(ChatFormat):
         video: str = "",
         needed: tuple[str, ...] = (),
         reserved: tuple[str, ...] = (),
+        grounding: Grounding | None = None,
         **config_ids: str,
     ) -> None:
-        self._image, self._video = image, video
+        self._image, self._video, self.grounding = image, video, grounding
         self.needed, self.reserved = (image, *needed), reserved
         self.config_ids = {"image_token_id": image, **config_ids}
 
@@ -68,7 +74,12 @@ def message(turn: Turn, typed: tuple[str, ...] = ("image",)) -> dict[str, Any]:
             return {"type": given.kind, given.kind: given.kind}  # some templates look for the key, not the type
         return {"type": "text", "text": given if isinstance(given, str) else SLOT}
 
-    return {"role": turn.role, "content": words(turn) if turn.is_string else list(map(part, turn.parts))}
+    calls = [
+        {"id": call["id"], "type": "function", "function": {"name": call["name"], "arguments": call["arguments"]}}
+        for call in turn.calls
+    ]
+    content = words(turn) if turn.is_string else list(map(part, turn.parts))
+    return {"role": turn.role, "content": content, **turn.extras, **({"tool_calls": calls} if calls else {})}
 
 
 def words(turn: Turn, between: str = "") -> str:

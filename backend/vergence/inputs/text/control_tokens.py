@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, TypeVar
 
 from ...errors import RequestError
@@ -71,15 +71,20 @@ class ControlGuard:
         return text.translate(self._unescapes)
 
     def _escaped(self, value: Any, pattern: re.Pattern[str]) -> Any:
-        if isinstance(value, str):
-            return pattern.sub(lambda opener: self._escapes[opener[0]], _valid(value))
-        if isinstance(value, Mapping):
-            return {self._escaped(key, pattern): self._escaped(inner, pattern) for key, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return [self._escaped(inner, pattern) for inner in value]
-        if isinstance(value, Turn):
-            return replace(value, **{f.name: self._escaped(getattr(value, f.name), pattern) for f in fields(value)})
-        return value
+        return map_strings(lambda text: pattern.sub(lambda opener: self._escapes[opener[0]], _valid(text)), value)
+
+
+def map_strings(change: Callable[[str], str], value: Any) -> Any:
+    """A copy of turns or of JSON data, with every string in it changed."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, Mapping):
+        return {map_strings(change, key): map_strings(change, inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [map_strings(change, inner) for inner in value]
+    if isinstance(value, Turn):
+        return Turn(*(map_strings(change, getattr(value, one.name)) for one in fields(value)))
+    return value
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:

@@ -53,11 +53,17 @@ class ChatTemplate:
     def _only_form(self) -> dict[str, bool]:
         """The roles for which one form alone works, and whether that is the string."""
         only: dict[str, bool] = {}
-        for role in ("user", "system", "assistant"):
+        calling = Turn("assistant", ["?"], True, [{"id": "call00001", "name": "f", "arguments": {}}])
+        for role in ("user", "system", "assistant", "tool"):
             question, working = Turn("user", ["?"], only.get("user", True)), []
             for is_string in (True, False):
                 probe = Turn(role, [_PROBE], is_string)
-                turns = {"user": [probe], "system": [probe, question], "assistant": [question, probe, question]}[role]
+                turns = {
+                    "user": [probe],
+                    "system": [probe, question],
+                    "assistant": [question, probe, question],
+                    "tool": [question, replace(calling, is_string=only.get("assistant", True)), probe],
+                }[role]
                 with suppress(RequestError):
                     working += [is_string] * (_PROBE in self.render(list(map(message, turns))))
             if len(working) == 1:

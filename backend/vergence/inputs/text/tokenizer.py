@@ -10,11 +10,13 @@ from typing import Any
 
 from ...checkpoint import Checkpoint
 from ...errors import RequestError, SetupError
-from .chat_format import ChatFormat, words
+from ...parsing.parser import THINKING_FORMATS
+from .chat_format import BREAK, CUT, ChatFormat, words
 from .control_tokens import ControlGuard, any_of, turn_marks
 from .messages import Turn
 from .streaming import TextStream
-from .template import load_template
+from .template import TOKENIZER_FILE, load_template
+from .tool_use import ToolUse
 from .vocabularies import COPY_TOKENIZER, open_vocabulary
 
 
@@ -34,12 +36,24 @@ class Tokenizer:
         vocabulary.mark_special(controls)
         self.special = vocabulary.special
         self._special_pattern = any_of(self.special)
-        self._guard = ControlGuard(controls, self.template.source if self.template else "")
+        self.control_ids = frozenset(map(self.id_of, controls))
+        self._guard = ControlGuard(controls, source := self.template.source if self.template else "")
+
+        declared_format = checkpoint.fields(TOKENIZER_FILE, optional=True).values.get("response_template")
+        self.tool_use = ToolUse(self._write, vocabulary.added, declared_format)
+        self.thinking = next(
+            (one for one in THINKING_FORMATS if one.opening.strip() in source or one.closing in source), None
+        )
+        self.knows_tools, self.thinks = self.tool_use.knows_tools, self.thinking is not None
+        self.thinking_switch = self._thinking_switch()
+        grounding = chat_format.grounding
+        self.grounding = grounding if grounding and grounding.token in (None, *vocabulary.added) else None
+
         hidden = {ids[0]: notice for token, notice in chat_format.hidden.items() if len(ids := self.encode(token)) == 1}
         self.notices = {token: notice for token, notice in hidden.items() if notice}  # for a reply that starts so
         self._skipped: dict[bool | None, set[int]] = {  # by `skip_special_tokens`
-            None: {*map(self.id_of, controls), *hidden},
-            True: {*self.special.values(), *hidden},
+            None: {*self.control_ids, *hidden},
+            True: {*self.special.values(), *hidden} - self._reply_tag_ids(),
             False: set(),
         }
         self._token_texts = {
@@ -60,14 +74,26 @@ class Tokenizer:
         """The turn in the form in which the template will get it."""
         return self.template.fitted(turn) if self.template else turn
 
-    def render(self, turns: list[Turn], /, add_generation_prompt: bool = True, **variables: Any) -> str:
+    def render(self, turns: list[Turn], /, continue_final_message: bool = False, **variables: Any) -> str:
         """The prompt as text, for `encode_rendered`. No string in `turns` or `variables` can become a control token."""
-        variables["add_generation_prompt"] = add_generation_prompt
-        text = self._guard.write(lambda given: self._write(given[0], **given[1]), (turns, variables))
+
+        def write(given: Any) -> str:
+            turns, variables = given
+            if continue_final_message:
+                turns[-1].parts[-1] += f"{CUT} "  # the guard's copy. The space shows whether the template trims
+            turns, tools = self.tool_use.fitted(turns, variables.get("tools"))
+            text = self._write(turns, **{"add_generation_prompt": True, **variables, "tools": tools})
+            return _up_to_cut(text) if continue_final_message else text
+
+        text = self._guard.write(write, (turns, variables))
         return text if text.startswith(self._bos) else self._bos + text
 
     def encode_rendered(self, text: str) -> list[int]:
-        return self._encode(text, opening=False)
+        return [token for piece in text.split(BREAK) for token in self._encode(piece, opening=False)]
+
+    def last_turn(self, rendered: str) -> str:
+        """All that follows the last control token."""
+        return self._guard.pattern.split(rendered)[-1]
 
     def encode(self, text: str) -> list[int]:
         """A user's text."""
@@ -82,12 +108,14 @@ class Tokenizer:
         skipped = self._skipped[skip_special_tokens]
         return self._vocabulary.decode([token for token in ids if 0 <= token < self.size and token not in skipped])
 
-    def text_stream(self, stops: tuple[str, ...] = (), skip_special_tokens: bool | None = None) -> TextStream:
+    def text_stream(
+        self, stops: tuple[str, ...] = (), skip_special_tokens: bool | None = None, **options: Any
+    ) -> TextStream:
         """A stop string that spells a special token ends the reply even where that token is skipped."""
         tokens = {self.special[stop] for stop in stops if stop in self.special}
         decode = functools.partial(self.decode, skip_special_tokens=skip_special_tokens)
         text_of = self._token_texts[skip_special_tokens] if self._vocabulary.joins_bytes else None
-        return TextStream(decode, stops, tokens, text_of)
+        return TextStream(decode, stops, tokens, text_of, **options)
 
     def pieces(self, ids: list[int]) -> list[str]:
         """Each token's share of the text; a character goes to the token that completes it."""
@@ -113,7 +141,8 @@ class Tokenizer:
             render = functools.partial(self.template.render, **variables)
             return self.chat_format.write(list(map(self.template.fitted, turns)), render)
         if self.chat_format.own_format:
-            return self.chat_format.write(turns, str)
+            text, adds = self.chat_format.write(turns, str), variables.get("add_generation_prompt", True)
+            return text if adds else text.removesuffix(self.chat_format.generation_prompt)
         return "\n".join(map(words, turns))
 
     def _find_controls(self, checkpoint: Checkpoint) -> set[str]:
@@ -127,6 +156,24 @@ class Tokenizer:
             *turn_marks(self._write, vocabulary.added, vocabulary.special),
         }
 
+    def _thinking_switch(self) -> bool | None:
+        """The default of `enable_thinking`, if that changes the prompt."""
+        try:
+            default, on, off = (
+                self._write([Turn("user", ["?"], True)], add_generation_prompt=True, **variables)
+                for variables in ({}, {"enable_thinking": True}, {"enable_thinking": False})
+            )
+        except RequestError:
+            return None
+        return None if on == off else default == on
+
+    def _reply_tag_ids(self) -> set[int]:
+        """A reply's parser needs these, whatever is skipped."""
+        calls, thinking = self.tool_use.call_format, self.thinking
+        tags = [calls.opening, calls.closing, *calls.marks] if self.knows_tools else []
+        tags += [thinking.opening, thinking.closing] if thinking else []
+        return {self.special[token] for token in self._special_pattern.findall(" ".join(tags))}
+
     def _end_of_turn(self) -> int | None:
         """The token with which the template ends a reply, which some configs omit."""
         if self.template is None:
@@ -137,3 +184,12 @@ class Tokenizer:
             raise self.template.failure(f"fails: {error.__cause__}") from error
         found = self._guard.pattern.search(text.partition("\0")[2])
         return self.id_of(found[0]) if found else None
+
+
+def _up_to_cut(text: str) -> str:
+    before, cut, after = text.rpartition(CUT)
+    if not cut:
+        raise RequestError(
+            "The chat template drops the last message, so it cannot be continued.", "continue_final_message"
+        )
+    return (before if after.startswith(" ") else before.rstrip()).replace(CUT, "")

@@ -1,5 +1,6 @@
 """Text to ids and back, for the two forms in which checkpoints keep their tokenizer."""
 
+import re
 import secrets
 from collections.abc import Collection
 from typing import Any, Protocol
@@ -18,6 +19,7 @@ COPY_TOKENIZER = "Copy the tokenizer's files from the checkpoint that these weig
 # Byte-level BPE writes printable bytes as themselves, and the others as U+0100 onwards.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTE_OF = {chr(byte): byte for byte in range(256)} | {chr(256 + n): byte for n, byte in enumerate(_UNPRINTABLE)}
+_BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
 
 
 class Vocabulary(Protocol):
@@ -97,6 +99,9 @@ class LibraryVocabulary:
         self.special = {token.content: number for number, token in self._added.items() if token.special}
         self.named_tokens: dict[str, Any] = dict(library.special_tokens_map)
         self.joins_bytes = isinstance(backend.decoder, ByteLevel)
+        self._spells_spaces = (
+            bool(backend.decoder) and backend.decoder.decode(["a", "\u2581b"]) == "a b"
+        )  # as SentencePiece
         self.eos: int | None = library.eos_token_id
         self.size: int = max([backend.get_vocab_size(with_added_tokens=False) - 1, *self._added]) + 1
 
@@ -125,9 +130,14 @@ class LibraryVocabulary:
         return self._backend.decode(ids, skip_special_tokens=False)
 
     def token_bytes(self, token: int) -> bytes:
-        if token in self._added or not self.joins_bytes:
+        if token in self._added or not (self.joins_bytes or self._spells_spaces):
             return self.decode([token]).encode()
-        return bytes(_BYTE_OF[symbol] for symbol in self._backend.id_to_token(token) or "")
+        piece = self._backend.id_to_token(token) or ""
+        if self.joins_bytes:
+            return bytes(map(_BYTE_OF.__getitem__, piece))
+        return (
+            bytes.fromhex(byte[1]) if (byte := _BYTE_PIECE.fullmatch(piece)) else piece.replace("\u2581", " ").encode()
+        )
 
 
 class SentencePieceVocabulary:
