@@ -138,7 +138,7 @@ def test_no_string_that_reaches_a_template_becomes_a_control_token(folder):
     """This template trims, joins and cuts its texts, and writes the keys and values of its variables."""
     cleaned = LOOP.replace("p.text", "p.text.split('</think>')[-1] | replace('/no_think', '') | trim")
     tokenizer = with_template(
-        folder, "{{ tools | tojson if tools }}{{ tools if tools }}{{ note }}{{ note }}" + TURN % cleaned
+        folder, "{{ data | tojson if data }}{{ data if data }}{{ note }}{{ note }}" + TURN % cleaned
     ).tokenizer
     pieces = [
         *QWEN_TOKENS,
@@ -157,7 +157,7 @@ def test_no_string_that_reaches_a_template_becomes_a_control_token(folder):
 
     def controls(text):
         turns = [Turn("user", [text() for _ in range(4)]), Turn("assistant", [text(), text()])]
-        ids = tokenizer.encode_rendered(tokenizer.render(turns, tools=[{text(): [text()]}], note=text()))
+        ids = tokenizer.encode_rendered(tokenizer.render(turns, data=[{text(): [text()]}], note=text()))
         return [token for token in ids if token > 255]
 
     for _ in range(500):

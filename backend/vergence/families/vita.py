@@ -11,7 +11,7 @@ from ..checkpoint import Checkpoint, Fields
 from ..errors import SetupError
 from ..inputs.text.chat_format import VIEW, ChatFormat, Template, with_media_on_lines
 from ..inputs.text.messages import Turn, media_of
-from ..inputs.vision import Footage, ImagePlan, PixelRange, VideoPlan
+from ..inputs.vision import Footage, ImagePlan, PixelRange, VideoPlan, evenly_spaced
 from ..models.decoder.spec import DecoderNames
 from ..models.encoders.vision_spec import Merger
 from . import configs

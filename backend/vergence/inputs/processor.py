@@ -10,9 +10,11 @@ from ..parsing.boxes import BoxReader, Frame
 from ..parsing.reply_format import ReplyFormat
 from .host_memory import HostMemory, Lease
 from .layout import Layout, PromptBuilder
+from .media.documents import Page
 from .media.loader import MediaLoader, Pending, Wanted
 from .media.loader import about as about
 from .media.sources import Access
+from .pages import with_pages
 from .prompt import MediaInfo, Prompt, Span
 from .protocol import ImagePlan, MediaProcessor, PixelRange
 from .text.chat_format import SLOT
@@ -36,6 +38,7 @@ class PixelLimits:
 
 class _Conversation(NamedTuple):
     texts: list[str]  # what the template wrote before, between and after the files
+    parts: list[MediaPart]
     files: list[Pending]
     reply_format: ReplyFormat | None
     notices: list[str]
@@ -91,11 +94,11 @@ class InputProcessor:
             least, most = pixel_count(min_pixels, "min_pixels"), pixel_count(max_pixels, "max_pixels")
             options = replace(options, min_pixels=least or options.min_pixels, max_pixels=most or options.max_pixels)
             conversation = self._read(turns, options, access, lease)
-            planned = list(map(self._describe, conversation.files))
+            planned = list(map(self._describe, conversation.parts, conversation.files))
             layout = self._builder.from_chat(conversation.texts, planned, lease)  # refuses before any is decoded
             if planned:
                 self.media_loader.decode(conversation.files, lease)
-            media = list(map(self._describe, conversation.files))
+            media = list(map(self._describe, conversation.parts, conversation.files))
             if any(before.plan != after.plan for before, after in zip(planned, media, strict=True)):
                 layout = self._builder.from_chat(conversation.texts, media, lease)
             prompt = _prompt(layout, media, conversation.notices)
@@ -157,13 +160,14 @@ class InputProcessor:
         chat = ChatPrompt(self._tokenizer, options)
         characters = chat.characters + sum(turn.characters for turn in turns)
         self._builder.check_characters(characters)
+        turns = with_pages(turns, access, lease)
         with lease.scratch(_TEMPLATE_COPIES * (size := _CHARACTER_BYTES * characters), keep=2 * size):
             text, reply_format = chat.write(turns)
             texts = text.split(SLOT)
         if len(texts) != len(parts := media_of(turns)) + 1:
             raise RequestError("The model's chat template has no place for an image in such a message.", "messages")
         files = self.media_loader.plan(self._wanted(parts, options), access, lease) if parts else []
-        return _Conversation(texts, files, reply_format, chat.notices)
+        return _Conversation(texts, parts, files, reply_format, chat.notices)
 
     def _wanted(self, parts: list[MediaPart], options: ChatOptions) -> list[Wanted]:
         wanted, numbers, least, most = [], Counter[str](), options.min_pixels, options.max_pixels
@@ -178,12 +182,13 @@ class InputProcessor:
             wanted.append(Wanted(part.kind, numbers[part.kind], index, part.source, pixels, tokens, phrases))
         return wanted
 
-    def _describe(self, file: Pending) -> MediaInfo:
+    def _describe(self, part: MediaPart, file: Pending) -> MediaInfo:
         wanted, (size, plan, phrases, items) = file.wanted, file.media
         area = size[0] * size[1] if size and wanted.kind == "image" else 0
         above = self._pixels and area > self._pixels.default.most == wanted.pixels.most
         held = wanted.phrases or ([self._held_to_ceiling()] if above else [])
-        return MediaInfo(wanted.kind, wanted.number, size, plan, phrases + held, items)
+        page = part.source.number if isinstance(part.source, Page) else None
+        return MediaInfo(wanted.kind, wanted.number, size, plan, phrases + held, items, part.place, page)
 
     def _box_reader(self, media: list[MediaInfo]) -> BoxReader | None:
         """After a video, a box would be in one of its frames."""

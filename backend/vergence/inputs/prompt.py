@@ -38,6 +38,8 @@ class MediaInfo:
     plan: Plan
     phrases: list[str]  # what was changed on the way, in words that go on from its name
     items: Sequence[Item] = ()  # once it is decoded
+    part: int = 0  # the media part that it came from, counted from 0 over all messages
+    page: int | None = None  # from 1, if that part is a document
 
     @property
     def tokens(self) -> int:

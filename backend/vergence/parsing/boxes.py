@@ -32,7 +32,7 @@ class Written(NamedTuple):
 
 
 def in_tags(text: str) -> Iterator[Written]:
-    """`<ref>cat</ref><box>1 2 3 4</box>`, in Qwen's tags too, with any brackets. A box may share the label before it."""
+    """`<ref>cat</ref><box>1 2 3 4</box>`, in Qwen's tags too, with any brackets. Boxes may share a label."""
     label, end = "", 0
     for match in _TAGGED.finditer(text):
         label, end = match["label"] or ("" if text[end : match.start()].strip() else label), match.end()

@@ -173,6 +173,8 @@ class DeclaredCalls(CallFormat):
     def __init__(self, response_template: Mapping[str, Any]) -> None:
         self._template, calls = dict(response_template), response_template["fields"]["tool_calls"]
         self.opening, self.closing = calls["open"], calls["close"]
+        if not all(tag and isinstance(tag, str) for tag in (self.opening, self.closing)):
+            raise ValueError("Only fixed tags can be told apart while a reply streams.")
 
     def read(self, body: str, tools: Mapping[str, Tool]) -> Call:
         from transformers.utils.chat_parsing import parse_response
@@ -195,9 +197,8 @@ def call_format_in(prompt: str, response_template: Any = None) -> CallFormat | N
     with suppress(LookupError, TypeError, ValueError):
         known.append(DeclaredCalls(response_template))
     for one in known:
-        if isinstance(one.opening, str) and isinstance(one.closing, str):
-            if re.search(rf"{re.escape(one.opening)}\s*{re.escape(one.lead)}", prompt):
-                return one
+        if re.search(rf"{re.escape(one.opening)}\s*{re.escape(one.lead)}", prompt):
+            return one
     return None
 
 

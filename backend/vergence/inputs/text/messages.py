@@ -10,7 +10,6 @@ from PIL import Image
 
 from ... import limits
 from ...errors import RequestError
-from ..media.sources import ImageSource
 from .fields import FieldChecker, json_text, pixel_count, text_field
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -27,10 +26,11 @@ _ROLE_KEYS = {
 @dataclass(frozen=True)
 class MediaPart:
     kind: str  # "image", "video" or "audio"
-    source: ImageSource
+    source: Any  # an `ImageSource` as it was given; once a picture is opened, a `PictureSource`
     min_pixels: int | None = None
     max_pixels: int | None = None
     pages: Any = None  # of a document, as they were given
+    place: int = 0  # among the request's media parts, from 0. A document's pages share theirs
 
 
 @dataclass(frozen=True)

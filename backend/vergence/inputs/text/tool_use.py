@@ -9,7 +9,7 @@ from typing import Any
 
 from ...errors import RequestError
 from ...parsing.call_formats import JSON_CALLS, call_format_in
-from .chat_format import BREAK, SLOT
+from .chat_format import BREAK, SLOT, words
 from .control_tokens import any_of, map_strings
 from .messages import MediaPart, Turn, media_of
 
@@ -66,10 +66,7 @@ class ToolUse:
     def _without_marks(self, turn: Turn) -> Turn:
         if turn.role != "tool":
             return replace(turn, calls=map_strings(self._broken, turn.calls)) if turn.calls else turn
-        parts: list[Any] = []
-        for is_text, run in itertools.groupby(turn.parts, lambda part: isinstance(part, str)):
-            pieces: list[Any] = list(run)
-            parts += ["".join(pieces)] if is_text and self._mark.search("".join(pieces)) else pieces
+        parts = _joined(turn.parts) if self._mark.search(words(turn)) else turn.parts  # a mark may span two
         return map_strings(self._broken, replace(turn, parts=parts))
 
     def _broken(self, text: str) -> str:
@@ -114,11 +111,18 @@ def _results_from_the_user(turns: list[Turn]) -> list[Turn]:
     return fitted
 
 
-def _from_the_user(parts: list[Any]) -> Turn:
-    joined: list[Any] = []
-    for is_text, run in itertools.groupby(parts, lambda part: isinstance(part, str)):
-        joined += ["".join(run)] if is_text else run
+def _from_the_user(parts: list[str | MediaPart]) -> Turn:
+    joined = _joined(parts)
     return Turn("user", joined, is_string=all(isinstance(part, str) for part in joined))
+
+
+def _joined(parts: list[str | MediaPart]) -> list[str | MediaPart]:
+    """With each run of texts as one."""
+    joined: list[str | MediaPart] = []
+    for is_text, group in itertools.groupby(parts, lambda part: isinstance(part, str)):
+        run: list[Any] = list(group)
+        joined += ["".join(run)] if is_text else run
+    return joined
 
 
 def _pictures_after_results(turns: list[Turn]) -> list[Turn]:
