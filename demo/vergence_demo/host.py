@@ -1,6 +1,7 @@
 """Holds the engine that the page and the API share, and replaces it in place."""
 
 import asyncio
+import gc
 import logging
 import threading
 from collections.abc import AsyncIterator, Callable
@@ -159,6 +160,7 @@ class Host:
     def _replace(self, options: Options, reload: Reload) -> None:
         """The old engine goes first, since the device may not hold both."""
         earlier = self.engine.info.options
+        gc.unfreeze()  # the server froze it with all else that start-up made
         self.engine.close()
         try:
             self._install(Engine.from_options(options, progress=reload.report))

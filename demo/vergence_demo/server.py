@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import gc
 import logging
 import math
 import signal
@@ -88,6 +89,8 @@ def serve_until_stopped(options: Options, site: Site, cluster: Cluster | None, o
             log.warning("Warning: anyone who can reach %s can use this model. Set --api-key or --auth.", site.host)
         host = Host(start_engine(options, cluster), fixed=_UNDER_TORCHRUN if cluster else "")
         with closing(host), web_server(host, site, listener) as server:
+            host.observers.append(_freeze_heap)
+            _freeze_heap()
             name, port = listener.getsockname()[:2]
             name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(name, name)
             address = f"http://{f'[{name}]' if ':' in name else name}:{port}{site.prefix}"
@@ -96,6 +99,12 @@ def serve_until_stopped(options: Options, site: Site, cluster: Cluster | None, o
             if open_browser:
                 threading.Thread(target=webbrowser.open, args=(f"{address}/",), daemon=True).start()
             server.run([listener])
+
+
+def _freeze_heap(*_: object) -> None:
+    """A full collection stops every stream while it walks the libraries' objects, of which none is garbage."""
+    gc.collect()
+    gc.freeze()
 
 
 @contextmanager

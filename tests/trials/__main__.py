@@ -16,6 +16,7 @@ from .cases import NEED_AUDIO, TRIALS, run
 from .target import started
 
 HOST_MEMORY, LEFT_OVER, HEALTH_SECONDS, SMALL_SECONDS = 2 * GIB, 300 * MIB, 1, 5
+IDLE_SECONDS = 2  # for freed memory to go back to the system
 
 
 def write_qwen(folder):
@@ -34,6 +35,8 @@ def report(name, target):
     began = time.perf_counter()
     try:
         measures, remark = run(name, target, full_size=True)
+        time.sleep(IDLE_SECONDS)
+        measures.left = target.growth()
     except (AssertionError, OSError) as error:
         print(f"{name:30} FAILED: {error!r:.500}", flush=True)
         return False

@@ -94,6 +94,9 @@ class Target:
         picture = data_url(noise(112, 112, self._small_requests))
         return self.send(json.dumps({"messages": ask(picture, "What?"), "max_tokens": 2}).encode())
 
+    def growth(self):
+        return self.process.memory_info().rss - self.idle
+
     def wait_until_idle(self):
         eventually(lambda: not self.metric("requests{") + self.metric('host_memory_bytes{state="used"'), PATIENCE)
 
@@ -125,7 +128,7 @@ class Target:
         self.wait_until_idle()
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         measures.peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) - self.idle
-        measures.left = self.process.memory_info().rss - self.idle
+        measures.left = self.growth()
 
 
 @contextmanager

@@ -57,6 +57,7 @@ class HostMemory:
         self._unsettled: set[Lease] = set()
         self._queue: list[_Claim] = []
         self._lock = threading.Lock()
+        self._served_large = False  # since it was last idle
 
     @property
     def waiting(self) -> int:
@@ -119,13 +120,24 @@ class HostMemory:
     def _grant(self, lease: "Lease", kept: int, scratch: int) -> None:
         self._count(lease, kept, scratch)
         self._unsettled.add(lease)
-        if lease.held >= _LARGE or self.used >= _BUSY:
+        if self._is_large(lease):
             allocator.return_eagerly(lease)
+
+    def _is_large(self, lease: "Lease") -> bool:
+        return lease.held >= _LARGE or self.used >= _BUSY
 
     def _count(self, lease: "Lease", kept: int, scratch: int) -> None:
         lease.kept += kept
         lease.held += kept + scratch
         self.used += kept + scratch
+        self._served_large |= self._is_large(lease)
+
+    def _tidy_if_idle(self) -> None:
+        """The model's steps and a long reply leave holes too, well after the request was prepared."""
+        if self._served_large and not self.used:
+            self._served_large = False
+            allocator.return_eagerly(self)
+            allocator.relax(self)
 
     def _answer(self, claim: _Claim, error: VergenceError | None = None) -> None:
         self._queue.remove(claim)
@@ -218,6 +230,8 @@ class Lease:
         self._closed = True
         self.cancel()
         self.settle(0)
+        with self.memory._lock:
+            self.memory._tidy_if_idle()
 
     def __enter__(self) -> "Lease":
         return self
