@@ -21,7 +21,10 @@ from .errors import (
 )
 from .info import EngineInfo, Health, ModelInfo, Stats, Tokens, VisionInfo
 from .options import Options
+from .parsing.results import Box, ToolCall, ToolCallDelta
 from .replies import Audio, Piece, Reply, Stream, TokenLogprob
+from .structured.confidence import DOUBTFUL
+from .structured.schemas import check_schema, read_schema
 
 if TYPE_CHECKING:
     from .comparison.endpoint import compare_endpoint
@@ -60,8 +63,10 @@ _ON_FIRST_USE = {
 }
 
 __all__ = [
+    "DOUBTFUL",
     "Access",
     "Audio",
+    "Box",
     "Cancelled",
     "Cluster",
     "Comparison",
@@ -95,14 +100,18 @@ __all__ = [
     "TokenLogprob",
     "Tokens",
     "TooLarge",
+    "ToolCall",
+    "ToolCallDelta",
     "VergenceError",
     "VisionInfo",
+    "check_schema",
     "compare_endpoint",
     "count_pages",
     "limits",
     "media_kind",
     "read_media",
     "read_picture",
+    "read_schema",
     "run_agent",
     "write_random_checkpoint",
 ]

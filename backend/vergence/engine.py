@@ -6,7 +6,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from .comparison.reference_side import ReferenceOptions, Watch
@@ -19,16 +20,20 @@ from .info import EngineInfo, Health, ModelInfo, Stats
 from .inputs.host_memory import HostMemory, Lease
 from .inputs.media.sources import Access
 from .inputs.prompt import Prompt
+from .inputs.text.tokenizer import Tokenizer
 from .launch import Launch
 from .loaded import engine_info, model_info
 from .options import Options
+from .preparation import PREPARE_KEYWORDS, Preparation
 from .replies import Ending, Reply, Stream
+from .results import ResultReader
 from .runtime.protocol import Progress
 from .runtime.request import Probe, Request
 from .sampling import Sampling
 from .speech.service import Speech
 from .speech.speaker import SpokenReply
 from .startup import open_model, select_device
+from .structured.compiler import ConstrainedPrompt
 
 log = logging.getLogger("vergence")
 
@@ -62,56 +67,73 @@ class Engine:
     def inspect(options: Options) -> ModelInfo:
         """Reads a checkpoint without loading it. Raises `SetupError` for the faults that show so early."""
         checkpoint, family = open_model(options, select_device(options).type)
-        return model_info(checkpoint, family, Speech(options, checkpoint, family).why_mute)
+        tokenizer = Tokenizer(checkpoint, family.chat_format)
+        return model_info(checkpoint, family, tokenizer, Speech(options, checkpoint, family).why_mute)
 
     def chat(self, messages: Messages, **settings: Any) -> Reply:
         """The whole reply. It takes what `stream` takes."""
-        with self._answer(messages, False, **settings) as pieces:
+        with self.stream(messages, streamed=False, **settings) as pieces:
             return next(piece.reply for piece in pieces if piece.reply)
 
-    def stream(
-        self,
-        messages: Messages,
-        *,
-        min_pixels: int | None = None,
-        max_pixels: int | None = None,
-        speak: bool = False,
-        **settings: Any,
-    ) -> Stream:
+    def stream(self, messages: Messages, *, speak: bool = False, streamed: bool = True, **settings: Any) -> Stream:
         """Starts a reply, and returns its pieces as they come. A request at fault raises `RequestError` at once.
 
         `messages` are OpenAI's, or a string for one user message. An image is a data URL, a web address, a path,
         bytes or a PIL image; `{"type": "video", "video": ...}` and `{"type": "audio", "audio": ...}` take all but the
         last. With `speak`, pieces of speech come between those of text, and the reply holds all of it as `audio`.
 
-        The settings are max_tokens, temperature, top_k, top_p, repetition_penalty, presence_penalty,
-        frequency_penalty, seed, stop, stop_token_ids, ignore_eos, skip_special_tokens, logprobs and top_logprobs.
+        The settings are the keywords of `prepare`, such as `schema` and `tools`, and the fields of `Sampling`, such as
+        `max_tokens` and `temperature`. Unless it is `streamed`, only the last piece comes.
         """
-        return self._answer(messages, True, min_pixels=min_pixels, max_pixels=max_pixels, speak=speak, **settings)
+        asked = {name: settings.pop(name) for name in PREPARE_KEYWORDS if name in settings}
+        sampling = self.sampling(settings)
+        if not isinstance(speak, bool):
+            raise RequestError(f"speak must be True or False, not {speak!r:.60}.", "speak")
+        if speak:
+            self.info.model.check_speaks()
+        self._loop.check_room()
+        lease = self.host_memory.lease()
+        try:
+            prompt = self.prepare(messages, lease=lease, **asked)
+            return self._submit(prompt, sampling, None, speak, streamed, on_end=lease.close)
+        except BaseException:
+            lease.close()
+            raise
 
     def sampling(self, settings: Mapping[str, Any] | None = None) -> Sampling:
-        """Checks the settings that `stream` takes, and fills in the checkpoint's defaults."""
+        """Checks the settings for drawing tokens, and fills in the checkpoint's defaults."""
         return Sampling.parse(settings or {}, self._sampling_defaults, self.info.model.vocabulary)
 
     def prepare(
-        self,
-        messages: Messages,
-        *,
-        min_pixels: int | None = None,
-        max_pixels: int | None = None,
-        access: Access | None = None,
-        lease: Lease | None = None,
+        self, messages: Messages, *, access: Access | None = None, lease: Lease | None = None, **asked: Any
     ) -> Prompt:
-        """Decodes the media and tokenises the text on the caller's thread, which waits its turn for `host_memory`.
+        """Decodes the media, tokenises the text and compiles the grammar, all on the caller's thread.
 
-        `access` limits the addresses and paths that may be named. The prompt's bytes stay on `lease`, if one is
-        given, and cancelling that ends the work with `Cancelled`.
+        What may be `asked`: min_pixels, max_pixels and mm_processor_kwargs; one of schema, response_format and
+        structured_outputs; tools, tool_choice and parallel_tool_calls; reasoning_effort, chat_template_kwargs,
+        continue_final_message and add_generation_prompt.
+
+        `access` limits the addresses and paths that may be named. The call waits its turn for `host_memory`. The
+        prompt's bytes stay on `lease`, if one is given, and cancelling that ends the work with `Cancelled`.
         """
-        return self._model.input_processor.chat(messages, access or Access(), min_pixels, max_pixels, lease)
+        return self._preparation.chat(messages, access or Access(), lease, asked)
 
-    def prepare_completion(self, text_or_ids: str | Sequence[int], lease: Lease | None = None) -> Prompt:
-        """A prompt to be continued as it is, with no chat template."""
-        return self._model.input_processor.completion(text_or_ids, lease)
+    def prepare_completion(self, text_or_ids: str | Sequence[int], lease: Lease | None = None, **asked: Any) -> Prompt:
+        """A prompt to be continued with no chat template. It takes schema, response_format or structured_outputs."""
+        return self._preparation.completion(text_or_ids, lease, asked)
+
+    def tokenize(self, text: str, add_special_tokens: bool = True, lease: Lease | None = None) -> list[int]:
+        """A typed control token stays text, as in a prompt."""
+        return self._preparation.tokenize(text, add_special_tokens, lease)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """Special tokens are spelled out."""
+        return self._preparation.detokenize(ids)
+
+    def warm_up(self) -> None:
+        """Indexes the vocabulary for grammars now. Otherwise the first constrained request does, while all wait."""
+        with suppress(RequestError):  # such a request will be told
+            self._preparation.compiler.vocabulary()
 
     def submit(
         self,
@@ -162,7 +184,7 @@ class Engine:
         scheduler, totals, memory = self._loop.scheduler, self._loop.totals, self._model.decisions.memory
         running = len(scheduler.running)
         return Stats(
-            preparing=self._model.input_processor.preparing,
+            preparing=self._preparation.under_way,
             waiting=max(0, self._loop.open_requests - running),
             running=running,
             kv_blocks=scheduler.cache.pool.counts(),
@@ -199,6 +221,7 @@ class Engine:
         self._stop = weakref.finalize(self, launch.stop)  # at exit, too
         self._model, self._loop, self._speech = launch.model, launch.loop, launch.speech
         self.host_memory = launch.host_memory
+        self._preparation = Preparation(self._model, self.host_memory)
         self._sampling_defaults, self._lending = launch.sampling_defaults, threading.Lock()
         self.info = engine_info(self._model, self._speech.why_mute)
         self.tokenizer, self.estimate = self._model.tokenizer, Estimator(self._model)
@@ -214,30 +237,6 @@ class Engine:
     def describe(self) -> list[str]:  # LEGACY
         return list(self.info.summary)
 
-    def _answer(
-        self,
-        messages: Messages,
-        streamed: bool,
-        /,
-        min_pixels: int | None = None,
-        max_pixels: int | None = None,
-        speak: bool = False,
-        **settings: Any,
-    ) -> Stream:
-        sampling = self.sampling(settings)
-        if not isinstance(speak, bool):
-            raise RequestError(f"speak must be True or False, not {speak!r:.60}.", "speak")
-        if speak:
-            self.info.model.check_speaks()
-        self._loop.check_room()
-        lease = self.host_memory.lease()
-        try:
-            prompt = self.prepare(messages, min_pixels=min_pixels, max_pixels=max_pixels, lease=lease)
-            return self._submit(prompt, sampling, None, speak, streamed, on_end=lease.close)
-        except BaseException:
-            lease.close()
-            raise
-
     def _submit(
         self,
         prompt: Prompt,
@@ -247,18 +246,10 @@ class Engine:
         streamed: bool,
         on_end: Callable[[], None] | None = None,
     ) -> Stream:
-        tokenizer = self._model.tokenizer
-        room = self.info.max_length - prompt.length
-        most, notices = min(room, self.info.options.max_new_tokens or room), list(prompt.notices)
-        if sampling.max_tokens and sampling.max_tokens > most:
-            cause = "all that the context has left" if most == room else "the server's limit"
-            notices.append(f"The reply was held to {most} tokens, {cause}.")
-        stop_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else tokenizer.stop_ids)
-        text = tokenizer.text_stream(sampling.stop_strings, sampling.skip_special_tokens)
-        length = min(most, sampling.max_tokens or most)
-        request = Request(
-            prompt, sampling, length, stop_ids, text, notices, probe, tokenizer.notices, streamed or speak
-        )
+        results = ResultReader(prompt, sampling, self._model.tokenizer.token_bytes)
+        if results.gives_confidence:
+            sampling = replace(sampling, confidence=True)
+        request = self._request(prompt, sampling, probe, streamed or speak)
         reader = request.mailbox
         spoken = self._speech.attach(request, functools.partial(self._loop.cancel, request)) if speak else None
         if on_end:
@@ -269,7 +260,26 @@ class Engine:
             if spoken:
                 spoken.fail(error)
             raise
-        return Stream(reader, functools.partial(self._cancel, request, spoken))  # which keeps this engine alive
+        cancel = functools.partial(self._cancel, request, spoken)  # which keeps this engine alive
+        return Stream(reader, cancel, results.complete)
+
+    def _request(self, prompt: Prompt, sampling: Sampling, probe: Probe | None, streamed: bool) -> Request:
+        tokenizer, room = self._model.tokenizer, self.info.max_length - prompt.length
+        most, notices = min(room, self.info.options.max_new_tokens or room), list(prompt.notices)
+        if max(sampling.max_tokens or 0, sampling.min_tokens) > most:
+            cause = "all that the context has left" if most == room else "the server's limit"
+            notices.append(f"The reply was held to {most} tokens, {cause}.")
+        stop_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else tokenizer.stop_ids)
+        # A grammar takes a special token for the text that it spells, so that text has to stay.
+        skip = None if isinstance(prompt, ConstrainedPrompt) and prompt.answer else sampling.skip_special_tokens
+        text = tokenizer.text_stream(
+            sampling.stop_strings,
+            skip,
+            include_stop=sampling.include_stop_str_in_output,
+            min_tokens=sampling.min_tokens,
+        )
+        length = min(most, sampling.max_tokens or most)
+        return Request(prompt, sampling, length, stop_ids, text, notices, probe, tokenizer.notices, streamed)
 
     def _cancel(self, request: Request, spoken: SpokenReply | None) -> None:
         if spoken:

@@ -16,7 +16,7 @@ _UNHEEDED: dict[str, object] = {
     **{"encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "max_time": None},
 }
 _UNHEEDED_IN_SAMPLING: dict[str, object] = {
-    **{"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0},
+    **{"top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0},
 }
 _OLD_MAX_LENGTH = 20  # a default that old releases of transformers wrote into every file
 
@@ -28,7 +28,7 @@ GENERATION_KEYS = (
     *RULE_KEYS,
     *_UNHEEDED,
     *_UNHEEDED_IN_SAMPLING,
-    *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "max_length"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "max_new_tokens", "max_length"),
 )
 
 

@@ -42,6 +42,11 @@ class ModelInfo:
     vision: VisionInfo | None
     has_voice: bool  # the family speaks, if the checkpoint has the files for it
     why_mute: str | None  # a sentence for users, if replies cannot be spoken
+    has_tools: bool = False  # its template writes tools
+    thinks: bool = False
+    thinking_switch: bool = False  # its template can turn thinking off
+    thinks_by_default: bool = False
+    grounds: bool = False  # it can point at things with boxes
 
     def check_speaks(self, param: str = "speak") -> None:
         """`param` is what asked for speech."""

@@ -27,7 +27,7 @@ class LoadedModel:
     loaded: list[Loaded]
 
 
-def model_info(checkpoint: Checkpoint, family: Family, why_mute: str | None) -> ModelInfo:
+def model_info(checkpoint: Checkpoint, family: Family, tokenizer: Tokenizer, why_mute: str | None) -> ModelInfo:
     vision = None
     if sees := family.vision:
         vision = VisionInfo(*sees.own_range, sees.smallest_view, sees.token_pixels, sees.tiled, sees.filter)
@@ -41,13 +41,18 @@ def model_info(checkpoint: Checkpoint, family: Family, why_mute: str | None) -> 
         vision=vision,
         has_voice=family.speaks,
         why_mute=why_mute,
+        has_tools=tokenizer.knows_tools,
+        thinks=tokenizer.thinks,
+        thinking_switch=tokenizer.thinking_switch is not None,
+        thinks_by_default=tokenizer.thinks and tokenizer.thinking_switch is not False,
+        grounds=tokenizer.grounding is not None,
     )
 
 
 def engine_info(model: LoadedModel, why_mute: str | None) -> EngineInfo:
     options, decisions, pixels = model.options, model.decisions, model.decisions.pixels
     info = EngineInfo(
-        model=model_info(model.checkpoint, model.family, why_mute),
+        model=model_info(model.checkpoint, model.family, model.tokenizer, why_mute),
         options=options,
         device_type=model.device.type,
         device_name=model.hardware[0].name,

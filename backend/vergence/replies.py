@@ -5,12 +5,14 @@ import io
 import time
 import wave
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
+from typing import Any
 
 from .errors import VergenceError
+from .parsing.results import Box, ToolCall, ToolCallDelta
 
 _REST_SECONDS = 0.04
 
@@ -45,10 +47,10 @@ class Audio:
 
 @dataclass(frozen=True)
 class Reply:
-    text: str
+    text: str  # the answer alone, without thinking or tool calls
     token_ids: list[int]  # with the stop token, if one ended the reply
     prompt_token_ids: list[int]
-    finish_reason: str  # "stop", "length" or "cancelled"
+    finish_reason: str  # "stop", "tool_calls", "length" or "cancelled"
     logprobs: list[TokenLogprob]
     notices: list[str]
     image_tokens: int
@@ -56,6 +58,23 @@ class Reply:
     first_token_seconds: float  # both times run from when the prepared prompt was queued
     seconds: float
     audio: Audio | None = None  # all the speech, if it was asked for
+    parsed: Any = None  # of a finished JSON answer: its value, or an instance of the pydantic class
+    confidence: dict[str, float] | None = None  # from 0 to 1 for each leaf of that JSON, by its pointer
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning: str | None = None
+    reasoning_tokens: int = 0
+    boxes: list[Box] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # None for the first token, and for those of media
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the messages."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        others = {"tool_calls": calls, "reasoning_content": self.reasoning}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in others.items() if value}
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +86,26 @@ class Piece:
     logprobs: list[TokenLogprob] = field(default_factory=list)
     reply: Reply | None = None  # on the last piece only
     audio: Audio | None = None
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCallDelta] = ()
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # on the first piece only
+
+    @staticmethod
+    def join(pieces: Sequence["Piece"]) -> "Piece":
+        """One piece in place of several in a row, none of which has audio."""
+        calls: dict[int, ToolCallDelta] = {}
+        for delta in (delta for piece in pieces for delta in piece.tool_calls):
+            begun = calls.get(delta.index)
+            calls[delta.index] = replace(begun, arguments=begun.arguments + delta.arguments) if begun else delta
+        return Piece(
+            "".join([piece.text for piece in pieces]),
+            [token for piece in pieces for token in piece.token_ids],
+            [entry for piece in pieces for entry in piece.logprobs],
+            pieces[-1].reply,
+            reasoning="".join([piece.reasoning for piece in pieces]),
+            tool_calls=list(calls.values()),
+            prompt_logprobs=pieces[0].prompt_logprobs,
+        )
 
 
 class Mailbox:
@@ -124,8 +163,11 @@ class Ending(Mailbox):
 class Stream:
     """The pieces of one reply, for `for` or `async for`. Closing it, or dropping it, ends the generation."""
 
-    def __init__(self, mailbox: Mailbox, cancel: Callable[[], None]) -> None:
-        self._mailbox, self._ended = mailbox, False
+    def __init__(
+        self, mailbox: Mailbox, cancel: Callable[[], None], complete: Callable[[Reply], Reply] | None = None
+    ) -> None:
+        """`complete` adds to the reply what is worked out on the reader's thread."""
+        self._mailbox, self._complete, self._ended = mailbox, complete, False
         self._cancel = weakref.finalize(self, cancel)
 
     def close(self) -> None:
@@ -172,4 +214,4 @@ class Stream:
             self._cancel.detach()
         if isinstance(item, VergenceError):
             raise item
-        return item
+        return replace(item, reply=self._complete(item.reply)) if item.reply and self._complete else item

@@ -1,5 +1,6 @@
 """A request's generation settings, checked, with the checkpoint's defaults filled in."""
 
+import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -15,16 +16,21 @@ _GREEDY_BELOW = 1e-5
 _NUMBERS = {
     "temperature": (0, 100),
     "top_p": (0, 1),
+    "min_p": (0, 1),
     "repetition_penalty": (0.01, 100),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
 _WHOLE_NUMBERS = {
     "max_tokens": (1, None),
+    "min_tokens": (0, None),
     "top_k": (-1, None),
     "seed": (-(2**63), 2**64 - 1),
     "top_logprobs": (0, limits.TOP_LOGPROBS),
+    "prompt_logprobs": (0, limits.TOP_LOGPROBS),
 }
+_SWITCHES = ("ignore_eos", "logprobs", "skip_special_tokens", "include_stop_str_in_output", "confidence")
+_MOST_BIAS = 100
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,12 @@ class Sampling:
     logprobs: bool = False
     top_logprobs: int = 0
     skip_special_tokens: bool | None = None  # None skips the control tokens alone
+    min_p: float = 0.0
+    min_tokens: int = 0  # before which no stop token is drawn, and no stop string counts
+    logit_bias: tuple[tuple[int, float], ...] = ()  # (token id, what is added to its logit)
+    include_stop_str_in_output: bool = False
+    prompt_logprobs: int | None = None  # how many of the likeliest tokens come with each of the prompt's
+    confidence: bool | None = None  # None: if the answer is JSON
     # The checkpoint's ways, not a request's choices:
     penalises_prompt: bool = True
     rules: GenerationRules = field(default_factory=GenerationRules)
@@ -51,8 +63,15 @@ class Sampling:
     def parse(cls, given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int) -> "Sampling":
         settings = {"seed": secrets.randbits(63), **defaults}
         settings |= {name: _checked(name, value) for name, value in given.items() if value is not None}
-        if any(not 0 <= token < vocabulary for token in settings.get("stop_token_ids", ())):
-            raise RequestError(f"stop_token_ids must be between 0 and {vocabulary - 1}.", "stop_token_ids")
+        named = {
+            "stop_token_ids": settings.get("stop_token_ids", ()),
+            "logit_bias": dict(settings.get("logit_bias", ())),
+        }
+        for name, ids in named.items():
+            if any(not 0 <= token < vocabulary for token in ids):
+                raise RequestError(f"The ids in {name} must be between 0 and {vocabulary - 1}.", name)
+        if (least := settings.get("min_tokens", 0)) > (most := settings.get("max_tokens", least)):
+            raise RequestError(f"min_tokens is {least}, above the max_tokens of {most}.", "min_tokens")
         if settings.get("top_logprobs") and not settings.setdefault("logprobs", True):
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         return cls(**settings)
@@ -95,7 +114,7 @@ def _checked(name: str, value: Any) -> Any:
             span = f"of at least {low}" if high is None else f"from {low} to {high}"
             raise refuse(f"a {'whole ' if whole else ''}number {span}")
         return int(value) if whole else float(value)
-    if name in ("ignore_eos", "logprobs", "skip_special_tokens"):
+    if name in _SWITCHES:
         if not isinstance(value, bool):
             raise refuse("true or false")
         return value
@@ -108,8 +127,21 @@ def _checked(name: str, value: Any) -> Any:
         if not _all_of(value, int):
             raise refuse(f"a list of up to {limits.STOP_STRINGS} token ids")
         return tuple(value)
+    if name == "logit_bias":
+        if not (isinstance(value, Mapping) and len(value) <= limits.LOGIT_BIASES and all(map(_is_bias, value.items()))):
+            raise refuse(
+                f"a map of up to {limits.LOGIT_BIASES} token ids to numbers from -{_MOST_BIAS} to {_MOST_BIAS}"
+            )
+        return tuple({int(token): float(bias) for token, bias in value.items()}.items())
     known = ", ".join(one.name for one in fields(Sampling) if one.name not in ("penalises_prompt", "rules"))
-    raise RequestError(f"{name!r} is not a supported setting. These are: {known}, min_pixels, max_pixels.", name)
+    others = "Those such as schema, tools and max_pixels belong to prepare, chat and stream."
+    raise RequestError(f"{name!r} is not a supported setting. These are: {known}. {others}", name)
+
+
+def _is_bias(entry: tuple[Any, Any]) -> bool:
+    token, bias = entry  # JSON's keys are strings
+    is_id = isinstance(token, Integral | str) and re.fullmatch("-?[0-9]{1,18}", str(token)) is not None
+    return is_id and isinstance(bias, Real) and not isinstance(bias, bool) and -_MOST_BIAS <= bias <= _MOST_BIAS
 
 
 def _all_of(values: Any, kind: type) -> bool:

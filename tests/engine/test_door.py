@@ -10,7 +10,18 @@ import pytest
 
 import vergence
 from support.requests import ROOT, ask, assert_no_block_lost, eventually, noise
-from vergence import Access, Engine, EngineError, Options, OutOfService, Piece, RequestError, SetupError, Stream
+from vergence import (
+    Access,
+    Engine,
+    EngineError,
+    Options,
+    OutOfService,
+    Piece,
+    RequestError,
+    SetupError,
+    Stream,
+    ToolCallDelta,
+)
 from vergence.replies import Mailbox
 
 
@@ -51,6 +62,30 @@ def test_batches_give_what_has_gathered_and_lose_nothing_before_a_failure(last):
     with pytest.raises(EngineError) if isinstance(last, EngineError) else nullcontext():
         asyncio.run(read())
     assert batches == ["ab" + getattr(last, "text", "")]
+
+
+def test_joined_pieces_keep_each_calls_name_and_arguments():
+    pieces = [
+        Piece("a", [1], reasoning="r", tool_calls=[ToolCallDelta(0, "id0", "f", '{"x"')]),
+        Piece("b", [2], tool_calls=[ToolCallDelta(0, arguments=":1}"), ToolCallDelta(1, "id1", "g", "{")]),
+    ]
+    calls = [ToolCallDelta(0, "id0", "f", '{"x":1}'), ToolCallDelta(1, "id1", "g", "{")]
+    assert Piece.join(pieces) == Piece("ab", [1, 2], reasoning="r", tool_calls=calls)
+
+
+def test_text_goes_to_tokens_and_back(qwen):
+    text, end = "Größe <|im_end|>", min(qwen.tokenizer.stop_ids)
+    assert qwen.detokenize(ids := qwen.tokenize(text)) == text and qwen.tokenizer.stop_ids.isdisjoint(ids)
+    assert qwen.detokenize([end]) == qwen.tokenizer.spelling(end)
+    for call, wrong in (
+        (qwen.tokenize, 5),
+        (qwen.tokenize, "a" * 10**6),
+        (qwen.detokenize, [10**9]),
+        (qwen.detokenize, "a"),
+    ):
+        with pytest.raises(RequestError):
+            call(wrong)
+    assert qwen.host_memory.used == 0
 
 
 def test_a_stream_holds_the_host_memory_until_it_ends_whether_or_not_it_is_read(qwen):

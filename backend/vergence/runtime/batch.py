@@ -39,12 +39,18 @@ def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tupl
     positions[:] = index - np.repeat([request.position_lag for request in requests], queries)
     tokens = np.empty(rows, np.int32)
     tokens[:decodes] = [request.next_input() for request in requests[:decodes]]
-    splices = []
+    splices, scored_rows, scored_params = [], [], b""
     for (request, start, count, _, own), row in zip(chunks[decodes:], first_rows[decodes:].tolist(), strict=True):
         tokens[row : row + count] = request.tokens[start : start + count]
         in_prompt = request.prompt.positions[:, start : start + count]
         positions[:, row : row + in_prompt.shape[1]] = in_prompt
         splices += [replace(splice, row=row + splice.row) for splice in own]
+        if request.scores:
+            places = request.scores.places(start, count)
+            scored_rows += [row + place - 1 - start for place in places]
+            scored_params += request.scores.sample_rows(
+                request.request_slot or 0, [request.tokens[at] for at in places]
+            )
 
     sampling = [chunk.request for chunk in chunks if chunk.samples]
     masked = [request for request in sampling if request.needs_masks]
@@ -63,5 +69,7 @@ def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tupl
         slot_setups=[setup for setup in setups if setup],
         kept_logits=[place for place, request in enumerate(sampling) if request.probe],
         recorded=[place for place, request in enumerate(requests) if request.probe and request.probe.record],
+        scored_rows=np.array(scored_rows, np.int32) if scored_rows else None,
+        scored_params=sample_params.as_array(scored_params) if scored_rows else None,
     )
     return batch, masked

@@ -1,6 +1,7 @@
 """The engine's thread: takes requests in, keeps the workers fed, hands tokens out, and recovers from failures."""
 
 import functools
+import itertools
 import logging
 import threading
 import time
@@ -14,8 +15,9 @@ import numpy as np
 
 from vergence_kernels import sample_params
 
-from ..errors import EngineError, NotFinite, OutOfService, Overloaded, is_out_of_memory, one_line
+from ..errors import EngineError, NotFinite, OutOfService, Overloaded, VergenceError, is_out_of_memory, one_line
 from ..replies import Piece, Reply, TokenLogprob
+from .masks import MaskFiller
 from .protocol import Executor, Masks, Reset, StepOutput
 from .request import Request
 from .scheduler import Capacity, Planned, Scheduler
@@ -43,6 +45,7 @@ class Loop:
         self._in_flight: deque[Planned] = deque()
         self._at_hand: Planned | None = None  # the step being launched or collected
         self._open: set[Request] = set()
+        self._mask_filler = MaskFiller()
         self._lock = threading.Lock()  # over `_open` and `_refusing`
         self._refusing = self._stopping = False
         self._most_blocks, self._least_blocks = capacity.most_blocks, least_blocks or capacity.most_blocks
@@ -137,7 +140,7 @@ class Loop:
         while len(self._in_flight) > 1:
             self._collect()
         self._at_hand = planned
-        return Masks(np.stack([request.mask() for request in planned.masked]))
+        return Masks(self._mask_filler.fill(planned.masked))
 
     def _read_inbox(self, wait: float) -> None:
         with suppress(Empty):
@@ -150,6 +153,7 @@ class Loop:
         planned = self._at_hand = self._in_flight.popleft()
         output = self.executor.collect()
         _deliver_records(planned, output)
+        _deliver_scores(planned, output)
         self._fail_unencoded(output)
         cache, size, place = self.scheduler.cache, self.scheduler.capacity.block_size, -1
         tokens = [] if output.sampled is None else output.sampled[:, sample_params.TOKEN].tolist()
@@ -169,7 +173,7 @@ class Loop:
                 request.in_flight -= 1
                 if request.probe and kept is not None:
                     request.probe.logits.append(kept)
-                logprob = logprobs(place, request.sampling.top_logprobs) if request.sampling.logprobs else None
+                logprob = logprobs(place, request.sampling.top_logprobs) if request.needs_logprobs else None
                 if last := request.accept(tokens[place], logprob):
                     self._end(request, last)
 
@@ -183,9 +187,9 @@ class Loop:
 
     def _cancel(self, request: Request) -> None:
         if not request.finished:
-            self._end(request, Piece("", reply=request.reply("cancelled")))
+            self._end(request, request.cancelled())
 
-    def _end(self, request: Request, last: Piece | EngineError) -> None:
+    def _end(self, request: Request, last: Piece | VergenceError) -> None:
         """Everything is released before the caller hears of it."""
         if request.finished:
             return
@@ -193,7 +197,7 @@ class Loop:
         request.finish()
         with self._lock:
             self._open.discard(request)
-        if isinstance(last, EngineError):
+        if isinstance(last, VergenceError):
             self.totals["failed"] += 1
         elif last.reply:
             for observe in self.observers:
@@ -254,11 +258,23 @@ def _logprobs(sampled: np.ndarray | None) -> Callable[[int, int], TokenLogprob]:
     ids, values = (sampled.tolist(), sampled.view(np.float32).tolist()) if sampled is not None and wanted else ([], [])
 
     def read(place: int, top: int) -> TokenLogprob:
+        if not top:
+            return TokenLogprob(ids[place][sample_params.TOKEN], values[place][sample_params.LOGPROB], [])
         ids_at, values_at = sample_params.TOP_IDS, sample_params.TOP_VALUES
         likeliest = zip(ids[place][ids_at : ids_at + top], values[place][values_at : values_at + top], strict=True)
         return TokenLogprob(ids[place][sample_params.TOKEN], values[place][sample_params.LOGPROB], list(likeliest))
 
     return read
+
+
+def _deliver_scores(planned: Planned, output: StepOutput) -> None:
+    if output.scored is None:
+        return
+    read, rows = _logprobs(output.scored), itertools.count()
+    for request, start, count, _, _ in planned.chunks:
+        if scores := request.scores:
+            for place in scores.places(start, count):
+                scores.logprobs[place] = read(next(rows), scores.top)
 
 
 def _deliver_records(planned: Planned, output: StepOutput) -> None:

@@ -88,6 +88,8 @@ class ScheduledBatch:
     slot_setups: list[SlotSetup]
     kept_logits: list[int]  # places in `sampled_rows`
     recorded: list[int]  # sequences whose stages a comparison wants
+    scored_rows: np.ndarray | None = None  # those that give a prompt's log-probabilities
+    scored_params: np.ndarray | None = None  # for each of those, a row that forces the prompt's next token
 
 
 @dataclass
@@ -134,6 +136,7 @@ class StepOutput:
     logits: list[np.ndarray] = field(default_factory=list)  # one for each of its `kept_logits`
     unencoded: list[str] = field(default_factory=list)  # items for which memory ran out; their rows are NaN
     records: list[Record] = field(default_factory=list)
+    scored: np.ndarray | None = None  # the sampler's result, for each of its `scored_rows`
 
 
 class Executor(Protocol):

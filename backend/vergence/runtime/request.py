@@ -1,18 +1,24 @@
 """One request on its way through the engine: its tokens, its place in the cache, and its reply so far."""
 
 import hashlib
+import math
+import secrets
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from vergence_kernels.sample_params import NONE, SampleParams, mask_words, pack_draw
+from vergence_kernels.sample_params import NONE, SampleParams, pack_draw
 
+from ..errors import RequestError
 from ..inputs.prompt import Prompt
 from ..inputs.text.streaming import TextStream
 from ..replies import Mailbox, Piece, Reply, TokenLogprob
 from ..sampling import Sampling
+from ..structured.compiler import ConstrainedPrompt
+from ..structured.library import refusal
+from .prompt_scores import PromptScores
 from .protocol import SlotSetup
 
 _MOST_TOP_K = 2**31 - 1
@@ -52,9 +58,17 @@ class Request:
         self.tokens = [max(token, 0) for token in prompt.token_ids]  # and then the reply's
         self.prompt_length = len(self.tokens)
         self.position_lag = self.prompt_length - 1 - int(prompt.positions.max())
-        self.salt = probe.salt if probe else ""
-        self.needs_masks = sampling.rules.bans_tokens
+        self.scores = None if sampling.prompt_logprobs is None else PromptScores(prompt, sampling.prompt_logprobs)
+        # A token that the prefix cache supplies gets no logits, so a prompt that is to be scored shares nothing.
+        self.salt = secrets.token_hex(16) if self.scores else probe.salt if probe else ""
+        self.needs_logprobs = sampling.logprobs or bool(sampling.confidence)
         self.finished = False
+
+        constrained = prompt if isinstance(prompt, ConstrainedPrompt) else None
+        self.matcher = constrained.matcher.deep_copy() if constrained else None
+        self.unmatched: list[int] = []  # tokens of the reply that the matcher has yet to take
+        self.bans_tokens = sampling.rules.bans_tokens or sampling.min_tokens > 0
+        self.needs_masks = self.bans_tokens or constrained is not None
 
         self.request_slot: int | None = None
         self.slot_is_set_up = False
@@ -67,6 +81,9 @@ class Request:
         self._most_tokens = self.prompt_length + max_tokens
         self._stop_ids, self._text, self._notices, self._streamed = stop_ids, text, notices, streamed
         self._opening_notices = opening_notices or {}
+        self._rules = replace(sampling.rules, min_new_tokens=max(sampling.rules.min_new_tokens, sampling.min_tokens))
+        answer = constrained.answer if constrained else None
+        self._parser = prompt.reply_format.parser(answer=answer is not None) if prompt.reply_format else None
         self._noise_seed = None if sampling.greedy else b"%d," % sampling.seed
         self._params = b""
         self._cached_tokens: int | None = None
@@ -105,18 +122,24 @@ class Request:
             temperature=0.0 if settings.greedy else settings.temperature,
             top_p=settings.top_p,
             top_k=min(max(settings.top_k, 0), _MOST_TOP_K),
+            min_gap=settings.temperature * math.log(settings.min_p) if settings.min_p else -math.inf,
             repetition_penalty=settings.repetition_penalty,
             presence_penalty=settings.presence_penalty,
             frequency_penalty=settings.frequency_penalty,
             penalized=settings.penalised,
-            top_logprobs=settings.top_logprobs if settings.logprobs else NONE,
+            biased=bool(settings.logit_bias),
+            top_logprobs=settings.top_logprobs if self.needs_logprobs else NONE,
         ).pack()
-        if not settings.penalised:
-            return None
-        prompt = np.unique(np.array(self.prompt.token_ids if settings.penalises_prompt else [], np.int32))
-        prompt, reply = prompt[prompt >= 0], np.array(self.tokens[self.prompt_length :], np.int32)
-        ids, counts = np.unique(np.concatenate((prompt, reply, reply)), return_counts=True)
-        return SlotSetup(slot, ids, counts.astype(np.int32))
+        setup = SlotSetup(slot)
+        if settings.logit_bias:
+            biased, biases = zip(*settings.logit_bias, strict=True)
+            setup = replace(setup, biased_ids=np.array(biased, np.int32), biases=np.array(biases, np.float32))
+        if settings.penalised:
+            prompt = np.unique(np.array(self.prompt.token_ids if settings.penalises_prompt else [], np.int32))
+            prompt, reply = prompt[prompt >= 0], np.array(self.tokens[self.prompt_length :], np.int32)
+            ids, counts = np.unique(np.concatenate((prompt, reply, reply)), return_counts=True)
+            setup = replace(setup, counted_ids=ids, counts=counts.astype(np.int32))
+        return setup if settings.logit_bias or settings.penalised else None
 
     def sample_row(self, mask_row: int) -> bytes:
         """How to draw the next token. Its noise follows from the seed and its place in the reply alone."""
@@ -127,14 +150,13 @@ class Request:
             forced = self.probe.forced[index]
         return self._params + pack_draw(mask_row, forced, key)
 
-    def mask(self) -> np.ndarray:
-        """The tokens that may follow those read back so far."""
-        rules = self.sampling.rules
-        allowed = np.ones(32 * mask_words(rules.vocabulary), bool)
-        allowed[rules.banned(self.tokens, self.prompt_length, self._stop_ids)] = False
-        return np.packbits(allowed, bitorder="little").view(np.int32)
+    def banned(self) -> list[int]:
+        """The tokens that may not follow those read back so far, by the checkpoint's rules and by `min_tokens`."""
+        if self.generated >= self.sampling.min_tokens and not self.sampling.rules.bans_tokens:
+            self.bans_tokens, self.needs_masks = False, self.matcher is not None
+        return self._rules.banned(self.tokens, self.prompt_length, self._stop_ids)
 
-    def accept(self, token: int, logprob: TokenLogprob | None = None) -> Piece | None:
+    def accept(self, token: int, logprob: TokenLogprob | None = None) -> Piece | RequestError | None:
         """Takes a drawn token. Returns the last piece, if that ends the reply; an earlier one goes to the reader."""
         self.tokens.append(token)
         if len(self.tokens) == self.prompt_length + 1:
@@ -145,28 +167,54 @@ class Request:
         is_stop = token in self._stop_ids
         text = "" if is_stop else self._text.push(token)
         if is_stop or self._text.stopped or len(self.tokens) >= self._most_tokens:
-            self._pieces.append(text := text + self._text.flush())
-            reply = self.reply("stop" if is_stop or self._text.stopped else "length")
-            return Piece(text, [token], [logprob] if logprob else [], reply)
-        self._pieces.append(text)
+            if isinstance(self.prompt, ConstrainedPrompt) and self.matcher and self.matcher.is_error():
+                return refusal("grammar", self.matcher.get_error(), self.prompt.param)  # it outgrew llguidance's limits
+            piece = self._piece(text + self._text.flush(), [token], logprob, last=True)
+            return replace(piece, reply=self._reply("stop" if is_stop or self._text.stopped else "length"))
+        if self.matcher:
+            self.unmatched.append(token)
         if self._streamed:
-            self.mailbox.put(Piece(text, [token], [logprob] if logprob else []))
+            self.mailbox.put(self._piece(text, [token], logprob))
+        else:
+            self._pieces.append(self._parser.push(text).text if self._parser else text)
         return None
+
+    def cancelled(self) -> Piece:
+        """The last piece of a reply that ends now."""
+        return replace(self._piece("", [], None, last=True), reply=self._reply("cancelled"))
 
     def finish(self) -> None:
         """A reply that nobody reads keeps its request alive, which should not keep the pixels."""
         self.finished, self.prompt = True, Prompt([], self.prompt.positions[:, :0])
+        self.matcher, self.bans_tokens = None, False
+        self.unmatched.clear()
 
-    def reply(self, finish_reason: str) -> Reply:
+    def _piece(self, text: str, token_ids: list[int], logprob: TokenLogprob | None, last: bool = False) -> Piece:
+        logprobs = [logprob] if logprob and self.sampling.logprobs else []
+        scores = self.scores.logprobs if self.scores and token_ids and self.generated == 1 else None
+        if not self._parser:
+            self._pieces.append(text)
+            return Piece(text, token_ids, logprobs, prompt_logprobs=scores)
+        delta = self._parser.finish(text) if last else self._parser.push(text)
+        self._pieces.append(delta.text)
+        return Piece(delta.text, token_ids, logprobs, None, None, delta.reasoning, delta.tool_calls, scores)
+
+    def _reply(self, finish_reason: str) -> Reply:
+        parser = self._parser
+        calls = parser.tool_calls if parser else []
         return Reply(
             text="".join(self._pieces),
             token_ids=self.tokens[self.prompt_length :],
             prompt_token_ids=list(self.prompt.token_ids),
-            finish_reason=finish_reason,
+            finish_reason="tool_calls" if calls and finish_reason == "stop" else finish_reason,
             logprobs=self._logprobs,
             notices=self._notices,
             image_tokens=self._image_tokens,
             cached_tokens=self._cached_tokens or 0,
             first_token_seconds=self._first_token_seconds,
             seconds=time.perf_counter() - self._queued_at,
+            tool_calls=calls,
+            reasoning=parser.reasoning if parser else None,
+            reasoning_tokens=parser.reasoning_tokens if parser else 0,
+            prompt_logprobs=self.scores.logprobs if self.scores else None,
         )

@@ -45,6 +45,7 @@ class _Unsampled:
 
     batch: ScheduledBatch | None = None
     hidden: Tensor | None = None  # of its sampled rows
+    scored: Tensor | None = None
     unencoded: list[str] = field(default_factory=list)
     recording: Recording = field(default_factory=Recording)
 
@@ -78,6 +79,7 @@ class Worker:
         pending.unencoded = self._encode(step.encoder, pending.recording)
         if batch:
             hidden = self._hidden_states(batch, pending.recording)
+            pending.scored = self._score_prompts(batch, hidden)
             every_row = len(batch.sampled_rows) == len(hidden)
             pending.hidden = hidden if every_row else hidden[upload(batch.sampled_rows, self.device)]
             for slot_setup in batch.slot_setups:
@@ -87,7 +89,7 @@ class Worker:
     def sample(self, masks: Masks) -> Launched:
         pending, self._unsampled = self._unsampled, _Unsampled()
         batch, hidden, sampled, kept = pending.batch, pending.hidden, None, []
-        unencoded, recording = pending.unencoded, pending.recording
+        unencoded, recording, scored = pending.unencoded, pending.recording, pending.scored
         if batch and hidden is not None and len(hidden):
             if masks.rows is not None:
                 self.sampler.set_masks(masks.rows)
@@ -102,7 +104,10 @@ class Worker:
 
         def read() -> StepOutput:
             tokens = sampled and sampled[0].numpy()[:, : sampled[1]]
-            return StepOutput(tokens, [logits.numpy().copy() for logits in kept], unencoded, recording.records())
+            logits = [row.numpy().copy() for row in kept]
+            return StepOutput(
+                tokens, logits, unencoded, recording.records(), None if scored is None else scored.numpy()
+            )
 
         return Launched(torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None, read)
 
@@ -163,6 +168,17 @@ class Worker:
         )
         record = recording.of_sequences(scheduled) if self.decoder.peers.rank == 0 else None  # all have the same rows
         return self.decoder.forward(residual, batch, self.cache, record)
+
+    def _score_prompts(self, batch: ScheduledBatch, hidden: Tensor) -> Tensor | None:
+        """As many rows at a time as a step may sample, since the memory plan has room for the logits of so many."""
+        if batch.scored_rows is None or batch.scored_params is None:
+            return None
+        rows, params = (
+            upload(array, self.device).split(self.setup.request_slots)
+            for array in (batch.scored_rows, batch.scored_params)
+        )
+        logits = (self.decoder.logits(hidden[some]) for some in rows)
+        return download(torch.cat(list(map(self.sampler.sample, logits, params))))
 
     def _embed(self, scheduled: ScheduledBatch, batch: Batch) -> tuple[Tensor, Batch]:
         """The tokens' embeddings with the items' rows spliced in, and the batch with their deepstack features."""

@@ -12,8 +12,14 @@ class TextStream:
         stops: tuple[str, ...],
         stop_ids: Collection[int] = (),
         text_of: Callable[[int], str] | None = None,
+        include_stop: bool = False,
+        min_tokens: int = 0,
     ) -> None:
-        """`text_of` is a quick `decode` of one token, for vocabularies in which its neighbours do not matter."""
+        """`text_of` is a quick `decode` of one token, for vocabularies in which its neighbours do not matter.
+
+        In the first `min_tokens` tokens, a stop string is only text.
+        """
+        self._include_stop, self._unstoppable = include_stop, min_tokens
         self._decode, self._stops, self._stop_ids, self._text_of = decode, stops, stop_ids, text_of
         self._window: list[int] = []  # some decoders space a token by the one before it, so that one is kept
         self._context = 0  # tokens at the window's start whose text is accounted for
@@ -25,6 +31,9 @@ class TextStream:
         if self._window or not self._text_of or (fresh := self._text_of(token)).endswith(_INCOMPLETE):
             fresh = self._decode_in_window(token)
         if not self._stops:
+            return fresh
+        if self._unstoppable:
+            self._unstoppable -= 1
             return fresh
         released = self._release(self._held + fresh)
         self.stopped |= token in self._stop_ids
@@ -48,9 +57,10 @@ class TextStream:
         return fresh
 
     def _release(self, text: str) -> str:
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if found := [(at, at + len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
-            return text[: min(found)]
+            start, end = min(found)
+            return text[: end if self._include_stop else start]
         cut = next(
             (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)), len(text)
         )

@@ -1,0 +1,1 @@
+"""Replies under a JSON Schema, a regex, a choice or a grammar. llguidance is imported on first use."""

@@ -1,0 +1,112 @@
+"""Compiles a request's grammar, on the thread that prepares it and with the GIL released.
+
+Nothing is cached: a usual schema takes a millisecond or two, and replies that share a compiled grammar share a lock.
+"""
+
+import json
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import HostMemoryExceeded, RequestError
+from ..inputs.host_memory import Lease
+from ..inputs.prompt import Prompt
+from ..inputs.text.tokenizer import Tokenizer
+from .constraint import Constraint, JsonConstraint
+from .library import Grammar, compiled, fault_of, refusal, serialised
+from .schemas import Schema, as_written, enforceable, plain_schema
+from .vocabulary import GrammarVocabulary, grammar_vocabulary
+
+_TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
+_GRAMMAR_BYTES, _CHARACTER_BYTES = 2**18, 256  # of the host's memory, once compiled
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConstrainedPrompt(Prompt):
+    matcher: Any  # an LLMatcher before the reply's first token; each reply takes a copy
+    answer: Constraint | None  # None if the grammar binds only tool calls
+    grammar_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + self.grammar_bytes
+
+    @property
+    def param(self) -> str:
+        return self.answer.param if self.answer else "tools"
+
+
+class GrammarCompiler:
+    """Safe from several threads."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary_size: int) -> None:
+        self._tokenizer, self._size = tokenizer, vocabulary_size
+        self._vocabulary: GrammarVocabulary | None = None
+        self._building = threading.Lock()
+        self._under_way: set[Lease] = set()
+
+    @property
+    def compiling(self) -> int:
+        """How many calls are under way."""
+        return len(self._under_way)
+
+    def vocabulary(self) -> GrammarVocabulary:
+        with self._building:
+            self._vocabulary = self._vocabulary or grammar_vocabulary(self._tokenizer, self._size)
+            return self._vocabulary
+
+    def checked(self, answer: Constraint, lease: Lease) -> Grammar:
+        """Refuses what cannot be enforced. It comes before the request's files are decoded."""
+        if isinstance(answer, JsonConstraint):
+            return self._json(answer.schema, answer.param, lease)
+        grammar = {"lark_grammar": answer.lark}
+        with self._working(lease, scratch=_bytes_for(answer.lark)):
+            if fault := fault_of(grammar, self.vocabulary().tokens):
+                raise refusal(answer.kind, fault, answer.param)
+        return grammar
+
+    def constrain(self, prompt: Prompt, answer: Constraint | None, checked: Grammar | None, lease: Lease) -> Prompt:
+        """Puts the answer's grammar inside that of the prompt's thinking and tools. Its bytes stay on `lease`."""
+        whole = prompt.reply_format and prompt.reply_format.grammar(answer is not None)
+        if not (whole or checked):
+            return prompt
+        parts = {"answer": checked} if checked else {}
+        for name, arguments in whole.schemas.items() if whole else ():
+            parts[name] = self._arguments(arguments.schema, arguments.param, arguments.strict, lease)
+        vocabulary = self.vocabulary()
+        top = {"lark_grammar": vocabulary.header + (whole.lark if whole else "start: @answer")}
+        text = serialised(top, *(part | {"name": name} for name, part in parts.items()))
+        with self._working(lease, keep=(size := _bytes_for(text))):
+            matcher = compiled(text, vocabulary.tokens)
+        constrained = ConstrainedPrompt(**vars(prompt), matcher=matcher, answer=answer, grammar_bytes=size)
+        if matcher.is_error():
+            raise refusal("grammar", matcher.get_error(), constrained.param)
+        return constrained
+
+    def _json(self, schema: Schema, param: str, lease: Lease) -> Grammar:
+        with self._working(lease, scratch=_bytes_for(json.dumps(schema))):
+            return enforceable(schema, param)
+
+    def _arguments(self, schema: Any, param: str, strict: bool, lease: Lease) -> Grammar:
+        """Only a strict tool's schema has to be enforced."""
+        try:
+            return self._json(plain_schema(schema, param), param, lease)
+        except RequestError as error:
+            if strict or isinstance(error, HostMemoryExceeded):
+                raise
+            return as_written({"type": schema["type"]} if schema.get("type") in _TYPES else {})
+
+    @contextmanager
+    def _working(self, lease: Lease, scratch: int = 0, keep: int = 0) -> Iterator[None]:
+        self._under_way.add(lease)
+        try:
+            with lease.scratch(scratch, keep):
+                yield
+        finally:
+            self._under_way.discard(lease)
+
+
+def _bytes_for(grammar: str) -> int:
+    return _GRAMMAR_BYTES + _CHARACTER_BYTES * len(grammar)
