@@ -1,10 +1,11 @@
 """Loads a model on the engine's own thread, which then runs the loop until it is stopped."""
 
+import gc
 import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 from .errors import SetupError, VergenceError, is_out_of_memory, one_line
 from .executor.cluster import Cluster
@@ -89,17 +90,19 @@ class Launch:
             raise
 
     def _serve(self, executor: Executor, load: Callable[[Executor], None], started: "Future[None]") -> None:
-        try:
+        with closing(executor), ExitStack() as frozen:
             try:
                 load(executor)
             except BaseException as error:
                 started.set_exception(_as_setup_error(error))
                 return
+            if self.model.device.type == "cuda":
+                gc.collect()
+                gc.freeze()  # a full collection of PyTorch's and transformers' objects would last a hundred steps
+                frozen.callback(gc.unfreeze)
             started.set_result(None)
             with closing(self.model.input_processor):  # which ends the requests that are being prepared
                 self.loop.run()
-        finally:
-            executor.close()
 
     def _report(self, activity: str, share: float) -> None:
         if self._abandoned:

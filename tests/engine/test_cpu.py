@@ -76,7 +76,7 @@ def test_the_plan_counts_the_bytes_that_are_held(on_cpu, tiny_copy, dtype):
 @pytest.mark.slow
 def test_replayed_steps_have_the_bits_of_plain_ones(on_cpu, tiny, monkeypatch, family, dtype, deterministic):
     replays, replay, results = [], CpuGraph.replay, []
-    monkeypatch.setattr(CpuGraph, "replay", lambda tape: replays.append(replay(tape)))
+    monkeypatch.setattr(CpuGraph, "replay", lambda graph: replays.append(replay(graph)))
     monkeypatch.setattr("vergence.runtime.memory._FIRST_CPU_TOKENS", 32)  # so that the cache moves meanwhile
     for most_rows in (0, 4):
         monkeypatch.setattr("vergence.models.decoder.cpu_graph._MOST_ROWS", most_rows)

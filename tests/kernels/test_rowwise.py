@@ -37,5 +37,5 @@ def test_rotate_and_cache(dtype, heads, kv_heads, size, turns, normed):
         rotated, cache = qkv.clone(), torch.zeros_like(exact_cache, dtype=dtype)
         module.rotate_and_cache(rotated, heads, cos_sin if turns else None, cache, slot_mapping, head_norm)
         results.append((rotated, cache))
-    for kernel, twin, expected in zip(*results, (exact, exact_cache), strict=True):
-        assert_as_accurate(kernel, twin, expected)
+    for kernel, pytorch, expected in zip(*results, (exact, exact_cache), strict=True):
+        assert_as_accurate(kernel, pytorch, expected)

@@ -93,6 +93,8 @@ def read_question(
     messages: Any, takes: tuple[str, ...], max_tokens: int | None, penalty: float, tokenizer: Tokenizer
 ) -> Question:
     turns = list(map(tokenizer.fitted, parse_messages(messages, takes)))
+    if any(turn.role == "tool" or turn.calls or "reasoning_content" in turn.extras for turn in turns):
+        raise RequestError("A comparison takes no tool calls, tool results or reasoning_content.", "messages")
     texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
     typed = any(
         tokenizer.has_control(text) or any(mark in text for mark in tokenizer.chat_format.text_marks) for text in texts

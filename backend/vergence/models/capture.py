@@ -1,6 +1,8 @@
 """Records work as a CUDA graph, which replays it with no Python between its kernels."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -17,7 +19,7 @@ class Capturer:
     def __call__(self, work: Replay) -> Replay:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _no_garbage_collection():
             work()  # compiles and allocates what a capture may not
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
@@ -31,3 +33,15 @@ class Capturer:
             return result
 
         return replay
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """To free an earlier graph during a capture would spoil that."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -163,8 +163,3 @@ template <int COUNT> INLINE void discard(float (&registers)[COUNT]) {
 
 // Waits for all but the LATER commits that came last.
 template <int LATER> INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LATER) : "memory"); }
-
-template <int LATER, int COUNT> INLINE void await_product(float (&result)[COUNT]) {
-    await_products<LATER>();
-    pin(result);
-}

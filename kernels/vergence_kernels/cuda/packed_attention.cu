@@ -4,7 +4,7 @@
 // the tensor cores, so that one's softmax runs beside another's products. In its turn a group scores one tile of keys
 // and mixes the values of the tile before. A row's bits depend on KEYS and on its own sequence alone.
 //
-// Defined by the caller: SIZE of a head, GROUPS, KEYS in a tile, SLOTS of the ring, and the products `score` and `mix`.
+// Defined by the caller: SIZE of a head, GROUPS (the registers allow two), KEYS in a tile, SLOTS of the ring, and the products `score` and `mix`.
 
 constexpr int QUERIES = 64 * GROUPS, DEPTH = (SIZE + 15) / 16 * 16;
 using QueryTile = Tile<QUERIES, DEPTH>;
@@ -110,11 +110,7 @@ struct Rows {
             float low = fast_exp2(fmaf(scores[i], scale, -peak[row]));
             float high = fast_exp2(fmaf(scores[i + 1], scale, -peak[row]));
             sums[row] = i < 4 ? low + high : sums[row] + (low + high);
-#if TRUNCATE
-            weights[i / 2] = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
-#else
             weights[i / 2] = pack(low, high);
-#endif
         }
         return {sums[0], sums[1]};
     }
@@ -143,7 +139,7 @@ struct Rows {
 
 extern "C" __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) packed_attention(
     const __grid_constant__ TensorMap q, const __grid_constant__ TensorMap k, const __grid_constant__ TensorMap v,
-    unsigned short* out, const int* starts, int sequences, int heads, float scale DEBUG_ARGUMENT) {
+    unsigned short* out, const int* starts, int sequences, int heads, float scale) {
     extern __shared__ __align__(1024) char memory[];
     Shared& shared = *(Shared*)memory;
     if (threadIdx.x == 0) shared.ring.init(GROUPS), shared.query_ring.init(GROUPS);
@@ -155,7 +151,6 @@ extern "C" __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) packed
     if (group < 0) {
         keep_registers<32>();
         if (uniform(threadIdx.x / 32) > 0) return;
-        CLOCK(0);
         for_each_task(starts, sequences, heads, [&](Task task) {
             fetch(shared.queries(), shared.query_ring, tasks++, q, task, task.first_query);
 #pragma unroll 1
@@ -164,38 +159,26 @@ extern "C" __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) packed
                 fetch(shared.tile(number + 1), shared.ring, number + 1, v, task, row);
             }
         });
-        CLOCK(2);
     } else {
-        take_registers<GROUPS == 2 ? 232 : 160>();
+        take_registers<232>();
         const int next_group = (group + 1) % GROUPS;
-        if (TURNS && next_group == 0) give_turn(0);
+        if (next_group == 0) give_turn(0);
         Rows rows = {};
         Task last = {0, 0, 0, -QUERIES};  // has no rows to store, so the first turn may mix whatever is there
         for_each_task(starts, sequences, heads, [&](Task task) {
             shared.query_ring.wait(tasks);
 #pragma unroll
             for (int at = 0; at < DEPTH; at += 16) shared.queries().load(rows.query + at / 4, at, 64 * group);
-            if (HOIST) shared.ring.wait(number);
 #pragma unroll 1
             for (int row = task.first_key(); row < task.length; row += KEYS, number += 2) {
-                STAMP(0);
-                if (!HOIST) shared.ring.wait(number);
-                if (TURNS) await_turn(group);
-                STAMP(1);
+                shared.ring.wait(number);
+                await_turn(group);
                 rows.start_scoring(shared.tile(number));
-                if (TURNS == 2) give_turn(next_group);
-                if (!HOIST && number) shared.ring.wait(number - 1);
+                if (number) shared.ring.wait(number - 1);
                 rows.start_mixing(shared.tile(number - 1));
-                if (TURNS == 1) give_turn(next_group);
-                STAMP(2);
-                if (HOIST) {
-                shared.ring.wait(number + 1);
-                if (row + KEYS < task.length) shared.ring.wait(number + 2);
-                }
-                STAMP(3);
+                give_turn(next_group);
                 await_products<0>();
                 pin(rows.scores), pin(rows.mixed);
-                STAMP(4);
                 shared.ring.release(number);
                 if (number) shared.ring.release(number - 1);
                 if (row <= 0) {
@@ -204,13 +187,11 @@ extern "C" __global__ void __launch_bounds__((GROUPS + 1) * WARPGROUP, 1) packed
                     rows.restart(-row);
                     last = task;
                 }
-                STAMP(5);
                 rows.weigh(scale, row <= 0);
-                STAMP(6);
             }
         });
         if (!number) return;
-        if (!HOIST) shared.ring.wait(number - 1);
+        shared.ring.wait(number - 1);
         rows.start_mixing(shared.tile(number - 1));
         await_products<0>();
         pin(rows.mixed);

@@ -23,18 +23,7 @@ def source(dtype: torch.dtype, size: int) -> str:
     return nvrtc.source_of(
         "packed_attention",
         dtype,
-        {
-            "SIZE": size,
-            "GROUPS": _GROUPS,
-            "KEYS": _KEYS,
-            "SLOTS": slots,
-            "TURNS": 1,
-            "HOIST": 1,
-            "TRUNCATE": 0,
-            "DEBUG_ARGUMENT": "",
-            "STAMP(i)": "",
-            "CLOCK(i)": "",
-        },
+        {"SIZE": size, "GROUPS": _GROUPS, "KEYS": _KEYS, "SLOTS": slots},
         nvrtc.wgmma("score", _KEYS, a_in_registers=True, b_transposed=True),
         nvrtc.wgmma("mix", size, a_in_registers=True, b_transposed=False),
     )

@@ -2,7 +2,7 @@
 
 With a fixed order, an output element depends on its own row of `x` and its own row of `weight` and on nothing else:
 not on the batch, and not on how the weight's rows are shared between ranks. Where ranks share the summed axis, it is
-cut into *leaves*. Each leaf is summed from zero, and `norm.add_norm` adds the leaves in order, in float32.
+cut into *k-splits*. Each is summed from zero, and `norm.add_norm` adds them in order, in float32.
 """
 
 from itertools import pairwise
@@ -27,7 +27,7 @@ def library_linear(
 
 
 def library_k_splits(x: Tensor, weight: Tensor, split_bounds: tuple[int, ...]) -> Tensor:
-    """`leaves` for callers that need only their sum: the whole product as one leaf."""
+    """`k_splits` for callers that need only their sum: the whole product as one."""
     return F.linear(x, weight)[None]
 
 
@@ -45,7 +45,7 @@ def finish(y: Tensor, bias: Tensor | None, activation: Activation | None, gated:
 
 
 def k_splits(x: Tensor, weight: Tensor, split_bounds: tuple[int, ...]) -> Tensor:
-    """float32 `[leaves, rows, columns]`: the product over each span between two `edges`. An empty span gives zeros."""
+    """float32 `[splits, rows, columns]`: the product over each span between two bounds. An empty one gives zeros."""
     return torch.stack(
         [_tiled_product(x[:, start:stop], weight[:, start:stop]) for start, stop in pairwise(split_bounds)]
     )

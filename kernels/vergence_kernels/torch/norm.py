@@ -22,9 +22,9 @@ def add_norm(
     branch_scale: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Adds a branch's leaves, in order, and its bias to `residual` in place. Returns the norm of the result.
+    """Adds a branch's k-splits, in order, and its bias to `residual` in place. Returns the norm of the result.
 
-    `branch` is `[leaves, rows, width]`, and its sum is first multiplied by `branch_scale`, one number a column.
+    `branch` is `[k-splits, rows, width]`, and its sum is first multiplied by `branch_scale`, one number a column.
     The result has the dtype of the norm's weight.
     """
     if branch is not None:

@@ -1,7 +1,7 @@
 """`matmul.py`'s products for a weight of 4-bit levels.
 
 Along the summed axis each row is cut into *groups*. A group has one scale and one zero point, and a level in it
-stands for `(level - zero point) * scale`. The edges of leaves are edges of groups.
+stands for `(level - zero point) * scale`. A k-split holds whole groups.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ from . import matmul
 from .activation import Activation, activate
 
 GROUP_SIZES = (32, 64, 128)
-SLAB = 2**21  # the twins expand about this many weights at a time
+SLAB = 2**21  # PyTorch expands about this many weights at a time
 
 
 @dataclass(frozen=True)

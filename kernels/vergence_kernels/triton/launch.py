@@ -59,12 +59,6 @@ def await_inputs(OVERLAP: tl.constexpr, RUN_AHEAD: tl.constexpr = False) -> None
             gdc_launch_dependents()
 
 
-@triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Sends for the 128 bytes around each pointer, to the L2 cache."""
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
-
-
 def power_of_two(size: int) -> int:
     """The least power of two that holds `size`, and that `tl.dot` takes as a side."""
     return max(16, 1 << (size - 1).bit_length())

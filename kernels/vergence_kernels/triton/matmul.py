@@ -18,7 +18,7 @@ from ..torch import matmul
 from ..torch.activation import Activation
 from ..torch.matmul import FEW_ROWS
 from .activation import activate, activate_columns, weight_row
-from .launch import await_inputs, first_that_fits, gpu, overlapped, prefetch
+from .launch import await_inputs, first_that_fits, gpu, is_hopper_or_newer, overlapped, power_of_two
 
 # One row count for each tile shape, so that start-up can compile them all.
 ROW_CLASSES = (16, 32, FEW_ROWS, FEW_ROWS + 1)
@@ -30,7 +30,6 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    prefetch: int = 0  # columns of the weight that are sent for while the kernel before still runs
 
 
 @triton.jit
@@ -62,7 +61,6 @@ def _product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     # Programs that run together cover a band of 8 row tiles, so that both operands stay in the L2 cache.
@@ -83,9 +81,6 @@ def _product(
     w_tile = weight + source.to(tl.int64)[None, :] * depth + start + step[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     lost = total
-    if OVERLAP and PREFETCH:
-        ahead = tl.arange(0, PREFETCH // 64)[None, :] * 64
-        prefetch(weight + source.to(tl.int64)[:, None] * depth + start + tl.minimum(ahead, tl.maximum(length - 1, 0)))
     await_inputs(OVERLAP)
     for done in range(0, length, DEPTH):
         inside = (step < length - done) | (BOUND_MULTIPLE == DEPTH)
@@ -102,18 +97,21 @@ def _product(
 
 
 @functools.cache
-def choose_tile(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> Tile:
-    """`columns` counts the weight's rows once for each k-split. Measured on an H100."""
+def choose_tile(rows: int, columns: int, depth: int, dtype: torch.dtype, device: torch.device) -> Tile:
+    """`columns` counts the weight's rows once for each k-split, and `depth` is of one. Measured on Hopper GPUs."""
     if dtype == torch.float32:
         return Tile(16 if rows <= FEW_ROWS else 64, 32, 32, 4, 2)  # the depth is part of Kahan's order
+    share = -(-columns // gpu(device).multiprocessors)
     if rows > FEW_ROWS:
-        tiles = Tile(128, 256, 64, 8, 4), Tile(128, 128, 32, 4, 3)
-    elif columns >= 64 * gpu(device).multiprocessors:  # shallow pipelines, so that all programs are resident at once
-        tiles = Tile(rows, 64, 128, 4, 3) if rows < FEW_ROWS else Tile(rows, 64, 64, 4, 4), Tile(rows, 32, 64, 4, 3)
+        tiles = [Tile(128, 256, 64, 8, 4), Tile(128, 128, 32, 4, 3)]
+    elif share > 64:  # shallow pipelines, so that all programs are resident at once
+        tiles = [Tile(rows, 64, 128, 4, 3) if rows < FEW_ROWS else Tile(rows, 64, 64, 4, 4), Tile(rows, 32, 64, 4, 3)]
     elif rows > 16:
-        tiles = Tile(rows, 32, 64, 4, 6), Tile(rows, 32, 64, 4, 3)
+        tiles = [Tile(rows, 32, 64, 4, 6), Tile(rows, 32, 64, 4, 3)]
+        if is_hopper_or_newer(device):  # its fast product takes 64 rows. One deep pipeline for each multiprocessor
+            tiles.insert(0, Tile(64, power_of_two(share), 128, 4, 6 if depth > 512 else 4))
     else:
-        tiles = Tile(rows, 16, 128, 2, 6), Tile(rows, 32, 64, 4, 3)
+        tiles = [Tile(rows, 16, 128, 2, 6), Tile(rows, 32, 64, 4, 3)]
     return first_that_fits(device, {t: t.stages * (t.rows + t.columns) * t.depth * dtype.itemsize for t in tiles})
 
 
@@ -133,10 +131,10 @@ def _launch(
 ) -> None:
     (rows, depth), columns, count = x.shape, out.shape[-1], len(split_bounds) - 1
     row_class = next((size for size in ROW_CLASSES if rows <= size), ROW_CLASSES[-1])
-    tile = choose_tile(row_class, len(weight) * count, x.dtype, x.device)
+    tile = choose_tile(row_class, len(weight) * count, depth // count, x.dtype, x.device)
     _product[-(-rows // tile.rows) * -(-len(weight) // tile.columns), count](
         *(x.contiguous(), weight, bias, out, bounds_on(x.device, split_bounds), rows, columns, depth),
-        *(activation, gated, math.gcd(tile.depth, *split_bounds), tile.rows, tile.columns, tile.depth, tile.prefetch),
+        *(activation, gated, math.gcd(tile.depth, *split_bounds), tile.rows, tile.columns, tile.depth),
         num_warps=tile.warps,
         num_stages=tile.stages,
         **overlapped(x.device),

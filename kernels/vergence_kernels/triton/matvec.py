@@ -149,9 +149,11 @@ def _project_add(
 
 @functools.cache
 def choose_tile(columns: int, depth: int, dtype: torch.dtype) -> Tile:
-    """Measured on an H100. Some 40 registers of weights a thread leave room for the next kernels' programs."""
+    """Measured on Hopper GPUs. Some 40 registers of weights a thread leave room for the next kernels' programs."""
     size = depth * dtype.itemsize
-    return Tile(4, 512, 4) if size <= 4096 else Tile(2, 1024, 4) if size <= 12288 else Tile(1, 2048, 8)
+    if size <= 4096:
+        return Tile(4, 512, 2 if columns >= 8192 else 4)
+    return Tile(2, 1024, 4) if size <= 12288 else Tile(1, 2048, 8)
 
 
 def _settings(weight: Tensor, paired: bool = False) -> tuple[tuple[int], dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The sum of a product's leaves, the residual connection and the norm, in one pass."""
+"""The sum of a product's k-splits, the residual connection and the norm, in one pass."""
 
 import triton
 import triton.language as tl

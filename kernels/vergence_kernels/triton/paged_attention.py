@@ -185,21 +185,21 @@ def _decode(
 
 
 @functools.cache
-def choose_tile(decoding: bool, fixed_order: bool, columns: int, dtype: torch.dtype, device: torch.device) -> Tile:
-    """Measured on an H100."""
+def choose_tile(decodes: int, fixed_order: bool, columns: int, dtype: torch.dtype, device: torch.device) -> Tile:
+    """`decodes` is 0 for a prefill, and 2 for more than one. Measured on Hopper GPUs."""
     if dtype == torch.float32:
         return Tile(16, 64, 4, 1)
     if fixed_order:  # decode keeps prefill's tile though most rows are empty: another would sum in another order
         tiles = Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2)
-    elif decoding:
-        tiles = Tile(16, 64, 4, 2), Tile(16, 32, 4, 2), Tile(16, 16, 4, 2)
+    elif decodes == 1:  # its parts have a tile or so each, which leaves nothing to pipeline
+        tiles = Tile(16, 64, 4, 1), Tile(16, 32, 4, 1), Tile(16, 16, 4, 1)
+    elif decodes:
+        tiles = Tile(16, 64, 2 if columns <= 128 else 4, 2), Tile(16, 32, 4, 2), Tile(16, 16, 4, 2)
     else:
         tiles = Tile(128, 64, 8, 3), Tile(128, 64, 8, 2), Tile(64, 32, 4, 2)
     tile = first_that_fits(device, {t: (t.rows + 2 * t.stages * t.keys) * columns * dtype.itemsize for t in tiles})
-    return tile._replace(stages=2) if decoding else tile  # more programs at once hide latency better than more stages
-
-
-WAVES = [4, 2]
+    # In decode, more programs at once hide latency better than more stages do.
+    return tile._replace(stages=min(tile.stages, 2)) if decodes else tile
 
 
 def paged_attention(
@@ -234,7 +234,7 @@ def decode(
     settings = _settings(qkv, out, cache, batch, grouping, fixed_order, decoding=True)
     (_, heads, size), kv_heads, columns = out.shape, cache.shape[2], settings["COLUMNS"]
     sequences, fixed_order = batch.decodes, settings["FIXED_ORDER"]
-    resident = WAVES[fixed_order] * gpu(qkv.device).multiprocessors
+    resident = (2 if fixed_order else 4) * gpu(qkv.device).multiprocessors
     spread = max(1, min(resident // kv_heads, 128 * sequences, PARTIAL_RESULTS))
     parts = spread + sequences
     room = max(1, PARTIAL_RESULTS // parts) if fixed_order else 1
@@ -260,7 +260,7 @@ def _settings(
 ) -> dict[str, Any]:
     _, heads, size = out.shape
     fixed_order |= qkv.dtype == torch.float32  # summing each tile apart keeps float32's accuracy in long contexts
-    tile = choose_tile(decoding, fixed_order, power_of_two(size), qkv.dtype, qkv.device)
+    tile = choose_tile(min(batch.decodes, 2) if decoding else 0, fixed_order, power_of_two(size), qkv.dtype, qkv.device)
     return {
         "scale": math.log2(math.e) / math.sqrt(size),
         "Q_STRIDE": qkv.stride(0),

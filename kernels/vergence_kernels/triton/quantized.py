@@ -239,7 +239,7 @@ def fastest_linear(x: Tensor, weight: Quantized, *others: Any) -> Tensor:
     """Many rows pay for expanding the one matrix, which cuBLAS then takes."""
     if len(x) <= FEW_ROWS:
         return linear(x, weight, *others, fixed_order=False)
-    # In float32, cuBLAS loses over twice as much on a whole matrix as on the twin's slabs.
+    # In float32, cuBLAS loses over twice as much on a whole matrix as on slabs of it.
     product = matmul_triton.linear if x.dtype == torch.float32 else matmul_triton.library_linear
     return product(x, dequantize(weight, x.dtype), *others)
 

@@ -3,6 +3,7 @@
 The first adjusts the scores and draws from all of them. The second is for rows with top-k, top-p or min-p, and needs
 no sort: a drawn token lies inside top-p exactly if the tokens above it weigh less than p. If it does not, nor does
 any token below it, so the next draw is among those above, with the same noise. The third gives log-probabilities.
+Weights are summed in float32, and again in integers, as PyTorch does it, only where the call is close.
 """
 
 import torch
@@ -17,7 +18,9 @@ from ..torch.sample import SamplerState
 from .launch import await_inputs, overlapped, power_of_two
 from .selection import SHORT_TILE, SHORTLIST, best_lane, keep_better, kth_largest, load_ids, load_tile, shortlist
 
-_SPAN, _TILE = 2048, 8192  # scores that the first kernel gives a program, and that the others take at a time
+SPAN = tl.constexpr(2048)  # scores that the first kernel gives a program
+_TILE = 8192  # scores that the others take at a time
+CLOSE_CALL = tl.constexpr(1e-4)  # of a row's weight. Sums in float32 are nearer than this to the exact ones
 
 MIX_FIRST, MIX_SECOND, WEIGHT_SCALE = map(
     tl.constexpr, (reference.MIX_FIRST, reference.MIX_SECOND, reference.WEIGHT_SCALE)
@@ -66,7 +69,6 @@ def _draw_from_span(
     masks: tl.tensor,
     spans: tl.tensor,
     VOCABULARY: tl.constexpr,
-    SPAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Leaves three words in `spans`: the best score, the best with its noise, and that one's token."""
@@ -104,30 +106,69 @@ def _draw_from_span(
 
 
 @triton.jit
-def _weight(x: tl.tensor, peak: tl.tensor, temperature: tl.tensor, ON_GPU: tl.constexpr) -> tl.tensor:
-    exponent = tl.div_rn(x - peak, temperature)
-    if ON_GPU:  # PyTorch's exp to the bit; Triton's own is coarser
-        return (libdevice.exp(exponent) * WEIGHT_SCALE).to(tl.int64)
+def _weight(x: tl.tensor, peak: tl.tensor, temperature: tl.tensor, EXACT: tl.constexpr, GPU: tl.constexpr) -> tl.tensor:
+    if not EXACT:
+        return tl.exp((x - peak) * (1 / temperature))
+    elif GPU:  # PyTorch's exp to the bit; Triton's own is coarser
+        return (libdevice.exp(tl.div_rn(x - peak, temperature)) * WEIGHT_SCALE).to(tl.int64)
     else:
-        return (tl.exp(exponent) * WEIGHT_SCALE).to(tl.int64)
+        return (tl.exp(tl.div_rn(x - peak, temperature)) * WEIGHT_SCALE).to(tl.int64)
 
 
 @triton.jit
-def _draw_above(
+def _weigh(
     values: tl.tensor,
-    ids: tl.tensor,
     count: int,
     settings: tl.tensor,
+    peak: tl.tensor,
     floor: tl.tensor,
-    outside: tl.tensor,
+    score: tl.tensor,
     TILE: tl.constexpr,
+    EXACT: tl.constexpr,
+    GPU: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The weight of the values above `score`, and of all from `floor` up."""
+    temperature, top_k = _float(settings + TEMPERATURE), tl.load(settings + TOP_K)
+    mass = tl.zeros((TILE,), tl.int64 if EXACT else tl.float32)
+    kept, above = tl.zeros((TILE,), tl.int32), mass
+    for start in tl.range(0, count, TILE, num_stages=1 if EXACT else 3):
+        x = load_tile(values, start, count, TILE)
+        weight = _weight(x, peak, temperature, EXACT, GPU)
+        kept += ((x >= floor) & (x > float("-inf"))).to(tl.int32)
+        mass += tl.where(x >= floor, weight, 0)
+        above += tl.where(x > score, weight, 0)
+    ties_past_k = tl.where(top_k > 0, tl.maximum(tl.sum(kept) - top_k, 0), 0)  # they may come, but do not weigh
+    return tl.sum(above), tl.sum(mass) - ties_past_k * _weight(floor, peak, temperature, EXACT, GPU)
+
+
+@triton.jit
+def _draw_from_list(
+    values: tl.tensor, ids: tl.tensor, count: int, settings: tl.tensor, floor: tl.tensor, outside: tl.tensor
 ) -> tl.tensor:
-    best, best_ids = tl.full((TILE,), float("-inf"), tl.float32), tl.zeros((TILE,), tl.int32)
-    for start in range(0, count, TILE):
-        x, tokens = load_tile(values, start, count, TILE), load_ids(ids, start, count, TILE)
+    """Among the scores from `floor` up and above `outside`."""
+    best, best_ids = tl.full((SHORT_TILE,), float("-inf"), tl.float32), tl.zeros((SHORT_TILE,), tl.int32)
+    for start in range(0, count, SHORT_TILE):
+        x, tokens = load_tile(values, start, count, SHORT_TILE), load_ids(ids, start, count, SHORT_TILE)
         x = tl.where((x >= floor) & (x > outside), _with_noise(x, tokens, settings), float("-inf"))
         best, best_ids = keep_better(best, best_ids, x, tokens)
     return best_lane(best, best_ids)[1]
+
+
+@triton.jit
+def _draw_from_row(
+    row: tl.tensor, winners: tl.tuple, count: int, settings: tl.tensor, floor: tl.tensor, outside: tl.tensor
+) -> tl.tensor:
+    """The same, from each span's draw. Only a span whose winner leads and is ruled out draws again."""
+    bests, tokens = winners
+    best, token = best_lane(bests, tokens)
+    while ((tl.load(row + token) < floor) | (tl.load(row + token) <= outside)) & (best > float("-inf")):
+        start, is_redrawn = token // SPAN * SPAN, tl.arange(0, tokens.shape[0]) == token // SPAN
+        x, ids = load_tile(row, start, count, SPAN), start + tl.arange(0, SPAN)
+        x = tl.where((x >= floor) & (x > outside), _with_noise(x, ids, settings), float("-inf"))
+        best, token = best_lane(x, ids)
+        bests, tokens = tl.where(is_redrawn, best, bests), tl.where(is_redrawn, token, tokens)
+        best, token = best_lane(bests, tokens)
+    return token
 
 
 @triton.jit
@@ -138,32 +179,31 @@ def _truncated(
     count: int,
     settings: tl.tensor,
     peak: tl.tensor,
-    token: tl.tensor,
+    winners: tl.tuple,
     TILE: tl.constexpr,
-    ON_GPU: tl.constexpr,
+    GPU: tl.constexpr,
 ) -> tl.tensor:
-    """Goes on from `token`, the draw from the whole row. `values` are that row, or its shortlist."""
-    temperature, top_k = _float(settings + TEMPERATURE), tl.load(settings + TOP_K)
-    top_p = tl.load((settings + TOP_P).to(tl.pointer_type(tl.float64)))
+    """Draws within top-k, min-p and top-p. `values` are the row, or with `ids` its shortlist."""
+    top_k, top_p = tl.load(settings + TOP_K), tl.load((settings + TOP_P).to(tl.pointer_type(tl.float64)))
     floor = peak + _float(settings + MIN_GAP)
     if top_k > 0:
         floor = tl.maximum(floor, kth_largest(values, count, top_k, TILE))
     outside = tl.full((), float("-inf"), tl.float32)  # the best score known to lie outside top-p
-    settled = tl.zeros((), tl.int1)
+    token, settled = tl.zeros((), tl.int32), tl.zeros((), tl.int1)
     while not settled:
-        if (tl.load(row + token) < floor) | (tl.load(row + token) <= outside):
-            token = _draw_above(values, ids, count, settings, floor, outside, TILE)
+        if ids is None:
+            token = _draw_from_row(row, winners, count, settings, floor, outside)
+        else:
+            token = _draw_from_list(values, ids, count, settings, floor, outside)
         outside = tl.load(row + token)
-        kept, mass, above = tl.zeros((TILE,), tl.int32), tl.zeros((TILE,), tl.int64), tl.zeros((TILE,), tl.int64)
-        for start in range(0, count if outside < peak else 0, TILE):
-            x = load_tile(values, start, count, TILE)
-            weight = _weight(x, peak, temperature, ON_GPU)
-            kept += ((x >= floor) & (x > float("-inf"))).to(tl.int32)
-            mass += tl.where(x >= floor, weight, 0)
-            above += tl.where(x > outside, weight, 0)
-        ties_past_k = tl.where(top_k > 0, tl.maximum(tl.sum(kept) - top_k, 0), 0)  # they may come, but do not weigh
-        total = tl.sum(mass) - ties_past_k * _weight(floor, peak, temperature, ON_GPU)
-        settled = (outside == peak) | (tl.sum(above) < (total.to(tl.float64) * top_p).to(tl.int64))
+        settled = outside == peak
+        if not settled:
+            above, total = _weigh(values, count, settings, peak, floor, outside, TILE, False, GPU)
+            spare = top_p.to(tl.float32) - above / total
+            settled = spare > 0
+            if tl.abs(spare) < CLOSE_CALL:
+                exact_above, exact_total = _weigh(values, count, settings, peak, floor, outside, TILE, True, GPU)
+                settled = exact_above < (exact_total.to(tl.float64) * top_p).to(tl.int64)
     return token
 
 
@@ -182,7 +222,7 @@ def _choose(
     SPANS: tl.constexpr,
     SPAN_BLOCK: tl.constexpr,
     TILE: tl.constexpr,
-    ON_GPU: tl.constexpr,
+    GPU: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     index, span = tl.program_id(0).to(tl.int64), tl.arange(0, SPAN_BLOCK)
@@ -192,8 +232,9 @@ def _choose(
     slot = tl.load(settings + SLOT).to(tl.int64)
     if slot == NONE:
         return
-    winner = tl.argmax(tl.load(spans + 3 * span + 1, span < SPANS, float("-inf")), 0)
-    token = tl.load(spans + 3 * winner + 2).to(tl.int32)
+    bests = tl.load(spans + 3 * span + 1, span < SPANS, float("-inf"))
+    tokens = tl.load(spans + 3 * span + 2, span < SPANS, 0.0).to(tl.int32)
+    token = best_lane(bests, tokens)[1]
     top_k, top_p = tl.load(settings + TOP_K), tl.load((settings + TOP_P).to(tl.pointer_type(tl.float64)))
     cuts = (top_k > 0) | (top_p < 1) | (_float(settings + MIN_GAP) > float("-inf"))
     if (token != NOT_FINITE) & (_float(settings + TEMPERATURE) > 0) & cuts:
@@ -204,9 +245,9 @@ def _choose(
         if (top_k > 0) & (top_k <= SHORTLIST):
             listed = shortlist(row, values, ids, top_k, VOCABULARY, TILE)
         if listed <= SHORTLIST:
-            token = _truncated(row, values, ids, listed, settings, peak, token, SHORT_TILE, ON_GPU)
+            token = _truncated(row, values, ids, listed, settings, peak, (bests, tokens), SHORT_TILE, GPU)
         else:
-            token = _truncated(row, row, None, VOCABULARY, settings, peak, token, TILE // 2, ON_GPU)
+            token = _truncated(row, row, None, VOCABULARY, settings, peak, (bests, tokens), TILE // 2, GPU)
     forced = tl.load(settings + FORCED)
     token = tl.where((forced != NONE) & (token != NOT_FINITE), forced, token)
     tl.store(result + index * RESULT_WORDS, token)
@@ -269,13 +310,13 @@ def _logprobs(
 
 def sample(logits: Tensor, params: Tensor, state: SamplerState) -> Tensor:
     logits, (rows, vocabulary), device = logits.contiguous(), logits.shape, logits.device
-    span_count, tile = -(-vocabulary // _SPAN), min(_TILE, max(2 * SHORT_TILE.value, power_of_two(vocabulary)))
+    span_count, tile = -(-vocabulary // SPAN.value), min(_TILE, max(2 * SHORT_TILE.value, power_of_two(vocabulary)))
     scores, spans = torch.empty_like(logits), logits.new_empty(rows, span_count, 3)
     listed = logits.new_empty(rows, SHORTLIST.value), params.new_empty(rows, SHORTLIST.value + 1)
     result = params.new_empty(rows, layout.RESULT_WORDS)
     launch = {"enable_fp_fusion": False, **overlapped(device)}  # penalties round as they do in PyTorch
     _draw_from_span[span_count, rows](
-        logits, scores, params, state.counts, state.biases, state.masks, spans, vocabulary, _SPAN, **launch
+        logits, scores, params, state.counts, state.biases, state.masks, spans, vocabulary, **launch
     )
     _choose[(rows,)](
         *(logits, scores, params, spans, *listed, state.counts, state.last_tokens, result),

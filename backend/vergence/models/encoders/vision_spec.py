@@ -117,7 +117,7 @@ class VisionSpec:
         return tokens * self.merge**2
 
     def paused_bytes(self, tokens: int, item_size: int) -> int:
-        """What `Tower.encode` holds between two blocks: the stream, its norm, the rotation, pixels and planes."""
+        """What `Tower.encode` holds between two blocks: the stream, its norm, rotation, pixels, deepstack rows."""
         patches, pixels = tokens * self.merge**2, 3 * self.patch**2 * (self.frames or 1)
         per_patch = 2 * self.width * item_size + 4 * self.width // self.heads + pixels + 32
         return patches * per_patch + (min(patches, CHUNK) * self.width + tokens * self.row_width) * item_size
