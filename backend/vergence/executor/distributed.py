@@ -97,7 +97,7 @@ class DistributedExecutor:
         outputs: list[StepOutput] = self._await_all(self._allowances.popleft())
         unencoded = [key for output in outputs for key in output.unencoded]
         records = [record for output in outputs for record in output.records]
-        return StepOutput(outputs[0].sampled, outputs[0].logits, unencoded, records)
+        return replace(outputs[0], unencoded=unencoded, records=records)
 
     def check(self) -> None:
         self._raise_for_trouble(self._timeout)
