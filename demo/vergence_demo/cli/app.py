@@ -9,6 +9,7 @@ import typer
 
 from vergence import VergenceError
 
+from .batch import batch
 from .bench import bench
 from .chat import chat
 from .checkpoints import check, prepare
@@ -31,7 +32,7 @@ def _before_any_command(version: Version = False) -> None:
     pass
 
 
-for command in (serve, chat, check, prepare, compare, bench):
+for command in (serve, chat, batch, check, prepare, compare, bench):
     app.command()(command)
 
 

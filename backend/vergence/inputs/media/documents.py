@@ -17,7 +17,7 @@ from .images import ImageReader, open_image, tiff_pages
 from .pdf import Pdf, PdfPageReader
 from .sources import Access, ImageSource, MediaFile, open_source
 
-_PDF_MARK, _MARK_WITHIN = b"%PDF-", 1024  # viewers allow other bytes before it
+PDF_MARK, _MARK_WITHIN = b"%PDF-", 1024  # viewers allow other bytes before it
 _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:([-–])\s*([0-9]{1,9})?\s*)?")
 _MOST_RANGES = 1024
@@ -71,7 +71,7 @@ def open_document(file: MediaFile, lease: Lease) -> Pdf | Tiff | None:
 
 
 def is_pdf(file: MediaFile) -> bool:
-    if (start := file.head(_MARK_WITHIN).find(_PDF_MARK)) > 0:  # which may be in a picture's metadata
+    if (start := file.head(_MARK_WITHIN).find(PDF_MARK)) > 0:  # which may be in a picture's metadata
         with suppress(RequestError), file.open() as content:
             open_image(content)
             return False
