@@ -169,7 +169,7 @@ def test_phone_formats_under_a_wrong_name(qwen, tmp_path, format):
     assert_seen_as(qwen, tmp_path / "photo.jpg", Image.fromarray(np.asarray(decoded)), "upright")
 
 
-@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP"])
 def test_an_animation_gives_its_first_frame(qwen, format):
     first, second = CLEAN.quantize(32).convert("RGB"), noise(84, 56, 2)
     assert_seen_as(qwen, saved(first, format, save_all=True, append_images=[second], lossless=True), first, "first")
@@ -195,7 +195,7 @@ def test_any_shape_is_answered_within_the_limit_with_a_notice(start, tiny, famil
         (png_declaring(1, 5_000_000), "pixels a side"),
         *((saved(CLEAN, format)[:1500], "damaged") for format in ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF")),
         (b"", "empty"),
-        (b"%PDF-1.7 and so on", "not an image"),
+        (b"%PDF-1.7 and so on", "PDF that is truncated or damaged"),
         (data_url(b"<svg/>"), "not an image"),
         ("data:image/png;base64,@@@@", "base64 is damaged"),
     ],

@@ -20,10 +20,10 @@ PathName = str | os.PathLike[str]
 Inputs = PathName | Iterable[PathName] | Mapping[str, PathName]
 
 # A file with such a name is meant as media, so it is an error if it cannot be read. Any other is told by content.
-_PICTURES = {*".jpg .jpeg .jfif .png .webp .gif .avif .heic .heif .tif .tiff .bmp .ppm .pgm .pbm .pdf".split()}
+_PICTURES = {*[".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".avif", ".heic", ".heif", ".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".pbm", ".pdf"]}
 _RECORDINGS = {
-    *".mp4 .m4v .mov .webm .mkv .avi .mpg .mpeg .mts .flv .wmv .ogv .3gp".split(),
-    *".wav .flac .mp3 .ogg .oga .opus .aif .aiff .m4a .aac .amr".split(),
+    *[".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mpeg", ".mts", ".flv", ".wmv", ".ogv", ".3gp"],
+    *[".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".m4a", ".aac", ".amr"],
 }
 _REQUESTS = (".jsonl", ".ndjson")
 

@@ -65,7 +65,9 @@ def _comment(text: str) -> str:
 def _inside(name: str) -> str:
     """A request's id may be any text, but its file must lie in the folder."""
     parts = name.split("/")
-    if all(part.strip(".") and "\0" not in part and len(part.encode(errors="replace")) <= _LONGEST_NAME for part in parts):
+    if all(
+        part.strip(".") and "\0" not in part and len(part.encode(errors="replace")) <= _LONGEST_NAME for part in parts
+    ):
         return name
     digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:60]}-{digest[:12]}"

@@ -116,7 +116,9 @@ class Output:
         try:
             fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise RequestError(f"Another job is writing {self._name}. Wait for it, or name another file.", "out") from None
+            raise RequestError(
+                f"Another job is writing {self._name}. Wait for it, or name another file.", "out"
+            ) from None
         self._read_journal()
         self._records = self._opened(self.path)
         if self._read_records():
@@ -128,7 +130,9 @@ class Output:
     def _read_journal(self) -> None:
         with self.journal_path.open("rb") as file:
             if not _HEADER.startswith(first := file.readline(len(_HEADER))):
-                raise RequestError(f"{self.journal_path} is not a journal that this version can read. Move it away.", "out")
+                raise RequestError(
+                    f"{self.journal_path} is not a journal that this version can read. Move it away.", "out"
+                )
             size = len(first)
             for line in file:
                 try:

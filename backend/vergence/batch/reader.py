@@ -145,7 +145,9 @@ class Reader:
 
     def _on_the_model(self, question: Question) -> list[str]:
         name = self._engine.info.model.name
-        return [] if question.model in (None, name) else [f"The request names {question.model!r:.100}; {name} answered."]
+        return (
+            [] if question.model in (None, name) else [f"The request names {question.model!r:.100}; {name} answered."]
+        )
 
     def _from_reply(self, item: Item, reply: Reply, notices: list[str]) -> Record:
         return Record(
@@ -185,7 +187,9 @@ def _with_first_pixels(task: Task, engine: Engine) -> Task:
         return task
     if not (most and vision):
         raise RequestError("reread_below does not apply: this model takes no pictures.", "reread_below")
-    first = task.settings.get("max_pixels") or max(min(most // _FIRST_SHARE, _MOST_FIRST_PIXELS), vision.smallest_view_pixels)
+    first = task.settings.get("max_pixels") or max(
+        min(most // _FIRST_SHARE, _MOST_FIRST_PIXELS), vision.smallest_view_pixels
+    )
     if isinstance(first, int) and first >= most:
         message = f"A second reading would show no more: the first has {first:,} pixels, and the engine takes {most:,}."
         raise RequestError(f"{message} Lower max_pixels.", "reread_below")

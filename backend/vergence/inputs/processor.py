@@ -178,8 +178,8 @@ class InputProcessor:
             if part.kind != "audio":
                 with about(part.kind, numbers[part.kind], index):
                     pixels, phrases = self.pixel_range(part.min_pixels or least, part.max_pixels or most)
-            tokens = share if part.kind == "video" else 0
-            wanted.append(Wanted(part.kind, numbers[part.kind], index, part.source, pixels, tokens, phrases))
+            tokens, fps = (share, options.fps) if part.kind == "video" else (0, None)
+            wanted.append(Wanted(part.kind, numbers[part.kind], index, part.source, pixels, tokens, phrases, fps))
         return wanted
 
     def _describe(self, part: MediaPart, file: Pending) -> MediaInfo:

@@ -89,11 +89,17 @@ class PdfPageJob(Job):
 
 class VideoJob(Job):
     def __init__(
-        self, processor: MediaProcessor, file: MediaFile, pixels: PixelRange, tokens: int, lease: Lease
+        self,
+        processor: MediaProcessor,
+        file: MediaFile,
+        pixels: PixelRange,
+        tokens: int,
+        lease: Lease,
+        fps: float | None = None,
     ) -> None:
         """`pixels` bounds each frame, and `tokens` the whole video."""
         self._processor, self._reader = processor, VideoReader(file, lease)
-        self._plan, self._phrases = plan_video(processor, self._reader, pixels, tokens)
+        self._plan, self._phrases = plan_video(processor, self._reader, pixels, tokens, fps)
         self.media = self._with([])
 
     def bytes_needed(self) -> tuple[int, int]:

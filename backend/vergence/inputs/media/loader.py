@@ -33,6 +33,7 @@ class Wanted(NamedTuple):
     pixels: PixelRange
     tokens: int  # that a video may take
     phrases: list[str]  # on how these limits differ from those that were asked for
+    fps: float | None = None  # of a video, in place of the model's own
 
 
 @dataclass
@@ -91,7 +92,8 @@ class MediaLoader:
                 if content not in counted and (size := size + content.size) > limits.REQUEST_MEDIA_BYTES:
                     raise RequestError(f"takes the request past {limits.in_units(limits.REQUEST_MEDIA_BYTES)}.")
                 counted.add(content)
-                cached = self.cache.get(key := (file.kind, content.digest(lease), page, file.pixels, file.tokens))
+                key = (file.kind, content.digest(lease), page, file.pixels, file.tokens, file.fps)
+                cached = self.cache.get(key)
                 pending.append(Pending(file, key, CachedJob(cached) if cached else self._job(file, source, lease)))
         return pending
 
@@ -123,7 +125,7 @@ class MediaLoader:
         if file.kind == "image" or isinstance(content, Page):
             return self._picture_job(content, file.pixels, lease)
         if file.kind == "video":
-            return VideoJob(self._processor, content, file.pixels, file.tokens, lease)
+            return VideoJob(self._processor, content, file.pixels, file.tokens, lease, file.fps)
         return AudioJob(self._processor, content, lease)
 
     def _picture_job(self, source: PictureSource, pixels: PixelRange, lease: Lease) -> Job:

@@ -49,8 +49,8 @@ class PdfProcess:
         ours, theirs = socket.socketpair()
         with ours, theirs:
             self._process = psutil.Popen(
-                [sys.executable, "-P", _SCRIPT, str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                [sys.executable, _SCRIPT, str(theirs.fileno())],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "PYTHONSAFEPATH": "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,

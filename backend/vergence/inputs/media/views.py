@@ -10,15 +10,19 @@ _MARKUP_TOKENS = 16  # allowed for the words and markers around each of a video'
 
 
 class PlansVideo(Protocol):
-    def plan_video(self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int) -> VideoPlan: ...
+    def plan_video(
+        self, video: Footage, pixels: PixelRange, tokens: int, most_frames: int, fps: float | None = None
+    ) -> VideoPlan: ...
 
 
-def plan_video(processor: PlansVideo, video: Footage, pixels: PixelRange, tokens: int) -> tuple[VideoPlan, list[str]]:
+def plan_video(
+    processor: PlansVideo, video: Footage, pixels: PixelRange, tokens: int, fps: float | None = None
+) -> tuple[VideoPlan, list[str]]:
     """The model's own choice of frames, or as many as `tokens` hold. The notices go on from the video's name."""
 
     def with_frames(most: int) -> VideoPlan:
-        plan = processor.plan_video(video, pixels, tokens, most)
-        return processor.plan_video(video, pixels, tokens - markup_tokens(plan), most)
+        plan = processor.plan_video(video, pixels, tokens, most, fps)
+        return processor.plan_video(video, pixels, tokens - markup_tokens(plan), most, fps)
 
     def markup_tokens(plan: VideoPlan) -> int:
         return 0 if plan.times else _MARKUP_TOKENS * len(plan.indices) // plan.together
