@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import limits
+from .batch.records import BatchProgress, Record
+from .batch.tables import write_csv
 from .comparison.report import Comparison, Stage
 from .errors import (
     Cancelled,
@@ -27,6 +29,7 @@ from .structured.confidence import DOUBTFUL
 from .structured.schemas import check_schema, read_schema
 
 if TYPE_CHECKING:
+    from .batch.job import Batch
     from .comparison.endpoint import compare_endpoint
     from .comparison.reference_side import ReferenceOptions
     from .engine import Engine
@@ -43,6 +46,7 @@ if TYPE_CHECKING:
 # PyTorch takes seconds to import. `--help` should not wait for it, and a rank must watch its parent meanwhile.
 _ON_FIRST_USE = {
     "Access": ".inputs.media.sources",
+    "Batch": ".batch.job",
     "Cluster": ".executor.cluster",
     "Engine": ".engine",
     "HostMemory": ".inputs.host_memory",
@@ -66,6 +70,8 @@ __all__ = [
     "DOUBTFUL",
     "Access",
     "Audio",
+    "Batch",
+    "BatchProgress",
     "Box",
     "Cancelled",
     "Cluster",
@@ -89,6 +95,7 @@ __all__ = [
     "Piece",
     "Probe",
     "Prompt",
+    "Record",
     "ReferenceOptions",
     "Reply",
     "RequestError",
@@ -113,6 +120,7 @@ __all__ = [
     "read_picture",
     "read_schema",
     "run_agent",
+    "write_csv",
     "write_random_checkpoint",
 ]
 

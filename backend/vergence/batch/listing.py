@@ -20,11 +20,8 @@ PathName = str | os.PathLike[str]
 Inputs = PathName | Iterable[PathName] | Mapping[str, PathName]
 
 # A file with such a name is meant as media, so it is an error if it cannot be read. Any other is told by content.
-_PICTURES = {*[".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".avif", ".heic", ".heif", ".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".pbm", ".pdf"]}
-_RECORDINGS = {
-    *[".mp4", ".m4v", ".mov", ".webm", ".mkv", ".avi", ".mpg", ".mpeg", ".mts", ".flv", ".wmv", ".ogv", ".3gp"],
-    *[".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".m4a", ".aac", ".amr"],
-}
+_PICTURES = re.compile(r"\.(jpe?g|jfif|png|webp|gif|avif|hei[cf]|tiff?|bmp|p[pgb]m|pdf)")
+_RECORDINGS = re.compile(r"\.(mp[34]|m4[av]|mov|webm|mkv|avi|mpe?g|flv|wmv|3gp|og[gav]|opus|wav|flac|aiff?|aac|amr)")
 _REQUESTS = (".jsonl", ".ndjson")
 
 
@@ -75,14 +72,14 @@ class Listing:
                 self.skipped += 1
             elif os.path.isdir(path):
                 self._add_folder(f"{prefix}{name}/", path, (*ancestors, real))
-            elif _suffix(name) in _PICTURES | _RECORDINGS or _has_pictures(path):
+            elif _PICTURES.fullmatch(suffix := _suffix(name)) or _RECORDINGS.fullmatch(suffix) or _has_pictures(path):
                 self._add_file(prefix + name, path)
             else:
                 self.skipped += 1
 
     def _add_file(self, name: str, path: str) -> None:
         self.asks_prompt = True
-        if _suffix(name) in _RECORDINGS:
+        if _RECORDINGS.fullmatch(_suffix(name)):
             return self._add(FileItem(name, path, is_picture=False))
         try:
             count = count_pages(Path(path))

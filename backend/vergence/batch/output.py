@@ -121,9 +121,11 @@ class Output:
             ) from None
         self._read_journal()
         self._records = self._opened(self.path)
-        if self._read_records():
-            self._check_same_job()
-        if json.dumps(self._earlier_job) != json.dumps(self._job):
+        earlier = self._earlier_job or {}
+        differences = [name for name in earlier | self._job if _text(earlier, name) != _text(self._job, name)]
+        if self._read_records() and differences:
+            raise RequestError(f"{self._how_it_differs(differences[0])} {_ELSEWHERE}", "out")
+        if differences:
             self.stamps.clear()
             self._note({"job": self._job})
 
@@ -170,14 +172,12 @@ class Output:
                 offset += len(line)
         return answered
 
-    def _check_same_job(self) -> None:
-        if (earlier := self._earlier_job) is None:
-            raise RequestError(f"{self.journal_path} does not say how {self._name} was made. {_ELSEWHERE}", "out")
-        for name in earlier | self._job:
-            before, now = (json.dumps(job.get(name), ensure_ascii=False) for job in (earlier, self._job))
-            if before != now:
-                was = "none" if before == "null" else before if len(before) <= 200 else f"see {self.journal_path.name}"
-                raise RequestError(f"{self._name} was made with another {name} ({was}). {_ELSEWHERE}", "out")
+    def _how_it_differs(self, name: str) -> str:
+        if self._earlier_job is None:
+            return f"{self.journal_path.name} does not say how {self._name} was made."
+        before = _text(self._earlier_job, name)
+        shown = before if len(before) <= 200 else f"see {self.journal_path.name}"
+        return f"{self._name} was made with another {name} ({shown})."
 
     def _lines(self, ids: Iterable[str]) -> Iterator[bytes]:
         with self.path.open("rb") as file:
@@ -221,6 +221,11 @@ def _write_all(file: BinaryIO, data: bytes) -> None:
     """A disk that is nearly full takes a part, and reports the error only for the rest."""
     while data:
         data = data[file.write(data) :]
+
+
+def _text(job: Mapping[str, Any], name: str) -> str:
+    """Compared as text, since the order of a schema's properties is that of the reply's."""
+    return json.dumps(job[name], ensure_ascii=False) if name in job else "none"
 
 
 def _digest(path: Path) -> str:
