@@ -130,7 +130,7 @@ def test_an_overflow_fails_its_own_request_with_a_dtype_to_try(start, tiny_copy)
     ("messages", "cause"),
     [
         ([], "at least one message"),
-        ([{"role": "tool", "content": "x"}], "role"),
+        ([{"role": "function", "content": "x"}], "role"),
         ([{"role": "user"}], "content"),
         ([{"role": "user", "content": "x", "tool_calls": [{}]}], "tool_calls is not supported"),
         ([{"role": "user", "content": [{"type": "input_audio"}]}], "takes text, images and video, not audio"),

@@ -107,10 +107,8 @@ class ReplyParser:
     def _prose(self) -> "_State | None":
         closing = self._thinking.closing if self._thinking and self._is_thinking else None
         found = _tags(closing, self._anywhere).search(self._unread, partial=not self._ended)
-        if found is None:
-            self._unread = (
-                self._unread.rstrip() if self._calls and self._ended and self._unread.isspace() else self._unread
-            )
+        if found is None and self._calls and self._ended:
+            self._unread = re.sub(rf"{_BLANKS}\Z", "", self._unread)
         self._pass_on(found.start() if found else len(self._unread))
         if found is None or found.partial:
             return None

@@ -85,7 +85,7 @@ class _MessageReader:
                 f"{where}.role must be system, user, assistant or tool, not {given!r:.60}.", f"{where}.role"
             )
         self._only(message, ("role", "content", "name", *_ROLE_KEYS.get(role, ())), where)
-        content, calls = message.get("content"), message.get("tool_calls") or []
+        content, calls = message.get("content"), (role == "assistant" and message.get("tool_calls")) or []
         if content is None and role in ("assistant", "tool"):
             content = text_field(message, "refusal", where) or ""
         if not isinstance(content, str | list | tuple):
