@@ -45,8 +45,8 @@ WRITTEN = {  # CALLS, as the models write them
     "xml": (
         f"<tool_call>\n<function=note>\n<parameter=zip>\n123\n</parameter>\n<parameter=text>\n{HARD_TEXT}\n</parameter>\n"
         "<parameter=n>\n-4\n</parameter>\n<parameter=on>\nTrue\n</parameter>\n"
-        '<parameter=tags>\n["a", 1.5]\n</parameter>\n<parameter=at>\n{"x": null}\n</parameter>\n</function>\n</tool_call>\n'
-        "<tool_call>\n<function=time.now>\n</function>\n</tool_call>"
+        '<parameter=tags>\n["a", 1.5]\n</parameter>\n<parameter=at>\n{"x": null}\n</parameter>\n'
+        "</function>\n</tool_call>\n<tool_call>\n<function=time.now>\n</function>\n</tool_call>"
     ),
     "gemma": (
         f'<|tool_call>call:note{{at:{{x:None}},n:-4,on:true,tags:[<|"|>a<|"|>,1.5],text:<|"|>{HARD_TEXT}<|"|>,'

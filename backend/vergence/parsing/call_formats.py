@@ -52,10 +52,10 @@ class JsonCalls(CallFormat):
 
     def rule(self, tool: Tool, rules: Rules) -> str:
         schema = {"type": "object", **tool.parameters}
-        if _lists_its_properties(schema) and constraints(schema) <= {"type", "properties", "required"}:
-            schema["additionalProperties"] = False  # or a weak model goes on inventing arguments
+        if schema.get("properties") == {} and not any(schema[key] for key in constraints(schema) - {"type"}):
+            schema["additionalProperties"] = False  # it takes no arguments, and a weak model would invent some
         head = f'\n{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": '
-        return " ".join([literal(head), rules.json(schema, tool), literal(f"}}\n{self.closing}")])
+        return " ".join([literal(head), rules.json(schema, tool, is_root=True), literal(f"}}\n{self.closing}")])
 
 
 class XmlCalls(CallFormat):

@@ -6,11 +6,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ..errors import RequestError
+from ..errors import RequestError, TooLarge
 from .tools import Schema, Tool, constraints
 
 ANY_TEXT = "/(?s:.*)/"
 MOST_PROPERTIES = 64  # a rule's parameter has so many bits
+_MOST_CHARACTERS = 2**22  # of the rules and their schemas
+_CHARACTERS_A_SCHEMA = 2**11  # what each counts for beyond its own, since each is compiled apart
+_REFERENCE = '"$ref": "#'
 
 
 class JsonArguments(NamedTuple):
@@ -36,6 +39,7 @@ class Rules:
         self._lines: list[str] = []
         self._schemas: dict[str, JsonArguments] = {}
         self._names: dict[str, str] = {}
+        self._characters = 0
 
     def grammar(self, start: str) -> ReplyGrammar:
         return ReplyGrammar("\n".join([f"start: {start}", *self._lines]), self._schemas)
@@ -44,19 +48,22 @@ class Rules:
         """One rule for each `key`, so that `body` may come back to it."""
         if (text := json.dumps(key)) not in self._names:
             self._names[text] = name = f"rule_{len(self._names)}"
-            self._lines.append(f"{name}: {body()}")
+            self._add(f"{name}: {body()}")
         return self._names[text]
 
     def until(self, end: str, text: str = ANY_TEXT) -> str:
         """`text`, and the first `end` after it."""
         name = f"until_{len(self._lines)}"
-        self._lines.append(f"{name}[lazy]: ({text}) {literal(end)}")
+        self._add(f"{name}[lazy]: ({text}) {literal(end)}")
         return name
 
-    def json(self, schema: Schema, tool: Tool) -> str:
-        name = f"json_{len(self._schemas)}"
-        definitions = {key: tool.parameters[key] for key in ("$defs", "definitions") if key in tool.parameters}
-        self._schemas[name] = JsonArguments({**schema, **definitions}, tool.strict, tool.param)
+    def json(self, schema: Schema, tool: Tool, is_root: bool = False) -> str:
+        """A part of the tool's schema takes the whole along, if it refers to anything."""
+        if not is_root and _REFERENCE in json.dumps(schema):
+            text = json.dumps({**schema, "$defs": {"root": tool.parameters}})
+            schema = json.loads(text.replace(_REFERENCE, f"{_REFERENCE}/$defs/root"))
+        self._spend(len(json.dumps(schema)) + _CHARACTERS_A_SCHEMA)
+        self._schemas[name := f"json_{len(self._schemas)}"] = JsonArguments(dict(schema), tool.strict, tool.param)
         return f"@{name}"
 
     def any_order(self, required: Sequence[str], optional: Sequence[str], separator: str = "") -> str:
@@ -66,8 +73,23 @@ class Rules:
         name, between = f"order_{len(self._lines)}", literal(separator) if separator else ""
         choices = [f'"" %if is_ones([0:{len(required)}])' if required else '"" %if true']
         choices += [f"{between} {item} {name}::set_bit({bit}) %if bit_clear({bit})" for bit, item in enumerate(items)]
-        self._lines.append(f"{name}::_: {' | '.join(choices)}")
+        self._add(f"{name}::_: {' | '.join(choices)}")
         return either([f"{item} {name}::{1 << bit}" for bit, item in enumerate(items)]) + ("" if required else "?")
+
+    def _add(self, line: str) -> None:
+        self._spend(len(line))
+        self._lines.append(line)
+
+    def _spend(self, characters: int) -> None:
+        self._characters += characters
+        if self._characters > _MOST_CHARACTERS:
+            raise too_large()
+
+
+def too_large() -> TooLarge:
+    return TooLarge(
+        "The tools' schemas are too many, too large or too deep to enforce. Send fewer, or simpler.", "tools"
+    )
 
 
 def literal(text: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .call_formats import JSON_CALLS, CallFormat
-from .lark import ANY_TEXT, ReplyGrammar, Rules, either, literal
+from .lark import ANY_TEXT, ReplyGrammar, Rules, either, literal, too_large
 from .parser import ReplyParser, Thinking
 from .tools import Tool
 
@@ -46,7 +46,10 @@ class ReplyFormat:
         if not calls.constrained(answer):
             return None
         form = calls.format(answer)
-        body = rules.named("call", lambda: either([form.rule(tool, rules) for tool in calls.tools.values()]))
+        try:
+            body = rules.named("call", lambda: either([form.rule(tool, rules) for tool in calls.tools.values()]))
+        except RecursionError:
+            raise too_large() from None
         if not (answer or calls.required):  # any text, thinking included, in which an opening tag commits to a call
             call = f"{rules.until(form.opening)} {body}"
             return rules.grammar(f"({call})* {ANY_TEXT}" if calls.parallel else f"{call} | {ANY_TEXT}")

@@ -27,6 +27,8 @@ class Tool:
         for _ in range(_MOST_ALTERNATIVES):
             if not pending:
                 return found
+            if len(found) > _MOST_ALTERNATIVES:
+                break
             one = pending.pop(0)
             one = one if isinstance(one, Mapping) else {"enum": []} if one is False else {}
             if (branches := self._branches(one)) is None:
