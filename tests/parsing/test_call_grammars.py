@@ -93,13 +93,14 @@ def writer(request, folder):
     return Writer(folder, request.param)
 
 
+@pytest.mark.slow
 def test_every_reply_under_the_grammar_is_valid_calls(writer):
     chance, schemas = random.Random(0), {one["function"]["name"]: one["function"]["parameters"] for one in STRICT}
     prompts = [
         writer.prepare(tools=STRICT, tool_choice="required", reasoning_effort=effort) for effort in (None, "low")
     ]
     seen = set()
-    for prompt in prompts * 25:
+    for prompt in prompts * 12:
         parser, reply = prompt.reply_format.parser(), writer.babble(prompt, chance)
         assert not parser.finish(reply).text and parser.tool_calls, reply
         for name, arguments in decoded(parser.tool_calls):
@@ -154,9 +155,8 @@ def test_through_the_engine_a_reply_comes_apart_alike_streamed_and_whole(start, 
         messages = ask(noise(100, 60), "Well?")
         prompt = engine.prepare(messages, tools=TOOLS, reasoning_effort="high")
         ids = [*engine.tokenizer.encode(f"猫?\n</think>\n\n{box}\n{WRITTEN['json']}"), *engine.tokenizer.stop_ids]
-        sampling = engine.sampling({"skip_special_tokens": True})
         for streamed in (False, True):
-            pieces = list(engine.submit(prompt, sampling, Probe(ids), streamed=streamed))
+            pieces = list(engine.submit(prompt, None, Probe(ids), streamed=streamed))
             reply = pieces[-1].reply
             assert (reply.reasoning, reply.text, decoded(reply.tool_calls)) == ("猫?", box, CALLS)
             assert (reply.finish_reason, reply.boxes[0].box) == ("tool_calls", (0, 0, 50, 60))

@@ -8,6 +8,12 @@ Schema = Mapping[str, Any]
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
+_TYPE_OF_KEYWORD = {  # the only type that each says anything of
+    **dict.fromkeys(("minLength", "maxLength", "pattern", "format"), "string"),
+    **dict.fromkeys(("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), "number"),
+    **dict.fromkeys(("items", "minItems", "maxItems"), "array"),
+    **dict.fromkeys(("properties", "required", "additionalProperties"), "object"),
+}
 _MOST_ALTERNATIVES = 2048  # references can multiply them without end
 
 
@@ -74,9 +80,14 @@ def _by_type(schema: Schema) -> Iterator[Schema]:
     types = [kind for kind in (declared if isinstance(declared, list) else [declared]) if isinstance(kind, str)]
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     if not isinstance(values, list):
-        yield from ({**schema, "type": kind} for kind in types + ["null"] * (schema.get("nullable") is True))
+        yield from (_of_type(schema, kind) for kind in types + ["null"] * (schema.get("nullable") is True))
         return
-    rest = {key: value for key, value in schema.items() if key != "enum"}
     for value in values:
         if (kind := type_of(value)) in types or (kind == "integer" and "number" in types):
-            yield {**rest, "type": kind, "const": value}
+            yield _of_type(schema, kind) | {"const": value}
+
+
+def _of_type(schema: Schema, kind: str) -> dict[str, Any]:
+    general = "number" if kind == "integer" else kind
+    kept = (key for key in schema if key != "enum" and _TYPE_OF_KEYWORD.get(key, general) == general)
+    return {key: schema[key] for key in kept} | {"type": kind}
