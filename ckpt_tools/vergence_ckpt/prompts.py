@@ -70,7 +70,7 @@ def _try_template(draft: Draft, family: Family, tokenizer: Tokenizer) -> list[in
         draft.report(template.failure("has no place for an image"))
     elif family.chat_format.through_processor and template.file == TOKENIZER_FILE and not draft.unreadable:
         draft.put(JINJA_FILE, template.source.encode())
-        message = f"The chat template is only in {template.file}. Vergence reads it, but transformers' processor does not."
+        message = f"The chat template is only in {template.file}. Vergence reads it; transformers' processor does not."
         draft.mended("warning", message, f"Write {JINJA_FILE} from {template.file}.")
     return tokenizer.encode_rendered(text.replace(SLOT, ""))
 

@@ -104,6 +104,8 @@ YARN = {"type": "yarn", "factor": 4.0, "mrope_section": [2, 3, 3]}
         ("qwen2_vl", {"rope_scaling": YARN}, "yarn"),
         ("smolvlm", {"sliding_window": 2048, "partial_rotary_factor": 1.0, "made_up": 1}, None),
         ("qwen2_vl", {"sliding_window": 8, "use_sliding_window": False, "layer_types": None}, None),
+        ("qwen2_vl", {"sliding_window": 8, "use_sliding_window": True, "layer_types": None}, "use_sliding_window"),
+        ("qwen2_vl", {"sliding_window": 4096, "use_sliding_window": True, "layer_types": None}, None),
     ],
 )
 def test_a_model_setting_is_refused_unless_it_is_inert(tiny_copy, family, change, cause):

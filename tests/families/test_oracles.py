@@ -146,7 +146,7 @@ def test_from_the_recorded_ids_without_any_file_of_the_publisher(
     oracles.write_own_files(name, tmp_path)
     os.link(oracle_weights(name), tmp_path / "model.safetensors")
     silent = SimpleNamespace(stop_ids=frozenset(), notices={}, encode=lambda text: [], decode=lambda ids: "")
-    silent.text_stream = lambda *_: TextStream(silent.decode, ())
+    silent.text_stream = lambda *_, **__: TextStream(silent.decode, ())
     monkeypatch.setattr("vergence.launch.Tokenizer", lambda *_: silent)
     case = oracles.cases(name)[key]
     with start(tmp_path) as engine:

@@ -7,8 +7,6 @@ import shutil
 import jsonschema
 import numpy as np
 import pytest
-from vergence.structured.compiler import GrammarCompiler
-from vergence.structured.constraint import parse_constraint
 
 from support.conversations import Prompts
 from support.requests import ask, noise
@@ -16,6 +14,8 @@ from support.tiny import add_tokens
 from support.tools import CALLS, HARD_TEXT, TAGS, TOOL_TEMPLATE, TOOLS, WRITTEN, decoded, result, tool
 from vergence import Probe, RequestError, TooLarge
 from vergence.inputs.host_memory import unlimited
+from vergence.structured.compiler import GrammarCompiler
+from vergence.structured.constraint import parse_constraint
 
 STARTS = {"json": "<tool_call>", "xml": "<tool_call><function=", "gemma": "<|tool_call>call:"}
 SHORT = {"type": "string", "maxLength": 3}

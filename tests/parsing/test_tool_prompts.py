@@ -10,6 +10,7 @@ import pytest
 import transformers
 
 from support.conversations import PHRASES, Prompts
+from support.recordings import film
 from support.requests import noise, turn
 from support.tiny import add_tokens
 from support.tools import CALLS, TAGS, TOOL_TEMPLATE, TOOLS, calling, decoded, result, tool
@@ -181,6 +182,13 @@ def test_a_family_with_its_own_format_continues_a_message_and_takes_a_loop(skele
     )
     loop = spelled(prompts, [QUESTION, calling(CALLS[1]), result("Noon")], tools=TOOLS, tool_choice="required")
     assert loop.startswith(bare) and all(text in loop for text in ("<tool_call>", "Noon", '"name": "note"'))
+
+
+def test_mm_processor_kwargs_set_the_rate_of_frames_and_the_pixels(own):
+    video = {"type": "video", "video": film([noise(112, 112, seed) for seed in range(20)], rate=5)}
+    for given, frames, side in (({}, 8, 112), ({"fps": 4}, 16, 112), ({"fps": 1, "max_pixels": 56 * 56}, 4, 56)):
+        plan = own([{"role": "user", "content": [video]}], mm_processor_kwargs=given).media[0].plan
+        assert (len(plan.indices), plan.frame.views) == (frames, ((side, side),))
 
 
 def test_fields_that_change_nothing_pass(own):

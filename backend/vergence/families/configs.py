@@ -46,7 +46,9 @@ def whole_numbers(config: Fields, key: str, default: list[int]) -> tuple[int, ..
 
 def require_full_attention(config: Fields, context: int, has_window_switch: bool = False) -> None:
     """transformers' masks and cache obey these keys in any model. Qwen2 has a switch that clears its window."""
-    config.require(use_sliding_window=False, is_causal=True)
+    config.require(is_causal=True)
+    if has_window_switch and config.values.get("use_sliding_window") and _window_cuts(config, context):
+        config.refuse("use_sliding_window", "each token attends to all before it")
     if config.values.get("per_layer_config"):
         config.refuse("per_layer_config", "all layers must be alike")
     if kinds := config.get("layer_types", list, []):  # which then decide alone
@@ -56,6 +58,11 @@ def require_full_attention(config: Fields, context: int, has_window_switch: bool
         for key in ("sliding_window", "attention_chunk_size"):
             if config.get(key, int, context) < context:
                 config.refuse(key, "each token attends to all before it")
+
+
+def _window_cuts(config: Fields, context: int) -> bool:
+    """Qwen2's window is 4,096 where the key is left out, and none where it is null."""
+    return config.get("sliding_window", int, context if "sliding_window" in config.values else 4096) < context
 
 
 def rotary_settings(config: Fields) -> Fields:

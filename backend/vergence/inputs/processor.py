@@ -102,7 +102,12 @@ class InputProcessor:
             if any(before.plan != after.plan for before, after in zip(planned, media, strict=True)):
                 layout = self._builder.from_chat(conversation.texts, media, lease)
             prompt = _prompt(layout, media, conversation.notices)
-            return replace(prompt, reply_format=conversation.reply_format, box_reader=self._box_reader(media))
+            return replace(
+                prompt,
+                reply_format=conversation.reply_format,
+                box_reader=self._box_reader(media),
+                last_turn=self._last_turn(prompt.token_ids),
+            )
 
         return self._run(build, lease)
 
@@ -199,6 +204,9 @@ class InputProcessor:
         ]
         latest = next((one.kind for one in reversed(media) if one.size), None)
         return BoxReader(grounding, frames) if (grounding := self._tokenizer.grounding) and latest == "image" else None
+
+    def _last_turn(self, ids: list[int]) -> int | None:
+        return next((at for at in reversed(range(len(ids))) if ids[at] in self._tokenizer.control_ids), None)
 
     def _held_to_ceiling(self) -> str:
         assert self._pixels

@@ -59,6 +59,7 @@ class Prompt:
     media: list[MediaInfo] = field(default_factory=list)  # in the order of the messages' parts
     reply_format: ReplyFormat | None = None  # None: the reply is all answer, and needs no parser
     box_reader: BoxReader | None = None  # None: there is no picture, or the model writes no boxes
+    last_turn: int | None = None  # where the last control token is. In a follow-up, a template may rewrite the rest
 
     @property
     def nbytes(self) -> int:

@@ -29,10 +29,6 @@ class ReplyGrammar:
     lark: str
     schemas: Mapping[str, JsonArguments]
 
-    @property
-    def key(self) -> str:
-        return json.dumps([self.lark, self.schemas])
-
 
 class Rules:
     def __init__(self) -> None:

@@ -23,7 +23,8 @@ class ChatPrompt:
     def __init__(self, tokenizer: Tokenizer, options: ChatOptions) -> None:
         self._tokenizer, self._options = tokenizer, options
         self.notices: list[str] = []
-        self._calls, self._variables = None, dict(options.variables)
+        self._calls: Calls | None = None
+        self._variables = dict(options.variables)
         self._set_thinking()
         self._set_tools()
         self.characters = len(json.dumps(self._variables, ensure_ascii=False)) if self._variables else 0
