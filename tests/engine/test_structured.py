@@ -210,6 +210,13 @@ def test_a_long_chain_of_references_does_not_end_the_process(qwen):
     assert qwen.prepare("Hi", schema={"$ref": "#/$defs/0", "$defs": chain | {"4000": {}}}).token_ids
 
 
+@pytest.mark.slow
+def test_a_grammar_that_would_compile_for_hours_is_refused(qwen):
+    doubling = ["start: A0", *(f"A{n}: A{n + 1} A{n + 1}" for n in range(20)), "A20: /a?b?/"]
+    with pytest.raises(RequestError, match="within 2 seconds"):
+        qwen.stream("Hi", structured_outputs={"grammar": "\n".join(doubling)})
+
+
 def test_other_requests_are_served_while_a_grammar_compiles(qwen, monkeypatch):
     library, go_on, replies = llguidance(), threading.Event(), []
     real = library.LLParserLimits

@@ -17,6 +17,7 @@ from ..inputs.text.tokenizer import Tokenizer
 from .constraint import Constraint, JsonConstraint
 from .library import Grammar, compiled, fault_of, refusal, serialised
 from .schemas import Schema, as_written, enforceable, plain_schema
+from .trial import SHORT_REGEX, fault_in_trial
 from .vocabulary import GrammarVocabulary, grammar_vocabulary
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
@@ -63,7 +64,8 @@ class GrammarCompiler:
             return self._json(answer.schema, answer.param, lease)
         grammar = {"lark_grammar": answer.lark}
         with self._working(lease, scratch=_bytes_for(answer.lark)):
-            if fault := fault_of(grammar, self.vocabulary().tokens):
+            is_risky = answer.kind == "grammar" or len(answer.lark) > SHORT_REGEX
+            if fault := fault_in_trial(serialised(grammar)) if is_risky else fault_of(grammar):
                 raise refusal(answer.kind, fault, answer.param)
         return grammar
 
@@ -79,6 +81,8 @@ class GrammarCompiler:
         top = {"lark_grammar": vocabulary.header + (whole.lark if whole else "start: @answer")}
         text = serialised(top, *(part | {"name": name} for name, part in parts.items()))
         with self._working(lease, keep=(size := _bytes_for(text))):
+            if whole and len(whole.lark) > SHORT_REGEX and (fault := fault_in_trial(text)):  # a tool's patterns
+                raise refusal("grammar", fault, "tools")
             matcher = compiled(text, vocabulary.tokens)
         constrained = ConstrainedPrompt(**vars(prompt), matcher=matcher, answer=answer, grammar_bytes=size)
         if matcher.is_error():

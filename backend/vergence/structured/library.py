@@ -31,9 +31,9 @@ def serialised(*grammars: Grammar) -> str:
     return json.dumps({"grammars": grammars})
 
 
-def fault_of(grammar: Grammar, tokens: Any = None) -> str:
+def fault_of(grammar: Grammar) -> str:
     """Why it cannot be enforced, or ""."""
-    return _on_deep_stack(llguidance().LLMatcher.validate_grammar, serialised(grammar), tokens)
+    return _on_deep_stack(llguidance().LLMatcher.validate_grammar, serialised(grammar))
 
 
 def compiled(text: str, tokens: Any) -> Any:

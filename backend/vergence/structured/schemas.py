@@ -8,7 +8,8 @@ from typing import Any
 
 from .. import limits
 from ..errors import RequestError, TooLarge, one_line
-from .library import Grammar, fault_of, refusal
+from .library import Grammar, fault_of, refusal, serialised
+from .trial import SHORT_REGEX, fault_in_trial
 
 Schema = dict[str, Any]
 
@@ -45,10 +46,17 @@ def check_schema(schema: Mapping[str, Any] | type) -> None:
 
 def enforceable(schema: Schema, param: str) -> Grammar:
     """The grammar for a `plain_schema`, or a refusal that names the keyword."""
-    if not (fault := fault_of(as_written(schema))):
+    grammar, patterns = as_written(schema), [node["pattern"] for node in _subschemas(schema) if "pattern" in node]
+    regexes = [
+        patterns,
+        [list(keys) for node in _subschemas(schema) if isinstance(keys := node.get("patternProperties"), dict)],
+    ]
+    if len(str(regexes)) > SHORT_REGEX and (fault := fault_in_trial(serialised(grammar))):
+        raise refusal("schema", fault, param)
+    if not (fault := fault_of(grammar)):
         return as_written(_closed(schema))
-    for node in _subschemas(schema):  # the library's message has every other keyword, but calls this one a regex
-        if "pattern" in node and (own := fault_of(as_written({"type": "string", "pattern": node["pattern"]}))):
+    for pattern in patterns:  # the library's message has every other keyword, but calls this one a regex
+        if own := fault_of(as_written({"type": "string", "pattern": pattern})):
             raise refusal("schema", f'its "pattern": {own}', param)
     raise refusal("schema", fault, param)
 
