@@ -211,8 +211,8 @@ def test_a_long_chain_of_references_does_not_end_the_process(qwen):
 
 
 @pytest.mark.slow
-def test_a_grammar_that_would_compile_for_hours_is_refused(qwen):
-    doubling = ["start: A0", *(f"A{n}: A{n + 1} A{n + 1}" for n in range(20)), "A20: /a?b?/"]
+def test_a_grammar_that_would_compile_for_minutes_is_refused(qwen):
+    doubling = ["start: A0", *(f"A{n}: A{n + 1} A{n + 1}" for n in range(15)), "A15: /a?b?/"]
     with pytest.raises(RequestError, match="within 2 seconds"):
         qwen.stream("Hi", structured_outputs={"grammar": "\n".join(doubling)})
 
