@@ -1,43 +1,73 @@
 """Stands between the page and its engine: notes what is asked, and can answer with given words."""
 
+import asyncio
+import base64
 import threading
 import time
+from dataclasses import replace
 
-from vergence import Piece, Reply, Stream
-from vergence.replies import Mailbox
+from support.requests import ROOT
+from vergence import Comparison, Piece, Reply
 
 TOKENS_A_SECOND = 500
 
 
 class Tap:
     def __init__(self, engine):
-        self, self._submit = engine, engine.submit
+        self._tokenizer, self._submit = engine.tokenizer, engine.submit
         self.prompts, self.samplings = [], []
-        self.script = None  # the tokens of every later reply
-        self.may_end = threading.Event()  # until it is set, a scripted reply stays open after its last token
-        self.may_end.set()
+        self.script = None  # the tokens of every later reply. At an `Event` among them, it waits until that is set
 
     @property
     def last_text(self):
-        return self.tokenizer.decode(self.prompts[-1].token_ids)
+        return self._tokenizer.decode(self.prompts[-1].token_ids)
 
     def submit(self, prompt, sampling, **more):
         self.prompts.append(prompt)
         self.samplings.append(sampling)
-        if self.script is None:
-            return self._submit(prompt, sampling, **more)
-        mailbox, cancelled = Mailbox(), threading.Event()
-        threading.Thread(target=self._recite, args=(self.script, mailbox, cancelled), daemon=True).start()
-        return Stream(mailbox, cancelled.set)
+        return self._submit(prompt, sampling, **more) if self.script is None else _Recital(self.script, prompt)
 
-    def _recite(self, tokens, mailbox, cancelled):
-        start, said = time.monotonic(), []
-        for token in tokens:
-            if cancelled.wait(start + len(said) / TOKENS_A_SECOND - time.monotonic()):
+
+class _Recital:
+    def __init__(self, script, prompt):
+        self._script, self._prompt, self._is_closed = script, prompt, False
+
+    def close(self, *_):
+        self._is_closed = True
+
+    __exit__ = close
+
+    def __enter__(self):
+        return self
+
+    async def __aiter__(self):
+        start, said, prompt = time.monotonic(), [], self._prompt
+        for token in self._script:
+            while isinstance(token, threading.Event) and not (token.is_set() or self._is_closed):
+                await asyncio.sleep(0.01)
+            if self._is_closed:
                 break
-            said.append(token)
-            mailbox.put(Piece(token, [0]))
-        while not (cancelled.is_set() or self.may_end.wait(0.01)):
-            pass
-        reason, seconds = "cancelled" if cancelled.is_set() else "stop", time.monotonic() - start
-        mailbox.put(Piece("", reply=Reply("".join(said), [0] * len(said), [0], reason, [], [], 0, 0, 0, seconds)))
+            if isinstance(token, str):
+                await asyncio.sleep(start + len(said) / TOKENS_A_SECOND - time.monotonic())
+                said.append(token)
+                yield Piece(token, [0])
+        reason, seconds = "cancelled" if self._is_closed else "stop", time.monotonic() - start
+        facts = ([], prompt.notices, prompt.image_tokens, 0, 0, seconds)
+        yield Piece("", reply=Reply("".join(said), [0] * len(said), prompt.token_ids, reason, *facts))
+
+
+class Referee:
+    """Stands in for `Engine.compare`. Each comparison ends when it is let, with a verdict that quotes its question."""
+
+    def __init__(self):
+        self.questions, self.may_end = [], threading.Semaphore(0)
+
+    def compare(self, messages, watch, **_):
+        parts = messages[-1]["content"]
+        self.questions.append(text := "".join(part.get("text", "") for part in parts))
+        while not self.may_end.acquire(timeout=0.01):
+            watch("Loading the reference", [])
+        images = [base64.b64encode(part["image"].read_bytes()).decode() for part in parts if "image" in part]
+        result = Comparison.load(ROOT / "tests" / "comparison" / "version_1.json")
+        inputs = replace(result.inputs, turns=[{"role": "user", "text": "[image]" * len(images) + text}], images=images)
+        return replace(result, summary=f"The verdict on {text}", inputs=inputs)

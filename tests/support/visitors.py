@@ -5,18 +5,22 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
+
+PREFIX = "/sub/path"
+ADA, ROOT_LOGIN = {"username": "ada", "password": "open sesame"}, {"username": "root", "password": "s3cret"}
+PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True}
 
 
 class Visitor:
     def __init__(self, browser, url, script="", **context):
         # Animations, drawn without a GPU, would take most of the time.
         self.context = browser.new_context(
-            **{"viewport": {"width": 1440, "height": 900}, "reduced_motion": "reduce"} | context
+            **{"viewport": {"width": 1280, "height": 800}, "reduced_motion": "reduce"} | context
         )
         self.page = page = self.context.new_page()
         self.requests, self.errors = [], []
-        page.set_default_timeout(60_000)
+        page.set_default_timeout(30_000)
         page.on("request", lambda request: self.requests.append(request.url))
         page.on("pageerror", lambda error: self.errors.append(str(error)))
         page.add_init_script(script)
@@ -27,10 +31,19 @@ class Visitor:
         self.footnotes = page.locator("#conversation .footnote")
         self.stop = page.locator("#message .stop-button")
         self.thumbnails = page.locator("#message .thumbnail-item")
-        self.toasts = page.locator(".toast-wrap")
+        self.talk = page.locator("#conversation")
+        self.notes = page.locator("#talk .note")
         self.preview = page.locator("#preview")
         self.status = page.locator("#heading .status")
         expect(self.box).to_be_visible()
+
+    def forget(self, url):
+        """Leaves the page for a blank one of the same server, and clears all that the browser has kept."""
+        self.context.set_offline(False)
+        self.page.goto(str(url.join("health")))
+        self.page.evaluate("localStorage.clear(), sessionStorage.clear()")
+        self.context.clear_cookies()
+        self.requests.clear()
 
     @property
     def hosts(self):
@@ -54,11 +67,16 @@ class Visitor:
         if "open" not in heading.get_attribute("class").split():
             heading.click()
 
-    def set(self, label, value):
+    def field(self, label):
         if not label.startswith(("Most", "Fewest")):
             self.unfold("System prompt and sampling")
-        field = self.page.get_by_label(re.compile(f"number input for {label}")).locator("visible=true")
-        field.fill(str(value))
+        name = re.compile(f"^\\s*(number input for )?{label}")
+        return self.page.get_by_label(name).locator("visible=true").first
+
+    def set(self, label, value):
+        """Key by key, since a browser may drop some."""
+        (field := self.field(label)).clear()
+        field.press_sequentially(str(value))
         field.blur()
 
     def attach(self, *files):
@@ -88,4 +106,11 @@ class Visitor:
     def download(self, button):
         with self.page.expect_download() as download:
             self.button(button).click()
+        self.downloaded_name = download.value.suggested_filename
         return download.value.path().read_text()
+
+    def import_json(self, path):
+        self.page.get_by_label("Import a conversation").set_input_files(path)
+
+    def said(self):
+        return self.page.locator("#conversation .words")

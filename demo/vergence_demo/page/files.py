@@ -1,63 +1,92 @@
-"""Keeps each visitor's files to that visitor. Gradio by itself serves any upload to whoever knows its path."""
+"""Each visitor's files, in a folder that only their cookie leads to.
 
-import json
+A file's id is the hash of its content, so attaching a missing file again mends every turn that had it.
+"""
+
+import hashlib
+import io
+import mimetypes
 import re
-import secrets
-import shutil
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from tempfile import mkdtemp
-from typing import Any
+from tempfile import NamedTemporaryFile
+from typing import IO, Annotated, Literal
 from urllib.parse import quote
 
-from starlette.datastructures import MutableHeaders
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from PIL import Image
+from pydantic import BaseModel, StringConstraints
+from starlette.requests import Request
+from starlette.responses import FileResponse, PlainTextResponse, Response
 
-from vergence.limits import MIB
+from vergence import Lease, RequestError, TooLarge, limits, media_kind, read_picture
 
-COOKIE = "vergence_visitor"
+from .visitors import Visitor
+
 KEPT_SECONDS = 24 * 3600
+MEDIA_BYTES = max(limits.MEDIA_BYTES.values())
+JSON_BYTES = limits.REQUEST_MEDIA_BYTES * 3 // 2  # a request's media, in base64
 _SWEEP_SECONDS = 300
-_EVENT_BYTES = 8 * MIB
-_DOWNLOAD = "/gradio_api/file="
-# Gradio has dozens of routes, some of which fetch or serve files. The page needs these.
-_NEEDED = re.compile(r"/gradio_api/(upload|upload_progress|queue/(join|data)|cancel|reset|heartbeat/\w+|app_id|info)/?")
-_OWN_CONTENT_ONLY = "default-src 'self' data: blob: 'unsafe-inline' 'unsafe-eval'"
+_THUMBNAIL_SIDE = 720
+FileId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
+
+
+class File(BaseModel, frozen=True):
+    """As the browser stores it. Without an id, it never reached the server."""
+
+    name: str
+    id: FileId | None = None
+    kind: Literal["image", "audio", "video"] = "image"
 
 
 class Files:
     def __init__(self, folder: Path, prefix: str) -> None:
         self._folder, self._prefix = folder, prefix
-        self._granted: dict[tuple[str, str], float] = {}  # (visitor, an upload's path or a result's name): when
 
-    def grant(self, visitor: str, key: str) -> None:
-        self._granted[visitor, key] = time.time()
+    def path(self, visitor: Visitor, file: File) -> Path:
+        return self._folder / visitor.id / str(file.id)
 
-    def result(self, visitor: str, stem: str, suffix: str, content: bytes) -> Path:
-        """Gradio moves a result to a folder of its choice, so this one is known by its unique name."""
-        path = self._folder / f"{stem}-{secrets.token_hex(8)}{suffix}"
-        path.write_bytes(content)
-        self.grant(visitor, path.name)
-        return path
+    def thumbnail(self, visitor: Visitor, file: File) -> Path:
+        return self.path(visitor, file).with_suffix(".jpg")
 
-    def copy(self, visitor: str, source: Path) -> Path:
-        """As if the visitor had uploaded it."""
-        path = Path(shutil.copyfile(source, Path(mkdtemp(dir=self._folder), source.name)))
-        self.grant(visitor, str(path))
-        return path
+    def has(self, visitor: Visitor, file: File) -> bool:
+        return self.path(visitor, file).is_file()
 
-    def url(self, path: Path) -> str:
-        return f"{self._prefix}{_DOWNLOAD}{quote(str(path))}"
+    def url(self, file: File) -> str:
+        return f"{self._prefix}/page/files/{file.id}/{quote(file.name, safe='', errors='replace')}"
 
-    def belongs_to(self, visitor: str, path: object) -> bool:
-        if not isinstance(path, str) or not path.startswith(f"{self._folder}/") or ".." in Path(path).parts:
-            return False
-        return any((visitor, key) in self._granted for key in (path, Path(path).name))
+    def thumbnail_url(self, file: File) -> str:
+        return f"{self._prefix}/page/thumbnails/{file.id}"
+
+    def add(self, visitor: Visitor, name: str, chunks: Iterable[bytes]) -> File:
+        with closing(_Writer(self._folder / visitor.id)) as writer:
+            for chunk in chunks:
+                writer.write(chunk)
+            return File(name=name, id=writer.finish())
+
+    async def receive(self, visitor: Visitor, name: str, request: Request, most: int) -> File:
+        """The body goes straight to the disk, so a slow upload holds no memory and no turn."""
+        with closing(_Writer(self._folder / visitor.id)) as writer:
+            async for chunk in request.stream():
+                if writer.write(chunk) > most:
+                    raise RequestError(f"{name} {too_large(most)}")
+            return File(name=name, id=writer.finish())
+
+    def as_media(self, visitor: Visitor, file: File, lease: Lease) -> File:
+        """Tells its kind by content. A picture is decoded as the engine would, and gets a thumbnail."""
+        path = self.path(visitor, file)
+        file = file.model_copy(update={"kind": media_kind(path)})
+        if file.kind == "image":
+            held = lease.kept
+            with named(file):
+                picture, _ = read_picture(path, lease)
+            small = picture.resize(fitted(picture.size, _THUMBNAIL_SIDE), reducing_gap=2)
+            del picture
+            lease.release(lease.kept - held)
+            self.thumbnail(visitor, file).write_bytes(encoded(small))
+        return file
 
     @contextmanager
     def expiring(self) -> Iterator[None]:
@@ -66,7 +95,10 @@ class Files:
 
         def keep_sweeping() -> None:
             while not done.wait(_SWEEP_SECONDS):
-                self._sweep()
+                for path in self._folder.glob("*/*"):
+                    with suppress(OSError):
+                        if time.time() - path.stat().st_mtime > KEPT_SECONDS:
+                            path.unlink()
 
         threading.Thread(target=keep_sweeping, name="vergence-uploads", daemon=True).start()
         try:
@@ -74,77 +106,68 @@ class Files:
         finally:
             done.set()
 
-    def _sweep(self) -> None:
-        now = time.time()
-        for key, at in self._granted.copy().items():
-            if now - at > KEPT_SECONDS:
-                del self._granted[key]
-        for path in self._folder.rglob("*"):
-            with suppress(OSError):
-                if path.is_file() and now - path.stat().st_mtime > KEPT_SECONDS:
-                    path.unlink()
+
+class _Writer:
+    """A file that gets its name once it is whole, and is deleted if it never is."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        self._file: IO[bytes] = NamedTemporaryFile(dir=folder, delete=False)  # noqa: SIM115 (see `close`)
+        self._path, self._hash = Path(self._file.name), hashlib.sha256()
+
+    def write(self, chunk: bytes) -> int:
+        """Returns the size so far."""
+        self._file.write(chunk)
+        self._hash.update(chunk)
+        return self._file.tell()
+
+    def finish(self) -> str:
+        self._file.close()
+        return self._path.replace(self._path.with_name(self._hash.hexdigest()[:32])).name
+
+    def close(self) -> None:
+        self._path.unlink(missing_ok=True)
+        self._file.close()
 
 
-class FileGuard:
-    """Stands before Gradio. It tells visitors apart by a cookie, and lets each name only files of their own."""
-
-    def __init__(self, gradio: ASGIApp, files: Files) -> None:
-        self._gradio, self._files = gradio, files
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._gradio(scope, receive, send)
-        request, path = Request(scope, receive), scope["path"]
-        known = request.cookies.get(COOKIE)
-        visitor, uploaded = known or secrets.token_urlsafe(), bytearray()
-
-        async def annotated(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                headers = MutableHeaders(scope=message)
-                headers["content-security-policy"] = "sandbox" if path.startswith(_DOWNLOAD) else _OWN_CONTENT_ONLY
-                if not known:
-                    headers.append("set-cookie", f"{COOKIE}={visitor}; Path=/; HttpOnly; SameSite=Lax")
-            elif path.rstrip("/") == "/gradio_api/upload":
-                uploaded.extend(message.get("body", b""))
-                if not message.get("more_body") and uploaded.startswith(b"["):
-                    for stored in json.loads(uploaded):
-                        self._files.grant(visitor, stored)
-            await send(message)
-
-        allowed = not path.startswith("/gradio_api") or bool(_NEEDED.fullmatch(path))
-        if path.startswith(_DOWNLOAD):
-            allowed = self._files.belongs_to(visitor, path.removeprefix(_DOWNLOAD))
-        elif path.startswith("/gradio_api/queue/join"):
-            try:
-                body = await _bounded_body(request)
-                allowed = all(self._files.belongs_to(visitor, named) for named in _paths_in(json.loads(body)))
-                receive = _replay(body, receive)
-            except (ValueError, RecursionError, ClientDisconnect):
-                return await PlainTextResponse("The message is too long, or not JSON.", 400)(scope, receive, send)
-        target = self._gradio if allowed else PlainTextResponse("That is not yours to use.", 403)
-        await target(scope, receive, annotated)
+def response_with(path: Path, name: str) -> Response:
+    """Whatever a file holds, a browser does not run it."""
+    if not path.is_file():
+        return PlainTextResponse("There is no such file of yours.", 404)
+    form = mimetypes.guess_type(name)[0] or ""
+    shown = form in ("image/jpeg", "image/png") or form.startswith(("audio/", "video/"))
+    headers = {"content-security-policy": "sandbox", "x-content-type-options": "nosniff"}
+    headers["cache-control"] = f"private, max-age={KEPT_SECONDS}"
+    return FileResponse(path, headers=headers, media_type=form if shown else "application/octet-stream")
 
 
-async def _bounded_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _EVENT_BYTES:
-            raise ValueError("too long")
-    return bytes(body)
+@contextmanager
+def named(file: File) -> Iterator[None]:
+    """Puts the file's name before the phrase that an error holds."""
+    try:
+        yield
+    except TooLarge:
+        raise
+    except RequestError as error:
+        raise RequestError(f"{file.name} {error}") from error
 
 
-def _replay(body: bytes, receive: Receive) -> Receive:
-    unread = [{"type": "http.request", "body": body}]
-
-    async def again() -> Message:
-        return unread.pop() if unread else await receive()
-
-    return again
+def too_large(most: int) -> str:
+    return f"is larger than the limit of {limits.in_units(most)}."
 
 
-def _paths_in(value: Any) -> Iterator[object]:
-    if isinstance(value, dict) and "path" in value:
-        yield value["path"]
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _paths_in(inner)
+def fitted(size: tuple[int, int], side: int = _THUMBNAIL_SIDE) -> tuple[int, int]:
+    scale = min(1, side / max(size))
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def encoded(picture: Image.Image, form: str = "JPEG") -> bytes:
+    """In a format that every browser shows."""
+    picture.save(file := io.BytesIO(), form, quality=85, compress_level=1)
+    return file.getvalue()
+
+
+def name_for(words: str, suffix: str) -> str:
+    """For a download, so that it can be told from the others."""
+    stem = "-".join(re.findall(r"[^\W_]+", words))[:70].rstrip("-")
+    return f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}{suffix}".lstrip("-")

@@ -1,19 +1,23 @@
-"""What every part of the page works with."""
+"""What every tab works with."""
 
+import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import gradio as gr
+from fastapi import APIRouter
+from starlette.requests import Request
 
-from ..gate import OPERATOR, OPERATOR_LOGIN
+from vergence import Lease
+
+from ..gate import OPERATOR_LOGIN
 from ..host import Host
 from ..site import Site
-from .files import COOKIE, Files
-from .markup import refusal
+from .files import Files
+from .jobs import Jobs, Result, on_thread
+from .news import Topic
 
-Update = dict[Any, Any]  # component: its new value, or a `gr.update`
-Values = dict[Any, Any]  # component: its value in the visitor's browser
-QUIET: dict[str, Any] = {"show_progress": "hidden"}
+OPERATORS = "operators"  # the owner of the jobs that every operator sees
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,15 @@ class Shared:
     host: Host
     site: Site
     files: Files
-    page: gr.Blocks
+    jobs: Jobs
+    topics: dict[str, Topic]
+    routes: APIRouter  # under /page
+    blocks: gr.Blocks
+
+    @property
+    def model_name(self) -> str:
+        name = self.host.engine.info.model.name
+        return (self.site.served_model_name if name == self.host.first_model else None) or name
 
     def how_to_operate(self) -> str:
         """For a visitor, as HTML."""
@@ -29,20 +41,17 @@ class Shared:
             return f'<a href="{self.site.prefix}{OPERATOR_LOGIN}">Log in as the operator</a>.'
         return "Open the page on the server itself, or start it with <code>--operator USER:PASSWORD</code>."
 
+    async def within_budget(self, request: Request, work: Callable[[Lease], Result]) -> Result:
+        """Runs work on the host's memory budget, and cancels it if the browser leaves. The body must have been read."""
 
-def visitor_of(request: gr.Request) -> str:
-    return request.request.cookies.get(COOKIE, "")
+        async def watch() -> None:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+            lease.cancel()
 
-
-def is_operator(request: gr.Request) -> bool:
-    return request.request.scope.get(OPERATOR, False)
-
-
-def require_operator(request: gr.Request) -> None:
-    if not is_operator(request):
-        raise refusal("Only the operator may do that.", "Refused")
-
-
-def carrier() -> gr.Textbox:
-    """Carries a value between Python and script.js. It must be in the document to have events."""
-    return gr.Textbox(visible="hidden", container=False)
+        with self.host.engine.host_memory.lease() as lease:
+            watching = asyncio.create_task(watch())
+            try:
+                return await on_thread(lambda: work(lease))
+            finally:
+                watching.cancel()

@@ -1,30 +1,58 @@
-"""The status line."""
+"""What every page is told of the engine."""
 
-from vergence.limits import in_units
+from typing import Any
 
-from ..host import Host
-from .answering import dtypes_of
+from vergence import EngineInfo, limits
+
+from . import files
+from .examples import examples_for
 from .markup import escaped
+from .shared import Shared
+
+_KEEPING = (
+    "Conversations stay in this browser until you delete them. "
+    f"The server keeps their files for {files.KEPT_SECONDS // 3600} hours, or until it stops."
+)
 
 
-def status_line(host: Host, served_name: str | None) -> str:
-    engine, reload = host.engine, host.reloading
-    memory, scheduler = engine.decisions.memory, engine.loop.scheduler
-    name = served_name if served_name and engine.checkpoint.name == host.first_model else engine.checkpoint.name
-    held = memory.weights + scheduler.pool.size * memory.block_bytes
+def status_line(shared: Shared) -> str:
+    engine, reload = shared.host.engine, shared.host.reloading
+    info, options = engine.info, engine.info.options
     facts = [
-        engine.hardware[0].name,
-        f"{engine.options.tp} rank{'s' * (engine.options.tp > 1)}",
-        dtypes_of(engine),
-        " + ".join(dict.fromkeys(engine.loaded[0].attention.values())) + " attention",
-        *["deterministic"] * engine.options.deterministic,
-        *["random weights"] * engine.options.random_weights,
-        f"weights and cache {in_units(held)} of {in_units(memory.budget)}",
+        info.device_name,
+        f"{options.tp} rank{'s' * (options.tp > 1)}",
+        dtypes_of(info),
+        " + ".join(dict.fromkeys(info.attention.values())) + " attention",
+        *["deterministic"] * options.deterministic,
+        *["random weights"] * options.random_weights,
+        f"weights and cache {limits.in_units(engine.stats().memory_held)} of {limits.in_units(info.memory_budget)}",
     ]
-    state, news = "good", ""
+    state = "good"
     if reload:
-        state, news = "busy", f"Reloading. {reload.activity}{'…' if reload.share is None else f': {reload.share:.0%}'}"
-    elif engine.loop.trouble:
-        state, news = "bad", engine.loop.trouble
-    spans = "".join(f"<span>{escaped(fact)}</span>" for fact in ([news] if news else facts))
-    return f'<h1>Vergence</h1><p class="status {state}" role="status"><strong>{escaped(name)}</strong>{spans}</p>'
+        share = "…" if reload.share is None else f": {reload.share:.0%}"
+        state, facts = "busy", [f"Reloading. {reload.activity}{share}"]
+    elif trouble := shared.host.health().trouble:
+        state, facts = "bad", [trouble]
+    spans = "".join(f"<span>{escaped(fact)}</span>" for fact in facts)
+    return f'<p class="status {state}" role="status"><strong>{escaped(shared.model_name)}</strong>{spans}</p>'
+
+
+def model_facts(shared: Shared) -> dict[str, Any]:
+    """What the scripts adapt the page to."""
+    model = shared.host.engine.info.model
+    words = "Ask about a picture" + " or a video" * ("video" in model.takes) + ", or speak" * ("audio" in model.takes)
+    return {
+        "name": shared.model_name,
+        "takes": model.takes,
+        "invitation": words if model.takes else "Write something",
+        "examples": examples_for(model),
+        "speech": {"why_mute": model.why_mute} if model.has_voice else None,
+        "is_reloading": shared.host.paused,
+        "most_files": limits.IMAGES,
+        "largest_file": {"bytes": files.MEDIA_BYTES, "refusal": files.too_large(files.MEDIA_BYTES)},
+        "keeping": _KEEPING,
+    }
+
+
+def dtypes_of(info: EngineInfo) -> str:
+    return info.dtype if info.vision_dtype in (None, info.dtype) else f"{info.dtype}, vision {info.vision_dtype}"
