@@ -1,5 +1,6 @@
 """The notations in which models call tools: how to read each, and a grammar for it."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -171,19 +172,21 @@ class DeclaredCalls(CallFormat):
     has_grammar = False
 
     def __init__(self, response_template: Mapping[str, Any]) -> None:
-        self._template, calls = dict(response_template), response_template["fields"]["tool_calls"]
+        calls = response_template["fields"]["tool_calls"]
         self.opening, self.closing = calls["open"], calls["close"]
         if not all(tag and isinstance(tag, str) for tag in (self.opening, self.closing)):
             raise ValueError("Only fixed tags can be told apart while a reply streams.")
-
-    def read(self, body: str, tools: Mapping[str, Tool]) -> Call:
         from transformers.utils.chat_parsing import parse_response
 
+        self._parse = functools.partial(parse_response, response_template=dict(response_template), prefix="")
+
+    def read(self, body: str, tools: Mapping[str, Tool]) -> Call:
+        schemas = [{"name": tool.name, "parameters": tool.parameters} for tool in tools.values()]
         try:
-            found = parse_response(self.opening + body + self.closing, self._template, prefix="")["tool_calls"]
+            found = self._parse(self.opening + body + self.closing, tools=schemas)["tool_calls"]
             (call,) = found if isinstance(found, list) else [found]
             return _call(call["function"]["name"], call["function"]["arguments"])
-        except (LookupError, TypeError) as error:
+        except Exception as error:  # the template is the checkpoint's, and the engine's thread must outlive its faults
             raise ValueError(body) from error
 
 
