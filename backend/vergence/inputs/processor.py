@@ -57,15 +57,9 @@ class InputProcessor:
         tokenizer: Tokenizer,
         vocabulary: int,
         max_length: int,
-        pixels: PixelLimits | None = None,
-        memory: HostMemory = None,  # type: ignore[assignment]
+        pixels: PixelLimits | None,
+        memory: HostMemory,
     ) -> None:
-        if family := getattr(processor, "decoder", None) and processor:  # LEGACY
-            from .native import NativeProcessor
-
-            old: Any = (family, vocabulary, max_length, pixels)
-            processor = NativeProcessor(old[0].vision, old[0].audio, old[0].decoder.axes, old[3])
-            vocabulary, max_length, pixels, memory = old[0].decoder.vocabulary, old[1], old[2], HostMemory(2**32)
         self._processor, self._tokenizer, self._max_length, self._pixels = processor, tokenizer, max_length, pixels
         self._memory, self.media_loader = memory, MediaLoader(processor, memory.cache_bytes)
         self._builder = PromptBuilder(processor, tokenizer, vocabulary, max_length)
@@ -117,9 +111,8 @@ class InputProcessor:
             return self._run(lambda lease: _prompt(self._builder.from_text(prompt, lease), []), lease)
         return self._run(lambda lease: _prompt(self._builder.from_ids(prompt, lease), []), lease)
 
-    def pixel_range(self, *asked: Any) -> tuple[PixelRange, list[str]]:
+    def pixel_range(self, least: int | None, most: int | None) -> tuple[PixelRange, list[str]]:
         """The bounds that an image gets if these are asked for, and phrases on how they differ."""
-        least, most = asked[-2:]  # LEGACY
         if self._pixels is None:
             raise RequestError(_NO_PIXELS, "max_pixels")
         default, least_pixels, phrases = self._pixels.default, self._processor.least_pixels, []
