@@ -1,5 +1,6 @@
 """The job on a Ray cluster of two nodes on this machine. It needs the `ray` extra, and takes two minutes."""
 
+import secrets
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -13,6 +14,7 @@ from support.requests import eventually, noise
 def cluster(monkeypatch):
     """It stays on the loopback interface. Its dashboard process would look for a cloud's metadata service."""
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())  # or Ray would save one in the home folder
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     utilities = pytest.importorskip("ray.cluster_utils")
     monkeypatch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
@@ -42,15 +44,14 @@ def test_a_cluster_gives_the_same_lines_though_a_worker_and_then_a_node_die(clus
 
     def do_harm():
         eventually(lambda: shared.exists() and shared.read_bytes().count(b"\n") > 20, 600)
-        assert len(found := engines()) == 2
-        found[0].kill()
+        victim, _ = engines()
+        victim.kill()
         eventually(lambda: shared.read_bytes().count(b"\n") > 100, 600)
         cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
 
     with ThreadPoolExecutor(1) as thread:
         harm = thread.submit(do_harm)
         status, printed, said = vergence(*command, shared, "--ray", cluster.address)
-        print(said)
         assert status == 1 and "202 done, 1 failed" in printed, said
         harm.result()
     assert "on 2 engines" in said and "A worker was lost" in said

@@ -179,11 +179,11 @@ def test_an_animation_gives_its_first_frame(qwen, format):
 @pytest.mark.parametrize("family", ["qwen2_vl", "smolvlm"])
 def test_any_shape_is_answered_within_the_limit_with_a_notice(start, tiny, family):
     with start(tiny(family)) as engine:
-        vision, most = engine.family.vision, engine.decisions.pixels.default.most
+        most_tokens = engine.info.max_pixels // engine.info.model.vision.token_pixels
         for size in [(1, 1), (257, 27), (690, 15420), (1, 10000), (10000, 1), (8000, 6000)]:
             reply, logits = run(engine, ask(saved(noise(9, 9).resize(size, 0), "JPEG"), "?"), max_tokens=1)
             assert np.isfinite(logits).all()
-            assert 0 < reply.image_tokens <= vision.tokens(most)
+            assert 0 < reply.image_tokens <= most_tokens
             assert "resized from {}x{}".format(*size) in reply.notices[0]
 
 

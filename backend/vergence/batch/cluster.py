@@ -14,7 +14,7 @@ from ..engine import Engine
 from ..errors import EngineError, SetupError, VergenceError, one_line
 from ..options import Options
 from .items import Item, Task
-from .reader import Reader, Result
+from .reader import Reader, Result, default_concurrency
 
 log = logging.getLogger("vergence")
 
@@ -42,7 +42,7 @@ class ClusterReader:
         files = {name: getattr(options, name) for name in ("model", "chat_template")}
         paths = {name: os.path.abspath(path) for name, path in files.items() if path and os.path.exists(path)}
         self._options, self._start, self._task = replace(options, **paths), start, task  # type: ignore[arg-type]
-        self._concurrency = concurrency or 2 * options.max_batch_size
+        self._concurrency = concurrency
         self._stopped, self._disconnects = False, not ray.is_initialized()
         try:
             ray.init(address, ignore_reinit_error=True, log_to_driver=False, logging_level=logging.ERROR)
@@ -82,18 +82,21 @@ class ClusterReader:
         import ray.data
 
         engines, cpus, gpus = placement([node["Resources"] for node in ray.nodes() if node["Alive"]], self._options)
-        engines = min(engines, len(items))
+        engines, concurrency = (
+            min(engines, len(items)),
+            self._concurrency or default_concurrency(self._options, gpus > 0),
+        )
         log.info("Reading on %d engine%s.", engines, "s" * (engines > 1))
-        size = max(1, min(_MOST_IN_A_BLOCK, self._concurrency, len(items) // (_BLOCKS_AN_ENGINE * engines)))
+        size = max(1, min(_MOST_IN_A_BLOCK, math.ceil(concurrency / 4), len(items) // (_BLOCKS_AN_ENGINE * engines)))
         blocks = [{"items": pickle.dumps(items[at : at + size])} for at in range(0, len(items), size)]
         # One block more than fills the engine, since each waits for its slowest item; but no more than its share.
-        calls = min(math.ceil(self._concurrency / size) + 1, math.ceil(len(blocks) / engines))
+        calls = min(math.ceil(concurrency / size) + 1, math.ceil(len(blocks) / engines))
         dataset = ray.data.from_items(blocks, override_num_blocks=len(blocks))
         dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         results = dataset.map_batches(
             _Worker,
-            fn_constructor_args=(self._options, self._start, self._task, self._concurrency),
+            fn_constructor_args=(self._options, self._start, self._task, concurrency),
             batch_size=1,
             compute=ray.data.ActorPoolStrategy(
                 size=engines,

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from .. import machine
 from ..engine import Engine
 from ..errors import Cancelled, EngineError, MediaError, OutOfService, Overloaded, RequestError, VergenceError, one_line
+from ..options import Options
 from ..preparation import PREPARE_KEYWORDS
 from ..replies import Reply, TokenLogprob
 from .items import FileItem, Item, Question, Task
@@ -27,6 +28,7 @@ log = logging.getLogger("vergence")
 
 _FIRST_SHARE, _MOST_FIRST_PIXELS = 4, 2**20  # without max_pixels, a first reading gets a quarter of the engine's limit
 _RETRY_SECONDS = 0.1
+_MOST_ON_A_CPU = 8
 
 
 class Result(NamedTuple):
@@ -39,7 +41,7 @@ class Reader:
 
     def __init__(self, engine: Engine, task: Task, concurrency: int | None, stamps: bool) -> None:
         self._engine, self._task, self._stamps = engine, _with_first_pixels(task, engine), stamps
-        self._concurrency = concurrency or min(2 * engine.info.options.max_batch_size, engine.info.max_requests)
+        self._concurrency = concurrency or default_concurrency(engine.info.options, engine.info.device_type != "cpu")
         self._threads = ThreadPoolExecutor(self._concurrency, "vergence-batch")
         # More at once would only make each take longer, while the engine waits for the first.
         self._preparing = threading.Semaphore(max(2, machine.cpus() - 2))
@@ -179,6 +181,12 @@ class Reader:
             yield
         finally:
             self._on_stop.discard(cancel)
+
+
+def default_concurrency(options: Options, on_gpu: bool) -> int:
+    """A full batch, and the next one ready. A CPU gains nothing from so many, and would take minutes to finish one."""
+    most = options.max_batch_size + min(options.max_batch_size, options.max_queue)
+    return most if on_gpu else min(most, _MOST_ON_A_CPU)
 
 
 def _with_first_pixels(task: Task, engine: Engine) -> Task:

@@ -81,8 +81,8 @@ class BatchProgress:
 
     @property
     def rate(self) -> float | None:
-        """Items a second."""
-        return (self.finished - self.resumed) / self.seconds if self.seconds and self.finished > self.resumed else None
+        """Items a second. Failures take no time, and would flatter it."""
+        return (self.done - self.resumed) / self.seconds if self.seconds and self.done > self.resumed else None
 
     @property
     def seconds_left(self) -> float | None:

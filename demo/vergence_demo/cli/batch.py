@@ -42,7 +42,7 @@ def batch(
         int | None, Option(help="The most pixels for that second reading. Default: the checkpoint's.")
     ] = None,
     concurrency: Annotated[
-        int | None, Option(help="Items in an engine at once. Default: twice --max-batch-size.")
+        int | None, Option(help="Items in an engine at once. Default: twice --max-batch-size; 8 on a CPU.")
     ] = None,
     ray: Annotated[str | None, Option(help="Run on the Ray cluster at this address, or at `auto`.")] = None,
     max_tokens: Annotated[int | None, _sampling("The longest reply.")] = None,

@@ -19,7 +19,7 @@ _OPENING_PIXELS = 2**19
 
 @contextmanager
 def open_container(
-    file: MediaFile | bytes, not_recognised: str, most_pixels: int = _OPENING_PIXELS
+    file: MediaFile, not_recognised: str, most_pixels: int = _OPENING_PIXELS
 ) -> Iterator["InputContainer"]:
     """The format is told by content. FFmpeg's errors become phrases that go on from the item's name.
 
@@ -27,7 +27,6 @@ def open_container(
     """
     import av
 
-    file = MediaFile(file) if isinstance(file, bytes) else file  # LEGACY
     options = {"max_pixels": str(most_pixels)}
     with file.open() as content:
         try:

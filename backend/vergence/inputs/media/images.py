@@ -7,7 +7,7 @@ import importlib.util
 import io
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 from PIL import ExifTags, Image, ImageMode, TiffImagePlugin, UnidentifiedImageError
@@ -47,9 +47,6 @@ _TOO_LARGE = f"the limits are {limits.IMAGE_PIXELS // 10**6} megapixels and {lim
 _LIBRARY_BYTES = {"WEBP": 12, "AVIF": 12, "HEIF": 8}  # a pixel: these decode into buffers of their own first
 _READ_SIZE = limits.MIB  # Pillow takes the GIL again for each read
 _LOCKS = [threading.Lock() for _ in range(61)]
-
-
-room_to_decode = nullcontext  # LEGACY
 
 
 class ImageReader:
