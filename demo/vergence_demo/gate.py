@@ -19,7 +19,7 @@ from .api.errors import ErrorResponse
 from .request_log import entry_of
 from .site import Site
 
-_MODEL_PATHS, _MONITORING_PATHS = ("/v1", "/chat"), ("/metrics", "/health")
+_MODEL_PATHS, _MONITORING_PATHS = ("/v1", "/chat", "/tokenize", "/detokenize"), ("/metrics", "/health")
 _DOCS_PATHS = ("/docs", "/openapi.json")
 _PROXY_HEADERS = ("forwarded", "x-forwarded-", "x-real-ip", "via")
 OPERATOR = "vergence.operator"  # the key under which a request's scope says whether it is the operator's

@@ -1,18 +1,19 @@
 """Collects a request's replies as the engine writes them, and sends them as fast as the client reads."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any
 
 from starlette.types import Send
 
-from vergence import Lease, Piece, Prompt, Reply, Sampling, Stream, VergenceError
+from vergence import Lease, Piece, Prompt, Reply, Stream, VergenceError
 
 from ..request_log import Entry
-from .errors import describe, error_body, to_json
+from .errors import describe, to_json
 from .formats import Format
+from .schemas import Json
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -23,15 +24,8 @@ _PIECES_AT_ONCE, _BYTES_AT_ONCE = 16, 64 * 1024
 
 # Bytes of the host's memory, rounded up from what these objects take in CPython.
 _PIECE, _TOKEN, _PROMPT_TOKEN = 384, 64, 32
-_TOKEN_LOGPROB, _TOP_LOGPROB, _LOGPROB_AS_JSON = 256, 128, 320
 _AUDIO_COPIES = 6  # the pieces, the whole, and its base64 as text and as JSON
 _CHARGED_AT_ONCE = 128 * 1024
-
-
-def memory_for_logprobs(sampling: Sampling, tokens: int, streams: bool) -> int:
-    """They can make a reply large, so a request waits for this before it starts. The rest counts as it comes."""
-    as_json = 0 if streams else _LOGPROB_AS_JSON
-    return sampling.logprobs * tokens * (_TOKEN_LOGPROB + as_json + sampling.top_logprobs * (_TOP_LOGPROB + as_json))
 
 
 class Answer:
@@ -39,15 +33,15 @@ class Answer:
         self.streams: list[Stream] = []  # one for each choice
         self._form, self._lease, self._entry = form, lease, entry
         self._prompt_bytes, self._uncharged = sum(prompt.nbytes for prompt in prompts), 0
+        self._prompts = len(prompts)
         self._replies: dict[int, Reply] = {}
         self._arrivals: asyncio.Queue[tuple[int, Piece] | VergenceError] = asyncio.Queue()
-        form.prompt_token_ids = [prompt.token_ids for prompt in prompts]
         entry.prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         entry.image_tokens = sum(prompt.image_tokens for prompt in prompts)
 
     async def collect(self) -> None:
         """Returns when generation has ended, however little of it has been sent."""
-        self._charge(_PROMPT_TOKEN * self._entry.prompt_tokens * len(self.streams) // len(self._form.prompt_token_ids))
+        self._charge(_PROMPT_TOKEN * self._entry.prompt_tokens * len(self.streams) // self._prompts)
         pumps = asyncio.gather(*map(self._pump, range(len(self.streams))))
         try:
             await asyncio.shield(pumps)
@@ -60,37 +54,38 @@ class Answer:
     async def deliver(self, send: Send, threads: Executor) -> None:
         """Raises a failure that comes before the first byte."""
         if self._form.streams:
-            return await self._send_events(send)
+            return await self._send_events(send, threads)
         async for _ in self._batches():
             pass
         body = await asyncio.wrap_future(threads.submit(lambda: to_json(self._form.whole(self._in_order())).encode()))
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        for start in range(0, len(body), _BYTES_AT_ONCE):
-            stop = start + _BYTES_AT_ONCE
-            await send({"type": "http.response.body", "body": body[start:stop], "more_body": stop < len(body)})
+        await _send_json(send, body)
 
     def close(self) -> None:
         for stream in self.streams:
             stream.close()
 
-    async def _send_events(self, send: Send) -> None:
-        async def emit(*events: Any, more: bool = True) -> None:
-            lines = (event if event == "[DONE]" else to_json(event) for event in events)
-            body = "".join(f"data: {line}\n\n" for line in lines).encode()
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+    async def _send_events(self, send: Send, threads: Executor) -> None:
+        form = self._form
+
+        async def emit(write: Callable[..., str], *arguments: Any, more: bool = True) -> None:
+            text = await asyncio.wrap_future(threads.submit(write, *arguments)) if form.is_bulky else write(*arguments)
+            if text:
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+        def events(batch: list[tuple[int, Piece]]) -> str:
+            return "".join(starmap(form.events, batch))
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        await emit(form.opening)
         try:
             async for batch in self._batches():
-                await emit(*filter(None, (self._form.chunk(*arrival) for arrival in batch)))
-            if self._form.includes_usage:
-                await emit(self._form.usage_chunk(self._in_order()))
+                await emit(events, batch)
         except VergenceError as error:
-            status, message, param, code = describe(error)
-            self._entry.end(status, code)
-            await emit(error_body(status, message, param, code))
-        await emit("[DONE]", more=False)
+            failure = describe(error)
+            self._entry.end(failure.status, failure.code)
+            await emit(form.failure, failure, more=False)
+        else:
+            await emit(form.closing, self._in_order(), more=False)
 
     async def _batches(self) -> AsyncIterator[list[tuple[int, Piece]]]:
         """What has arrived for all the choices, to be written at once."""
@@ -131,15 +126,35 @@ class Answer:
         return [self._replies[index] for index in sorted(self._replies)]
 
 
+class Lookup:
+    """An answer that needs no generation."""
+
+    def __init__(self, content: Json) -> None:
+        self._body = to_json(content).encode()
+
+    async def collect(self) -> None:
+        pass
+
+    async def deliver(self, send: Send, threads: Executor) -> None:
+        await _send_json(send, self._body)
+
+    def close(self) -> None:
+        pass
+
+
+async def _send_json(send: Send, body: bytes) -> None:
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    for start in range(0, len(body), _BYTES_AT_ONCE):
+        stop = start + _BYTES_AT_ONCE
+        await send({"type": "http.response.body", "body": body[start:stop], "more_body": stop < len(body)})
+
+
 def _joined(pieces: list[Piece]) -> Iterator[Piece]:
     """Tokens that arrived together make one chunk."""
     for is_plain, run in groupby(pieces, lambda piece: not (piece.audio or piece.reply)):
         group = list(run)
-        if is_plain and len(group) > 1:
-            ids, logprobs = [n for p in group for n in p.token_ids], [entry for p in group for entry in p.logprobs]
-            yield Piece("".join([piece.text for piece in group]), ids, logprobs)
-        else:
-            yield from group
+        yield from [Piece.join(group)] if is_plain and len(group) > 1 else group
 
 
 def _unread_bytes(piece: Piece) -> int:

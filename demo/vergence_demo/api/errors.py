@@ -2,7 +2,7 @@
 
 import json
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -25,6 +25,15 @@ _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_err
 
 class UnknownModel(RequestError):
     pass
+
+
+class Failure(NamedTuple):
+    """The arguments of `error_body` and `ErrorResponse`."""
+
+    status: int
+    message: str
+    param: str | None
+    code: str | None
 
 
 _STATUSES: list[tuple[type[VergenceError], int, str | None]] = [
@@ -62,7 +71,6 @@ class ErrorResponse(Response):
         await super().__call__(scope, receive, send)
 
 
-def describe(error: VergenceError) -> tuple[int, str, str | None, str | None]:
-    """The arguments of `error_body` and `ErrorResponse`."""
+def describe(error: VergenceError) -> Failure:
     status, code = next((status, code) for kind, status, code in _STATUSES if isinstance(error, kind))
-    return status, str(error), getattr(error, "param", None), code
+    return Failure(status, str(error), getattr(error, "param", None), code)

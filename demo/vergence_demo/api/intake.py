@@ -19,16 +19,16 @@ from vergence import Engine, Lease, Overloaded, RequestError, VergenceError
 
 from ..host import Host
 from ..request_log import CLIENT_LEFT, Entry, entry_of
-from .answering import Answer, memory_for_logprobs
+from .answering import Answer, Lookup
 from .bodies import Bodies
 from .errors import ErrorResponse, describe
-from .formats import Json
 from .json_body import memory_to_parse, parse_object
+from .schemas import Json
 from .translation import Job
 
 LOGPROB_ENTRIES = 200_000  # over all of a request's choices
 
-Translate = Callable[[Engine, Json], Job]
+Translate = Callable[[Engine, Json, Lease], Job | Json]
 
 
 class Intake:
@@ -74,7 +74,7 @@ class Intake:
                 await answer.collect()
             await delivery
 
-    async def _started(self, engine: Engine, lease: Lease, *request: object) -> Answer:
+    async def _started(self, engine: Engine, lease: Lease, *request: object) -> Answer | Lookup:
         self.parsing.add(lease)
         starting = asyncio.wrap_future(self._threads.submit(_without_frames, self._start, engine, lease, *request))
         try:
@@ -87,23 +87,37 @@ class Intake:
         finally:
             self.parsing.discard(lease)
 
-    def _start(self, engine: Engine, lease: Lease, translate: Translate, body: IO[bytes], entry: Entry) -> Answer:
+    def _start(
+        self, engine: Engine, lease: Lease, translate: Translate, body: IO[bytes], entry: Entry
+    ) -> Answer | Lookup:
         parsed_bytes = memory_to_parse(body)
         with body, lease.scratch(parsed_bytes, keep=parsed_bytes):
-            job = translate(engine, parse_object(body, lease.check))
-        job, notices = _within_limits(engine, job)
+            parsed = parse_object(body, lease.check)
+        job = translate(engine, parsed, lease)
+        del parsed
+        if not isinstance(job, Job):
+            lookup = Lookup(job)
+            lease.release(parsed_bytes)
+            lease.settle()
+            return lookup
+
+        job = _within_limits(engine, job)
         tokens = job.choices * len(job.prompts) * _longest_reply(engine, job)
-        lease.reserve(memory_for_logprobs(job.sampling, tokens, job.form.streams))
+        lease.reserve(job.form.memory_for_logprobs(job.sampling, tokens))
         self.parsing.discard(lease)
         prompts = [prepare(lease=lease) for prepare in job.prompts]
         job.prompts.clear()  # and with them the parsed body
         lease.release(parsed_bytes)
+        if repeated_bytes := job.form.take_prompts(prompts, job.sampling):
+            self.parsing.add(lease)
+            lease.reserve(repeated_bytes)
+            lease.settle()
         entry.mark("prepared")
 
         answer = Answer(job.form, prompts, lease, entry)
         try:
             for prompt in prompts:
-                noted = replace(prompt, notices=[*prompt.notices, *notices])
+                noted = replace(prompt, notices=[*prompt.notices, *job.notices])
                 for choice in range(job.choices):
                     lease.check()
                     sampling = replace(job.sampling, seed=job.sampling.seed + choice)
@@ -119,22 +133,22 @@ class Intake:
             raise Overloaded(f"The queue is full: {count} requests are open. Try again shortly.")
 
 
-def _within_limits(engine: Engine, job: Job) -> tuple[Job, list[str]]:
+def _within_limits(engine: Engine, job: Job) -> Job:
     info, sampling = engine.info, job.sampling
     if (choices := job.choices * len(job.prompts)) > info.max_requests:
         raise RequestError(f"{choices} choices are more than the {info.max_requests} that the queue holds.", "n")
     most = LOGPROB_ENTRIES // (choices * (sampling.top_logprobs + 1))
     if not sampling.logprobs or _longest_reply(engine, job) <= most:
-        return job, []
+        return job
     notice = f"Each choice was held to {most} tokens, since a reply lists {LOGPROB_ENTRIES:,} logprobs at most."
-    return replace(job, sampling=replace(sampling, max_tokens=most)), [notice]
+    return replace(job, sampling=replace(sampling, max_tokens=most), notices=[*job.notices, notice])
 
 
 def _longest_reply(engine: Engine, job: Job) -> int:
     return min(filter(None, (job.sampling.max_tokens, engine.info.options.max_new_tokens, engine.info.max_length)))
 
 
-def _without_frames(start: Callable[..., Answer], *arguments: object) -> Answer:
+def _without_frames(start: Callable[..., Answer | Lookup], *arguments: object) -> Answer | Lookup:
     """A refusal's traceback would keep the body and its media alive, after their memory has been given back."""
     try:
         return start(*arguments)

@@ -18,11 +18,12 @@ from ..site import Site
 from .errors import ErrorResponse, UnknownModel, describe
 from .intake import Intake, Translate
 from .metrics import Metrics
-from .schemas import ChatRequest, CompletionRequest
+from .responses_request import ResponsesRequest
+from .schemas import STATELESS, ChatRequest, CompletionRequest, DetokenizeRequest, TokenizeRequest
 from .translation import Translator
 
 
-class _Generation(Response):
+class _Handover(Response):
     """Leaves the body, and all that follows, to the intake."""
 
     def __init__(self, intake: Intake, translate: Translate) -> None:
@@ -59,12 +60,31 @@ def build_api(host: Host, site: Site, intake: Intake, counters: Metrics) -> Fast
     @api.post("/chat/completions", openapi_extra=_body(ChatRequest))
     async def chat() -> Response:
         """Answers a conversation. With `stream`, as server-sent events."""
-        return _Generation(intake, translator.chat)
+        return _Handover(intake, translator.chat)
 
     @api.post("/v1/completions", openapi_extra=_body(CompletionRequest))
     async def complete() -> Response:
         """Continues a text."""
-        return _Generation(intake, translator.completion)
+        return _Handover(intake, translator.completion)
+
+    @api.post("/v1/responses", openapi_extra=_body(ResponsesRequest))
+    async def respond() -> Response:
+        """Answers a conversation in the form of OpenAI's Responses API. Nothing is stored."""
+        return _Handover(intake, translator.responses)
+
+    @api.api_route("/v1/responses/{path:path}", methods=["GET", "POST", "DELETE"], include_in_schema=False)
+    async def stored_response(request: Request) -> Response:
+        return ErrorResponse(404, f"Not Found: {request.method} {request.scope['path'][:200]}. {STATELESS}")
+
+    @api.post("/tokenize", openapi_extra=_body(TokenizeRequest))
+    async def tokenize() -> Response:
+        """The token ids of a text, or of a conversation in the model's template."""
+        return _Handover(intake, translator.tokenize)
+
+    @api.post("/detokenize", openapi_extra=_body(DetokenizeRequest))
+    async def detokenize() -> Response:
+        """The text of token ids, with every special token spelled."""
+        return _Handover(intake, translator.detokenize)
 
     @api.get("/v1/models")
     async def models() -> dict[str, Any]:

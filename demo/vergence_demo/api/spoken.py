@@ -9,7 +9,8 @@ from typing import Any
 
 from vergence import Audio, Piece, RequestError
 
-from .formats import ChatFormat, Json
+from .formats import ChatFormat
+from .schemas import Json
 
 _KEPT_SECONDS, _KEPT_REPLIES, _KEPT_CHARACTERS = 3600, 16_384, 32_000_000
 _UNPADDED_BYTES = 6  # whole samples whose base64 needs no "=", at which a client that joins the chunks would stop
@@ -64,7 +65,7 @@ class SpokenFormat(ChatFormat):
         self._transcripts, self._id = transcripts, f"audio_{secrets.token_hex(16)}"
         self._lacks_header, self._unsent = encoding == "wav", b""
 
-    def _content(self, piece: Piece, streaming: bool, first: bool) -> Json:
+    def _message(self, piece: Piece, streaming: bool, first: bool) -> Json:
         audio: Json = {"id": self._id} if first else {}  # clients join the strings of successive chunks
         if piece.text or first:
             audio["transcript"] = piece.text
@@ -77,8 +78,7 @@ class SpokenFormat(ChatFormat):
         if piece.audio or piece.reply:
             cut = len(self._unsent) - (0 if piece.reply else len(self._unsent) % _UNPADDED_BYTES)
             audio["data"], self._unsent = base64.b64encode(self._unsent[:cut]).decode(), self._unsent[cut:]
-        ((key, message),) = super()._content(piece, streaming, first).items()
-        return {key: message | {"audio": audio}}
+        return super()._message(piece, streaming, first) | {"audio": audio}
 
     def _encoded(self, audio: Audio, streaming: bool) -> bytes:
         if not self._lacks_header:
