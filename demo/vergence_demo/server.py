@@ -18,7 +18,7 @@ from typing import Any
 
 import uvicorn
 
-from vergence import Cluster, Options
+from vergence import Cluster, Engine, Options
 
 from .api.intake import Intake
 from .api.metrics import Metrics
@@ -89,8 +89,8 @@ def serve_until_stopped(options: Options, site: Site, cluster: Cluster | None, o
             log.warning("Warning: anyone who can reach %s can use this model. Set --api-key or --auth.", site.host)
         host = Host(start_engine(options, cluster), fixed=_UNDER_TORCHRUN if cluster else "")
         with closing(host), web_server(host, site, listener) as server:
-            host.observers.append(_freeze_heap)
-            _freeze_heap()
+            host.observers.append(_make_ready)
+            _make_ready(host.engine)
             name, port = listener.getsockname()[:2]
             name = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(name, name)
             address = f"http://{f'[{name}]' if ':' in name else name}:{port}{site.prefix}"
@@ -101,10 +101,11 @@ def serve_until_stopped(options: Options, site: Site, cluster: Cluster | None, o
             server.run([listener])
 
 
-def _freeze_heap(*_: object) -> None:
-    """A full collection stops every stream while it walks the libraries' objects, of which none is garbage."""
+def _make_ready(engine: Engine) -> None:
+    """Does now what would later stop every stream for a moment."""
+    engine.warm_up()
     gc.collect()
-    gc.freeze()
+    gc.freeze()  # or each full collection walks the libraries' objects, of which none is garbage
 
 
 @contextmanager

@@ -90,6 +90,33 @@ def client_of(url):
     return httpx.Client(base_url=url, timeout=120, trust_env=False, limits=httpx.Limits(max_connections=None))
 
 
+def openai_client(client):
+    import openai
+
+    return openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="unused", max_retries=0)
+
+
+def tool_template(tmp_path_factory):
+    from support.tools import TOOL_TEMPLATE
+
+    (file := tmp_path_factory.mktemp("template") / "tools.jinja").write_text(TOOL_TEMPLATE)
+    return file
+
+
+def script(monkeypatch, engine, text):
+    """Every later reply is `text`, and then ends. Returns a list that will hold their prompts, as text."""
+    from vergence import Engine, Probe
+
+    forced, prompts = [*engine.tokenize(text, add_special_tokens=False), min(engine.tokenizer.stop_ids)], []
+
+    def submit(prompt, sampling, **more):
+        prompts.append(engine.detokenize(prompt.token_ids))
+        return Engine.submit(engine, prompt, sampling, Probe(forced), **more)
+
+    monkeypatch.setattr(engine, "submit", submit)
+    return prompts
+
+
 class Command:
     """A process whose output is collected, and which is ended when the block is left."""
 

@@ -4,6 +4,7 @@
 """
 
 import base64
+import json
 import time
 from contextlib import ExitStack, suppress
 
@@ -11,7 +12,7 @@ from support.requests import eventually
 from vergence.limits import MIB
 
 from . import files
-from .target import PATIENCE, body_of, part
+from .target import CHAT, PATIENCE, body_of, part
 
 USUAL = {"max_pixels": 200_704}
 PREPARING = 'requests{state="preparing"'
@@ -23,9 +24,9 @@ def trial(function):
     return function
 
 
-def answered(target, bodies):
+def answered(target, bodies, path=CHAT):
     yield
-    outcomes = target.send_together(bodies)
+    outcomes = target.send_together(bodies, path)
     assert outcomes == [(200, "")] * len(bodies), outcomes
 
 
@@ -93,6 +94,30 @@ def chinese_past_the_context(target, size):
 @trial
 def long_integers(target, size):
     return refused(target, [b'{"stop_token_ids":[' + b",".join([b"7" * 4200] * size(30_000, 5000)) + b"]}"], "numbers")
+
+
+@trial
+def counting_long_texts(target, size):
+    body = json.dumps({"prompt": "猫" * size(524_288, 16_384), "return_token_strs": True}).encode()
+    return answered(target, [body] * size(8, 2), "/tokenize")
+
+
+@trial
+def scoring_long_prompts(target, size):
+    body = {"prompt": "word " * size(1600, 100), "echo": True, "logprobs": 20, "max_tokens": 0, "stream": True}
+    return answered(target, [json.dumps(body).encode()] * size(6, 2), "/v1/completions")
+
+
+@trial
+def schemas_near_the_limit(target, size):
+    def schema(number):
+        fields = {
+            f"f{number}_{at}": {"type": "string", "pattern": f"^[a-z]{{1,9}}{at}$"} for at in range(size(3000, 200))
+        }
+        return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+    bodies = [body_of("Fill in.", structured_outputs={"json": schema(n)}, max_tokens=8) for n in range(size(32, 4))]
+    return answered(target, bodies)
 
 
 def _abandoned(target, picture, requests, pictures):

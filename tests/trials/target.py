@@ -65,9 +65,9 @@ class Target:
             return response.status, json.loads(text)["error"]["message"]
         return 200, text if body is None else ""
 
-    def send_together(self, bodies):
+    def send_together(self, bodies, path=CHAT):
         with ThreadPoolExecutor(len(bodies)) as clients:
-            return list(clients.map(self.send, bodies))
+            return list(clients.map(self.send, bodies, [path] * len(bodies)))
 
     def connect(self, first_bytes=b""):
         connection = socket.socket()

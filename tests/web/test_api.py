@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from support.requests import ask, assert_no_block_lost, data_url, eventually, noise, saved
-from support.servers import metric, serving
+from support.servers import metric, openai_client, serving
 from vergence import Probe
 from vergence.worker.encoder import Encoder
 
@@ -22,7 +22,7 @@ LONG = {"ignore_eos": True, "return_token_ids": True}
 
 @pytest.fixture(scope="module")
 def official(client):
-    return openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="unused", max_retries=0)
+    return openai_client(client)
 
 
 def test_a_whole_reply_is_the_engines(official, qwen):
@@ -128,8 +128,8 @@ def test_pixel_limits_in_each_place(client, inside, beside, overall, tokens):
 @pytest.mark.parametrize(
     "field",
     [
-        *({"tools": [{"type": "function"}]}, {"response_format": {"type": "json_object"}}, {"logit_bias": {"1": 5}}),
-        *({"modalities": ["audio"]}, {"best_of": 2}, {"min_p": 0.1}, {"made_up": 1}, {"temperature": "1"}, {"n": 0}),
+        *({"tools": [{"type": "function"}]}, {"response_format": {"type": "yaml"}}, {"logit_bias": {"1": 500}}),
+        *({"modalities": ["audio"]}, {"best_of": 2}, {"min_p": 2}, {"made_up": 1}, {"temperature": "1"}, {"n": 0}),
         *({"mm_processor_kwargs": {"do_resize": False}}, {"top_logprobs": 99}, {"prompt": "besides messages"}),
     ],
     ids=lambda field: next(iter(field)),
@@ -140,8 +140,19 @@ def test_a_field_that_is_unsupported_or_wrong_is_named(official, field):
     assert refusal.value.type == "invalid_request_error"
 
 
+def test_a_refusal_names_all_its_fields_at_once(client):
+    body = {"prompt": "Hi", "functions": [{}], "best_of": 2, "stream_options": {"odd": 1}, "top_p": "1", "n": 0}
+    error = client.post(CHAT, json=body).json()["error"]
+    assert all(name in error["message"] for name in ("functions", "best_of", "stream_options.odd", "top_p:", "n:"))
+    assert "Use tools" in error["message"]
+    crowd = client.post(CHAT, json={"prompt": "Hi"} | {f"field{number}": 1 for number in range(20_000)})
+    assert crowd.status_code == 400 and len(crowd.text) < 2000
+
+
 def test_fields_that_ask_for_nothing_pass(client):
     neutral = {"tools": [], "tool_choice": "none", "logit_bias": {}, "user": "a", "audio": None, "stop": None}
+    neutral |= {"store": True, "service_tier": "flex", "prompt_cache_retention": "24h", "verbosity": "medium"}
+    neutral |= {"stream_options": {"include_obfuscation": False}, "cache_control": {"type": "ephemeral"}}
     history = [*ask("Hi"), {"role": "assistant", "content": "Yes?", "tool_calls": None, "annotations": []}, *ask("Hi")]
     assert client.post(CHAT, json={"messages": history, "max_tokens": 1, **neutral}).status_code == 200
 
@@ -169,7 +180,7 @@ def test_a_failure_after_acceptance_is_a_typed_error_too(official, monkeypatch):
 
 def test_a_full_queue_answers_429(start, tiny):
     with start(tiny("qwen2_vl"), max_batch_size=1, max_queue=1) as engine, serving(engine) as client:
-        official = openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="unused", max_retries=0)
+        official = openai_client(client)
         one, two = (engine.stream(words, ignore_eos=True) for words in ("One", "Two"))
         with one, two, pytest.raises(openai.RateLimitError, match="queue is full"):
             official.completions.create(model=str(tiny("qwen2_vl")), prompt="Three")

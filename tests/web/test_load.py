@@ -101,7 +101,7 @@ def messages(*parts):
         (lambda: messages(*["a"] * (limits.PARTS + 1)), 400, "content parts"),
         (lambda: json.dumps({"messages": ask("a") * (limits.MESSAGES + 1)}), 400, "4097 messages"),
         (lambda: messages("word " * 10**7), 400, "characters"),
-        (lambda: '{"metadata":' + "[" * 40 + "]" * 40 + "}", 400, "nested"),
+        (lambda: '{"metadata":' + "[" * 130 + "]" * 130 + "}", 400, "nested"),
         (lambda: "[" * 100_000, 400, "nested"),
         (lambda: '{"stop":[' + "0," * 5 * 10**7 + "0]}", 413, "JSON values"),
         (lambda: json.dumps({"prompt": "a", "n": 10**6}), 400, "n: "),

@@ -15,7 +15,7 @@ from vergence import RequestError, TooLarge
 from vergence.limits import MIB
 
 MOST_VALUES = 500_000
-DEEPEST_NESTING = 32
+DEEPEST_NESTING = 128  # room for the deepest schema
 OUTLINE_CHARACTERS = 16 * MIB
 WIDE_CHARACTERS = 16 * MIB  # in strings that are not ASCII, where a character may take four bytes
 SLICE_CHARACTERS = 128 * 1024

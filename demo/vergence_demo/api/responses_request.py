@@ -167,7 +167,7 @@ class AsChat:
                     "image_url": _without(fields, "image_url") | {"url": part.get("image_url")},
                 }
             case "input_file":
-                return {"type": "file", "file": fields}
+                return {"type": "file", "file": _without(fields, "detail") if part.get("detail") != "low" else fields}
         return part
 
     def _tool(self, tool: Any, where: str) -> Any:

@@ -184,7 +184,8 @@ class Conversation(TemplateFields):
 
     def options(self) -> Json:
         """For `Engine.prepare`."""
-        return self.values_of(TemplateFields) | self.mm_processor_kwargs.model_dump()
+        media = self.mm_processor_kwargs.model_dump(exclude_none=True)
+        return self.values_of(TemplateFields) | {"mm_processor_kwargs": media or None}
 
 
 class ChatRequest(Generation, Conversation):

@@ -89,7 +89,7 @@ class Translator:
             raise refusal({"add_special_tokens": "It goes with prompt. For messages, the template decides."})
         else:
             ids = self._preparer(engine, given, request.options())(lease=lease).token_ids
-        lease.charge(_LISTED_TOKEN_BYTES * len(ids))
+        lease.reserve(_LISTED_TOKEN_BYTES * len(ids))
         spellings = list(map(engine.tokenizer.spelling, ids)) if request.return_token_strs else None
         return {"count": len(ids), "max_model_len": engine.info.max_length, "tokens": ids, "token_strs": spellings}
 
