@@ -73,7 +73,7 @@ def of_level(report, *levels):
 
 
 def in_transformers(folder):
-    is_text = json.loads((folder / "config.json").read_text())["model_type"] == "gpt2"
+    is_text = "vision_config" not in json.loads((folder / "config.json").read_text())
     kind = transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
     model, loading = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(loading.values()), loading
@@ -84,7 +84,7 @@ def in_transformers(folder):
 def logits_of(folder, model=None):
     """transformers' logits, through the folder's own processor and template."""
     model = model or in_transformers(folder)
-    if model.config.model_type == "gpt2":
+    if not hasattr(model.config, "vision_config"):
         return model(**transformers.AutoTokenizer.from_pretrained(folder)("What?", return_tensors="pt")).logits
     processor = transformers.AutoProcessor.from_pretrained(folder)
     messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]

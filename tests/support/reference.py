@@ -29,7 +29,7 @@ def _resize_with_pillow(_, image, size, resample=None, **__):
 
 class Reference:
     def __init__(self, name, dtype=torch.float32, model=None):
-        self.sees = transformers.AutoConfig.from_pretrained(name).model_type != "gpt2"
+        self.sees = hasattr(transformers.AutoConfig.from_pretrained(name), "vision_config")
         if self.sees:
             self.processor = transformers.AutoProcessor.from_pretrained(name)
             self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
@@ -39,6 +39,9 @@ class Reference:
         self.model = (model or loader.from_pretrained(name, dtype=dtype)).eval()
 
     def inputs(self, messages, **image_settings):
+        if not self.sees and self.processor.chat_template:
+            inputs = self.processor.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+            return inputs.to(self.model.device)
         if not self.sees:
             return self.processor(messages, return_tensors="pt").to(self.model.device)
         parts = [part for message in messages for part in message["content"]]

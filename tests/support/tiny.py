@@ -4,7 +4,7 @@ import json
 
 import torch
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
 QWEN_TEMPLATE = (
@@ -124,7 +124,46 @@ def gpt2(folder):
     words.save_pretrained(folder)
 
 
-BUILDERS = {build.__name__: build for build in (qwen2_vl, qwen2_5_vl, qwen3_vl, smolvlm, gpt2)}
+def text_only(name, folder, **settings):
+    """Its tokenizer opens each text with a BOS, which its template also writes."""
+    words = tokenizer([*QWEN_TOKENS[:3], "<s>"], bos_token="<s>", chat_template="<s>" + QWEN_TEMPLATE)
+    words.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", words.bos_token_id)]
+    )
+    sizes = {"vocab_size": 272, "hidden_size": 96, "intermediate_size": 200, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 1024}
+    ends = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id}
+    config = getattr(transformers, f"{name}Config")(**sizes | ends | settings)
+    save(getattr(transformers, f"{name}ForCausalLM"), config, folder)
+    words.save_pretrained(folder)
+
+
+def _scaled(kind, **settings):
+    """Of 8 frequencies, Llama 3's and YaRN's ramps then leave some as they are, slow some, and mix the others."""
+    trained = {} if kind == "linear" else {"original_max_position_embeddings": 256}
+    return {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0, **trained, **settings}
+
+
+def llama(folder):
+    rope = _scaled("llama3", low_freq_factor=1.0, high_freq_factor=6.0)
+    text_only("Llama", folder, rope_parameters=rope, attention_bias=True, mlp_bias=True, tie_word_embeddings=True)
+
+
+def mistral(folder):
+    text_only("Mistral", folder, rope_parameters=_scaled("linear"), sliding_window=None, head_dim=24)
+
+
+def qwen2(folder):
+    text_only("Qwen2", folder, rope_parameters=_scaled("yarn"))
+
+
+def qwen3(folder):
+    text_only("Qwen3", folder, head_dim=32, attention_bias=True)
+
+
+BUILDERS = {
+    build.__name__: build for build in (qwen2_vl, qwen2_5_vl, qwen3_vl, smolvlm, gpt2, llama, mistral, qwen2, qwen3)
+}
 
 
 def edit_json(path, **changes):

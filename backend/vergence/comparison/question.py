@@ -8,8 +8,11 @@ from typing import Any
 from PIL import Image
 
 from ..errors import RequestError
+from ..inputs.host_memory import unlimited
+from ..inputs.media.documents import Page, reader_of
 from ..inputs.media.images import open_image, upright_rgb
-from ..inputs.media.sources import Access, read_source
+from ..inputs.media.sources import Access, MediaFile, read_source
+from ..inputs.pages import with_pages
 from ..inputs.processor import about
 from ..inputs.text.chat_format import SLOT, with_media_on_lines
 from ..inputs.text.messages import MediaPart, Turn, media_of, parse_messages
@@ -92,7 +95,7 @@ class Question:
 def read_question(
     messages: Any, takes: tuple[str, ...], max_tokens: int | None, penalty: float, tokenizer: Tokenizer
 ) -> Question:
-    turns = list(map(tokenizer.fitted, parse_messages(messages, takes)))
+    turns = with_pages(list(map(tokenizer.fitted, parse_messages(messages, takes))), Access(), unlimited())
     if any(turn.role == "tool" or turn.calls or "reasoning_content" in turn.extras for turn in turns):
         raise RequestError("A comparison takes no tool calls, tool results or reasoning_content.", "messages")
     texts = [part for turn in turns for part in turn.parts if isinstance(part, str)]
@@ -119,7 +122,11 @@ def _read(part: MediaPart, pictures: list[Image.Image]) -> bytes:
     """An image also joins `pictures`."""
     if part.min_pixels or part.max_pixels:
         raise RequestError("has pixel limits of its own. A comparison takes one pair for all that it is shown.")
-    source = part.source if isinstance(part.source, Image.Image) else read_source(part.source, Access(), part.kind)
+    source = part.source
+    if isinstance(source, Page):
+        source, _ = reader_of(source, unlimited()).read()
+    elif not isinstance(source, Image.Image):
+        source = source.read() if isinstance(source, MediaFile) else read_source(source, Access(), part.kind)
     if part.kind == "image":
         image = open_image(source)
         check_pixels(sum(one.width * one.height for one in (*pictures, image)))

@@ -5,11 +5,12 @@ from dataclasses import replace
 from ..checkpoint import CORRECT, Checkpoint, Fields
 from ..errors import SetupError
 from ..generation_config import GenerationRules, unheeded_settings
-from . import gpt2, internvl, minicpm, qwen, smolvlm, vita
+from . import gpt2, internvl, minicpm, qwen, smolvlm, text, vita
 from .family import Architecture, Family, OwnCode
 from .quantization import quantization_of, quantized
 
-ARCHITECTURES = [one for module in (qwen, minicpm, internvl, vita, smolvlm, gpt2) for one in module.ARCHITECTURES]
+_MODULES = (qwen, minicpm, internvl, vita, smolvlm, text, gpt2)
+ARCHITECTURES = [one for module in _MODULES for one in module.ARCHITECTURES]
 
 
 def architecture_of(config: Fields) -> Architecture | None:

@@ -1,5 +1,6 @@
 """Readers for the parts of a config that several families share."""
 
+from dataclasses import replace
 from typing import TypedDict
 
 from PIL import Image
@@ -10,6 +11,7 @@ from ..checkpoint import PREPARE, Checkpoint, Fields
 from ..errors import SetupError
 from ..models.decoder.spec import DecoderSpec
 from ..models.encoders.vision_spec import VisionNames
+from .rope import read_rope
 
 PROCESSOR_FILE = "processor_config.json"
 IMAGE_FILE, VIDEO_FILE = "preprocessor_config.json", "video_preprocessor_config.json"
@@ -44,6 +46,16 @@ def whole_numbers(config: Fields, key: str, default: list[int]) -> tuple[int, ..
     return tuple(values)
 
 
+def with_defaults(config: Fields, **defaults: object) -> Fields:
+    """For keys that are left out. A null stays one."""
+    return replace(config, values=defaults | config.values)
+
+
+def without(config: Fields, *keys: str) -> Fields:
+    """For keys that the caller honours itself, and a shared reader would refuse."""
+    return replace(config, values={key: value for key, value in config.values.items() if key not in keys})
+
+
 def require_full_attention(config: Fields, context: int, has_window_switch: bool = False) -> None:
     """transformers' masks and cache obey these keys in any model. Qwen2 has a switch that clears its window."""
     config.require(is_causal=True)
@@ -57,7 +69,7 @@ def require_full_attention(config: Fields, context: int, has_window_switch: bool
     elif not has_window_switch:
         for key in ("sliding_window", "attention_chunk_size"):
             if config.get(key, int, context) < context:
-                config.refuse(key, "each token attends to all before it")
+                config.refuse(key, f"each token attends to all before it, in a context of {context:,}")
 
 
 def _window_cuts(config: Fields, context: int) -> bool:
@@ -65,31 +77,22 @@ def _window_cuts(config: Fields, context: int) -> bool:
     return config.get("sliding_window", int, context if "sliding_window" in config.values else 4096) < context
 
 
-def rotary_settings(config: Fields) -> Fields:
-    """As in transformers, `rope_scaling` wins: users add it to a config that already has `rope_parameters`."""
-    sections = [config.section(key) for key in ("rope_parameters", "rope_scaling")]
-    for rope in sections:
-        if (kind := rope.get("rope_type", str, rope.get("type", str, "default"))) not in ("default", "mrope"):
-            raise SetupError(f"{config.file}: rotary scaling of type {kind!r} is not supported.")
-        if any(isinstance(value, dict) for value in rope.values.values()):
-            raise SetupError(f"{config.file}: rotary settings for each type of layer are not supported.")
-    for settings in (config, *sections):
-        settings.require(partial_rotary_factor=1)
-    return sections[0].overlaid(sections[1])
-
-
 def llama_like(
-    config: Fields, *, theta: float, eps: float, qkv_bias: bool, tied: bool, has_window_switch: bool = False
+    config: Fields,
+    *,
+    theta: float,
+    eps: float,
+    qkv_bias: bool,
+    tied: bool,
+    has_window_switch: bool = False,
+    rotary_share: float | None = None,
 ) -> DecoderSpec:
-    """`theta` and `eps` are the defaults of the family's config class, which a re-saved file may leave out."""
+    """`theta`, `eps` and `rotary_share` are the defaults of the config's class, which a re-saved file may leave out."""
     config.require(attention_bias=False, mlp_bias=False)
-    require_full_attention(config, config.count("max_position_embeddings"), has_window_switch)
-    rope = rotary_settings(config)
     width, query_heads = config.count("hidden_size"), config.count("num_attention_heads")
     head_size = config.count("head_dim", width // query_heads)
-    sections = tuple(rope.get("mrope_section", list, []))
-    if sections and ([type(section) for section in sections] != [int] * 3 or 2 * sum(sections) != head_size):
-        raise SetupError(f"{config.file}: mrope_section should be three numbers that add up to {head_size // 2}.")
+    rope, context = read_rope(config, head_size, theta, rotary_share)
+    require_full_attention(config, context, has_window_switch)
     return DecoderSpec(
         layers=config.count("num_hidden_layers"),
         width=width,
@@ -98,13 +101,12 @@ def llama_like(
         head_size=head_size,
         mlp_width=config.count("intermediate_size"),
         vocabulary=config.count("vocab_size"),
-        context=config.count("max_position_embeddings"),
+        context=context,
         activation=activation(config, "hidden_act", "silu"),
         eps=config.get("rms_norm_eps", float, eps),
         tied=tied,
         qkv_bias=qkv_bias,
-        rope_theta=rope.get("rope_theta", float, config.get("rope_theta", float, theta)),
-        rope_sections=sections,
+        rope=rope,
     )
 
 

@@ -1,6 +1,7 @@
 """What a family's file tells the engine, `check`, `prepare` and Compare."""
 
 import copy
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -22,7 +23,8 @@ from ..models.encoders.vision_spec import vision_table
 from ..models.loading.weights import Source, Table
 
 AUDIO_PREFIX = "audio."  # starts our names for the audio encoder's tensors
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.|base_model\.model\.)+")  # what trainers put before every name
+# Modules that only hold others, which each release nests in its own way, and then the first that is more.
+_CONTAINERS = re.compile(r"^((?:model\.|language_model\.)*)(\w+)")
 
 Files = dict[str, dict[str, Any]]  # JSON files, by name
 TensorReader = Callable[[str], Tensor]  # by published name
@@ -38,7 +40,6 @@ class Family:
     chat_format: ChatFormat
     vision: VisionProcessor | None = None
     audio: AudioSpec | None = None
-    renames: tuple[tuple[str, str], ...] = ()  # (prefix in other layouts, prefix in the published one)
     buffers: str = r"\.inv_freq$"  # stored tensors that are no weights
     notes: tuple[str, ...] = ()  # what the user should know about how the checkpoint was read
     tower_from_tensors: bool = False  # the config does not give the vision tower's sizes
@@ -95,8 +96,19 @@ class Family:
         return replace(self, decoder=replace(self.decoder, tied=tied), vision=vision)
 
     def published(self, name: str) -> str:
-        name = _WRAPPERS.sub("", name)
-        return next((new + name.removeprefix(old) for old, new in self.renames if name.startswith(old)), name)
+        """A name counts from the first of the model's own modules in it, such as `layers` or `visual`.
+
+        What comes before that is a trainer's, and so are steps such as `_orig_mod` anywhere.
+        """
+        steps = [step for step in name.split(".") if not step.startswith("_")]
+        first = next((at for at, step in enumerate(steps) if step in self._containers), None)
+        return name if first is None else self._containers[steps[first]] + ".".join(steps[first:])
+
+    @functools.cached_property
+    def _containers(self) -> dict[str, str]:
+        """The model's outermost own modules, each with what comes before it in a published name."""
+        splits = (_CONTAINERS.split(name) for name in (*self.sources(), self.head))
+        return {module: containers for _, containers, module, _ in splits}
 
 
 @dataclass(frozen=True)

@@ -43,11 +43,10 @@ def describe(checkpoint: Checkpoint) -> Family:
         gated=False,
         centered_norm=True,
         qkv_bias=True,
-        other_biases=True,
+        output_bias=True,
+        mlp_bias=True,
     )
-    return Family(
-        "GPT-2", spec, _NAMES, ChatFormat(), renames=(("transformer.", ""),), buffers=r"\.attn\.(masked_)?bias$"
-    )
+    return Family("GPT-2", spec, _NAMES, ChatFormat(), buffers=r"\.attn\.(masked_)?bias$")
 
 
 ARCHITECTURES = [Architecture("gpt2", "GPT-2", describe)]

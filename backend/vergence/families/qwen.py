@@ -29,7 +29,6 @@ _FRAMES_A_SECOND, _FEWEST_FRAMES, _MOST_FRAMES = 2.0, 4, 768
 _FRAME_TOKENS = (128, 768)  # the publisher's video loader shrinks a frame to the second, or the first if room is short
 
 _QWEN2_DEFAULTS = {"theta": 1e6, "eps": 1e-5, "qkv_bias": True, "has_window_switch": True}
-_OLD_LAYOUT = (("model.language_model.", "model."), ("model.visual.", "visual."))
 _OLD_NAMES = VisionNames(
     patches="visual.patch_embed.proj",
     blocks="visual.blocks",
@@ -67,7 +66,7 @@ def describe_2(checkpoint: Checkpoint) -> Family:
     width = config.count("embed_dim", 1280)
     mlp_width = int(width * config.get("mlp_ratio", float, 4.0))
     vision = Qwen2VLProcessor(checkpoint, _tower(checkpoint, decoder, width, mlp_width, "quick_gelu"), _OLD_NAMES)
-    return Family("Qwen2-VL", decoder, DecoderNames(body="model."), _chat_format(1000), vision, renames=_OLD_LAYOUT)
+    return Family("Qwen2-VL", decoder, DecoderNames(body="model."), _chat_format(1000), vision)
 
 
 def describe_2_5(checkpoint: Checkpoint) -> Family:
@@ -82,12 +81,12 @@ def describe_2_5(checkpoint: Checkpoint) -> Family:
     )
     names = replace(_OLD_NAMES, mlp_in=("mlp.gate_proj", "mlp.up_proj"), mlp_out="mlp.down_proj")
     vision = Qwen2VLProcessor(checkpoint, spec, names, positions_a_second=config.get("tokens_per_second", float, 4.0))
-    family = Family("Qwen2.5-VL", decoder, DecoderNames(body="model."), _chat_format(None), vision, renames=_OLD_LAYOUT)
+    family = Family("Qwen2.5-VL", decoder, DecoderNames(body="model."), _chat_format(None), vision)
     return replace(family, tower_overflows_float16=True)
 
 
 def describe_3(checkpoint: Checkpoint) -> Family:
-    decoder = replace(_decoder(checkpoint, theta=5e5, eps=1e-6, qkv_bias=False), head_norm=True, rope_interleaved=True)
+    decoder = replace(_decoder(checkpoint, interleaved=True, theta=5e5, eps=1e-6, qkv_bias=False), head_norm=True)
     config = _vision_config(checkpoint)
     width, mlp_width = config.count("hidden_size", 1152), config.count("intermediate_size", 4304)
     spec = replace(
@@ -98,9 +97,8 @@ def describe_3(checkpoint: Checkpoint) -> Family:
     )
     if not set(spec.tapped_blocks) <= set(range(spec.layers)) or len(set(spec.tapped_blocks)) < len(spec.tapped_blocks):
         raise SetupError(f"config.json: deepstack_visual_indexes should be different blocks below {spec.layers}.")
-    renames = (("visual.", "model.visual."), ("language_model.", "model.language_model."))
     names, vision = DecoderNames(body="model.language_model."), Qwen3VLProcessor(checkpoint, spec, _QWEN3_NAMES)
-    return Family("Qwen3-VL", decoder, names, _chat_format(1000), vision, renames=renames)
+    return Family("Qwen3-VL", decoder, names, _chat_format(1000), vision)
 
 
 def _patch_settings(checkpoint: Checkpoint, patch: int) -> dict[str, Any]:
@@ -136,13 +134,13 @@ ARCHITECTURES = [
 ]
 
 
-def _decoder(checkpoint: Checkpoint, **defaults: Any) -> DecoderSpec:
+def _decoder(checkpoint: Checkpoint, interleaved: bool = False, **defaults: Any) -> DecoderSpec:
     text = checkpoint.config.overlaid(checkpoint.config.section("text_config"))
     tied = any(config.get("tie_word_embeddings", bool, False) for config in (checkpoint.config, text))
     spec = configs.llama_like(text, tied=tied, **defaults)
-    if not spec.rope_sections:
+    if not (spec.rope and spec.rope.sections):
         raise SetupError("config.json has no 'mrope_section'.")
-    return spec
+    return replace(spec, rope=replace(spec.rope, interleaved=interleaved))
 
 
 def _vision_config(checkpoint: Checkpoint) -> Fields:

@@ -1,6 +1,9 @@
 """Sets a checkpoint's tensors against those that its config implies. The engine and `check` both ask here."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+
+from safetensors import safe_open
 
 from ..checkpoint import PREPARE, Checkpoint, StoredTensor
 from ..errors import SetupError
@@ -12,14 +15,20 @@ _ADAPTER = "These weights hold an unmerged adapter. Save it alone, and use `verg
 
 
 def require_tensors(family: Family, checkpoint: Checkpoint) -> Family:
-    """Raises one `SetupError` with every fault. Returns the family fitted to the tensors."""
+    """Raises one `SetupError` with every fault. Returns the family fitted to the tensors, with no head held twice."""
     fitted, stored = family.fitted_to(checkpoint), family.stored(checkpoint)
     if misplaced := misplaced_embedding(family, stored):
         raise misplaced
     if faults := [*duplicate_names(family, checkpoint.tensors), *tensor_faults(fitted, stored)]:
         remedies = dict.fromkeys(fault.remedy for fault in faults)
         raise SetupError(" ".join(fault.cause for fault in faults), " ".join(remedies))
-    return fitted
+    is_copy = family.decoder.tied and family.head in stored and _equal(stored[family.head], stored[family.embedding])
+    return replace(fitted, decoder=replace(fitted.decoder, tied=True)) if is_copy else fitted
+
+
+def _equal(one: StoredTensor, other: StoredTensor) -> bool:
+    with safe_open(one.file, "pt") as first, safe_open(other.file, "pt") as second:
+        return one.dtype == other.dtype and first.get_tensor(one.name).equal(second.get_tensor(other.name))
 
 
 def duplicate_names(family: Family, names: Iterable[str]) -> list[SetupError]:

@@ -11,6 +11,7 @@ from ..checkpoint import Checkpoint
 from ..errors import SetupError
 from ..families import family_of
 from ..families.family import AUDIO_PREFIX
+from ..families.tensor_check import require_tensors
 from ..models.collectives import Collectives
 from ..models.decoder.cpu_graph import CpuGraphDecoder
 from ..models.decoder.model import Decoder
@@ -43,7 +44,7 @@ def load_model(setup: Setup, device: torch.device, peers: Collectives, progress:
     else:  # a rank on another machine
         checkpoint = Checkpoint(setup.model, setup.revision, progress=progress)
     family = family_of(checkpoint)
-    family = family if setup.random_weights else family.fitted_to(checkpoint)
+    family = family if setup.random_weights else require_tensors(family, checkpoint)
     ops, vision_ops = (ops_for(setup, dtype, device) for dtype in (setup.dtype, setup.vision_dtype))
     part = shard(family.decoder, peers.rank, peers.ranks, setup.deterministic)
     stored = None if setup.random_weights else family.stored(checkpoint)

@@ -22,6 +22,7 @@ class BuiltIn(ReferenceModel):
         sees = hasattr(self._processor, "image_processor")
         if self.pictures and not sees:
             raise ValueError("this checkpoint's processor takes no images")
+        self._has_template = bool(job["chat_template"] or getattr(self._processor, "chat_template", None))
         self._text = self._render(job["turns"])
         if self.pictures:
             self._settle_resizing()
@@ -75,7 +76,7 @@ class BuiltIn(ReferenceModel):
         return {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in longer.items()}
 
     def _render(self, turns: list[dict[str, Any]]) -> str:
-        if not (template := self.job["chat_template"]) and not getattr(self._processor, "chat_template", None):
+        if not self._has_template:
             return "\n".join(map(words_of, turns))
 
         def rendered(video: dict[str, str]) -> str:
@@ -85,7 +86,7 @@ class BuiltIn(ReferenceModel):
 
             given = [{"role": turn["role"], "content": content(turn)} for turn in turns]
             return self._processor.apply_chat_template(
-                given, chat_template=template, add_generation_prompt=True, tokenize=False
+                given, chat_template=self.job["chat_template"], add_generation_prompt=True, tokenize=False
             )
 
         text = rendered({"type": "video"})
@@ -113,6 +114,8 @@ class BuiltIn(ReferenceModel):
 
     def _process(self, settings: dict[str, Any]) -> dict[str, Any]:
         media: dict[str, Any] = {"images": self.pictures, **settings} if self.pictures else {}
+        if self._has_template and not hasattr(self._processor, "tokenizer"):  # the template writes any BOS itself
+            media["add_special_tokens"] = False
         resizing: Any = nullcontext()
         if video := self.job["video"]:
             frames = np.stack(media.pop("images"))

@@ -15,6 +15,7 @@ from ..layers import Recorder, linear
 from ..loading.weights import Weights
 from .parts import Batch, FeedForward, Mixer
 from .residual import ResidualStream
+from .rope import Rotary
 from .spec import DecoderSpec, Shard
 
 
@@ -45,7 +46,7 @@ class Decoder:
         scaled = spec.branch_scale != 1
         self.branch_scale = torch.full((spec.width,), spec.branch_scale, device=self.device) if scaled else None
         self.learned_positions = weights.get("positions.weight")
-        self.rotary = Rotary(spec, max_length, self.device) if spec.rope_theta else None
+        self.rotary = Rotary(spec.rope, max_length, self.device) if spec.rope else None
 
     def embed(self, tokens: Tensor) -> Tensor:
         """float32 `[rows, width]`: the start of the residual stream."""
@@ -92,22 +93,3 @@ class Decoder:
             return ours[0]
         padded = F.pad(ours, (0, self.part.vocabulary_stride - len(self.part.vocabulary)))
         return self.peers.gather(padded).transpose(0, 1).flatten(1)[:, : self.spec.vocabulary]
-
-
-class Rotary:
-    """A table of cosines and sines by position. With M-RoPE, each frequency reads the position on its own axis."""
-
-    def __init__(self, spec: DecoderSpec, max_length: int, device: torch.device) -> None:
-        assert spec.rope_theta
-        frequencies = 1.0 / spec.rope_theta ** (torch.arange(0, spec.head_size, 2).float() / spec.head_size)
-        angles = torch.outer(torch.arange(max_length, device=device).float(), frequencies.to(device))
-        self.table = torch.cat((angles.cos(), angles.sin()), dim=1)
-        sections = torch.tensor(spec.rope_sections or (spec.head_size // 2,))
-        axes = torch.repeat_interleave(sections)
-        if spec.rope_interleaved:  # the first axis takes whatever the others have no more use for
-            turn, lap = torch.arange(len(axes)) % 3, torch.arange(len(axes)) // 3
-            axes = torch.where(lap < sections[turn], turn, 0)
-        self.axis_of_column = axes.repeat(2).to(device)
-
-    def at(self, positions: Tensor) -> Tensor:
-        return self.table.gather(0, positions.T.index_select(1, self.axis_of_column).long())

@@ -16,6 +16,7 @@ from .mlp import MlpSpec
 from .names import DecoderNames as DecoderNames
 from .names import LayerTables
 from .parts import K_SPLITS, LayerSpec, Placement, StepSize
+from .rope import RopeSpec
 
 _VOCABULARY_ALIGNMENT = 16
 _STREAM_COPIES = 14  # float32 rows that a layer holds at once: the stream, its norm, and up to 12 k-splits
@@ -37,10 +38,9 @@ class DecoderSpec:
     gated: bool = True
     centered_norm: bool = False  # LayerNorm with a bias, not RMSNorm
     qkv_bias: bool = False
-    other_biases: bool = False
-    rope_theta: float | None = None  # None: learned positions
-    rope_sections: tuple[int, ...] = ()  # M-RoPE: how many frequencies follow each axis
-    rope_interleaved: bool = False  # the axes take turns, instead of each having one stretch of frequencies
+    output_bias: bool = False  # of attention's last product
+    mlp_bias: bool = False
+    rope: RopeSpec | None = None  # None: learned positions
     head_norm: bool = False  # queries and keys pass an RMSNorm, head by head
     embedding_scale: float = 1.0
     branch_scale: float = 1.0
@@ -50,7 +50,7 @@ class DecoderSpec:
 
     @property
     def axes(self) -> int:
-        return len(self.rope_sections) or 1
+        return len(self.rope.sections) if self.rope and self.rope.sections else 1
 
 
 @dataclass(frozen=True)
@@ -83,12 +83,12 @@ def shard(spec: DecoderSpec, rank: int, ranks: int, deterministic: bool) -> Shar
         total_kv_heads=spec.kv_heads,
         head_size=spec.head_size,
         qkv_bias=spec.qkv_bias,
-        output_bias=spec.other_biases,
+        output_bias=spec.output_bias,
         head_norm_eps=spec.eps if spec.head_norm else None,
         column_group=group,
         placement=placement,
     )
-    mlp = MlpSpec(spec.width, spec.mlp_width, spec.activation, spec.gated, spec.other_biases, group, placement)
+    mlp = MlpSpec(spec.width, spec.mlp_width, spec.activation, spec.gated, spec.mlp_bias, group, placement)
     if deterministic and ranks > K_SPLITS:
         raise SetupError(
             f"--deterministic cuts each sum into {K_SPLITS} fixed parts, which {ranks} ranks cannot share.",
@@ -112,7 +112,7 @@ def decoder_table(spec: DecoderSpec, names: DecoderNames, part: Shard) -> Table:
 
     embedding = by_vocabulary(names.body + names.embedding)
     table: Table = {"embedding.weight": Matrix(embedding) if spec.tied else embedding}
-    if spec.rope_theta is None:
+    if spec.rope is None:
         table |= whole("positions", names.body + names.positions, (spec.context, spec.width), bias=False)
     for index, (mixer, feed_forward) in enumerate(part.layers):
         layer = LayerTables(names, index, spec.width, spec.awq)
