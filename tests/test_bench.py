@@ -26,13 +26,15 @@ from vergence_demo.bench.rows import ROWS
 from vergence_demo.bench.workload import Workload
 
 ON_CPU = ("--device", "cpu", "--gpu-memory", "2GiB", "--repeats", 1)
-TEXT_ROWS = ["text", "text_top_p", "text_penalty", "text_logprobs", "text_threads", "wide_text", "wide_top_p"]
+TEXT_ROWS = ["text", "text_top_p", "text_penalty", "text_logprobs", "text_schema", "text_threads"]
+TEXT_ROWS += ["wide_text", "wide_top_p"]
 
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     """Few and short requests, with the rows that only a GPU gets by default, and ceilings that nothing reaches."""
     sizes = {"reply_tokens": 4, "text_batch": 3, "wide_batch": 5, "long_batch": 5, "long_reply_tokens": 9}
+    sizes["record_tokens"] = 2
     text = {"text_prompt_tokens": 200, "text_reply_tokens": 9}
     work = replace(Workload.for_any_model(False), **sizes, **text, small_picture=(448, 448))
     monkeypatch.setattr(Workload, "for_any_model", lambda on_gpu: work)
@@ -58,15 +60,15 @@ def test_rows_stand_beside_transformers_and_the_limit(vergence, tiny, tmp_path, 
 
 
 def test_text_rows_send_what_their_titles_say(vergence, tiny, monkeypatch):
-    submit, sent, replies = Engine.submit, [], []
+    stream, sent, replies = Engine.stream, [], []
 
-    def spy(engine, prompt, sampling, **rest):
+    def spy(engine, messages, streamed=True, schema=None, **settings):
         if not sent:
             engine.observe(replies.append)
-        sent.append((sampling, threading.current_thread()))
-        return submit(engine, prompt, sampling, **rest)
+        sent.append((engine.sampling(settings), threading.current_thread(), schema))
+        return stream(engine, messages, streamed=streamed, schema=schema, **settings)
 
-    monkeypatch.setattr(Engine, "submit", spy)
+    monkeypatch.setattr(Engine, "stream", spy)
     asked = ",".join(row for row in TEXT_ROWS if ROWS[row].baseline)
     status, out, err = vergence("bench", "--model", tiny("qwen2_vl"), *ON_CPU, "--rows", asked, "--json")
     rows = rows_of(out)
@@ -76,8 +78,8 @@ def test_text_rows_send_what_their_titles_say(vergence, tiny, monkeypatch):
         assert row["limit"] is None or row["limit"] >= row["figure"]
 
     def kind(request):
-        s, thread = request
-        drawn = "greedy" if s.greedy else (s.temperature, s.top_p, max(s.top_k, 0))
+        s, thread, schema = request
+        drawn = "schema" if schema else "greedy" if s.greedy else (s.temperature, s.top_p, max(s.top_k, 0))
         return drawn, s.presence_penalty, s.top_logprobs, thread is threading.main_thread()
 
     timed = itertools.groupby((request for request in sent if request[0].max_tokens == 9), kind)
@@ -86,6 +88,7 @@ def test_text_rows_send_what_their_titles_say(vergence, tiny, monkeypatch):
         ((0.7, 0.8, 0), 0, 0, True, 3),
         ((0.7, 0.8, 20), 1.5, 0, True, 3),
         ("greedy", 0, 5, True, 3),
+        ("schema", 0, 0, True, 3),
         ("greedy", 0, 0, False, 3),
         ("greedy", 0, 0, True, 5),
         ((0.7, 0.8, 0), 0, 0, True, 5),

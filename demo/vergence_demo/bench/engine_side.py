@@ -9,15 +9,17 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from itertools import count, pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
 
-from vergence import ContextOverflow, Engine, Prompt, Reply, Stream, limits
+from vergence import Batch, ContextOverflow, Engine, Prompt, Reply, SetupError, Stream, limits
 
 from .rows import ROWS
 from .trials import WARM_UP_TOKENS, Trial
-from .workload import GREEDY, LOGPROBS, PENALTY, TOP_P, Messages, Workload
+from .workload import GREEDY, LOGPROBS, PENALTY, SCHEMA, TOP_P, Messages, Workload
 
 
 class Load(NamedTuple):
@@ -51,6 +53,7 @@ class EngineSide:
             ("text_top_p", work.text_batch, TOP_P),
             ("text_penalty", work.text_batch, PENALTY),
             ("text_logprobs", work.text_batch, LOGPROBS),
+            ("text_schema", work.text_batch, SCHEMA),
             ("wide_text", work.wide_batch, GREEDY),
             ("wide_top_p", work.wide_batch, TOP_P),
         ):
@@ -58,6 +61,9 @@ class EngineSide:
                 trials[row] = long(self.streams, work.text_reply_tokens, requests, settings)
         if work.long_batch:
             trials["long_batch"] = long(self.batch, work.long_reply_tokens, work.long_batch)
+        if work.long_batch and work.picture:
+            for row, run in (("prepared", self.batch), ("folder", self.folder)):
+                trials[row] = Trial(*(partial(run, n, work.record_tokens) for n in (work.long_batch, 2)))
         if work.picture:
             trials |= {"follow_up": Trial(self.follow_up), "prepare": Trial(self.prepare)}
         if work.small_picture:
@@ -149,6 +155,21 @@ class EngineSide:
         for stream in [self._start(prompt, tokens) for prompt in prompts]:
             _finish(stream)
         return time.perf_counter() - began
+
+    def folder(self, files: int, tokens: int) -> float:
+        """What `vergence batch` does once the model has loaded, from listing the files to the last line on disk."""
+        with TemporaryDirectory(prefix="vergence-bench-") as scratch:
+            (pictures := Path(scratch, "pictures")).mkdir()
+            for number, (message,) in enumerate(self.workload.crowd(files)):
+                picture, words = message["content"]
+                (pictures / f"{number}.jpg").write_bytes(picture["image"])
+            settings = _settings(tokens) | {"max_pixels": self.workload.max_pixels, "out": Path(scratch, "out.jsonl")}
+            began = time.perf_counter()
+            with Batch(self.engine, pictures, prompt=words["text"], **settings) as job:
+                errors = [record.error for record in job if record.error]
+            if errors:
+                raise SetupError(errors[0])
+            return time.perf_counter() - began
 
     def streams(self, requests: int, settings: Mapping[str, Any], tokens: int) -> float:
         """One thread starts all the text requests, and then reads every piece of every stream."""

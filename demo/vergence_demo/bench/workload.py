@@ -23,6 +23,24 @@ TOP_P = {"temperature": 0.7, "top_p": 0.8, "top_k": -1}  # -1 keeps every token,
 PENALTY = TOP_P | {"top_k": 20, "presence_penalty": 1.5}
 LOGPROBS = GREEDY | {"top_logprobs": 5}
 
+
+def _object(**fields: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
+# No reply can end within the row's tokens, and bounded values take even random weights through every kind of field.
+_WORDS = {"type": "string", "maxLength": 40}
+_ITEM = _object(
+    name=_WORDS,
+    quantity={"type": "integer", "minimum": 1, "maximum": 99},
+    price={"type": "string", "pattern": r"^[0-9]{1,3}\.[0-9]{2}$"},
+    category={"enum": ["food", "drink", "household", "other"]},
+    taxed={"type": "boolean"},
+)
+_ITEMS = {"type": "array", "minItems": 64, "items": _ITEM}
+_RECEIPT = _object(shop=_WORDS, date={"type": "string", "format": "date"}, items=_ITEMS)
+SCHEMA = GREEDY | {"schema": _RECEIPT, "confidence": False}
+
 _TEXT = (
     "the picture and list each thing that you can see in it with its color size and place "
     "then say what is left or right of the center and why"
@@ -41,6 +59,7 @@ class Workload:
     wide_batch: int | None = None
     long_batch: int | None = None
     long_reply_tokens: int = 512
+    record_tokens: int = 32  # of a batch job's replies
     text_prompt_tokens: int = 120
     text_reply_tokens: int = 256
     picture: Size | None = None  # the usual request's
