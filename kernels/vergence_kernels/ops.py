@@ -13,7 +13,21 @@ from torch import Tensor
 
 from . import toolchain
 from .cuda.nvrtc import why_not_cuda
-from .torch import matmul, norm, packed_attention, paged_attention, quantized, rotary, sample
+from .torch import (
+    activation,
+    delta_net,
+    experts,
+    matmul,
+    norm,
+    packed_attention,
+    paged_attention,
+    quantized,
+    rotary,
+    sample,
+)
+from .torch import matvec as torch_matvec
+from .torch.delta_net import DeltaNet, StateSlots
+from .torch.experts import Routes, Routing
 from .torch.packed_attention import Packing
 from .torch.paged_attention import Grouping, PagedBatch
 from .torch.sample import SamplerState
@@ -29,6 +43,7 @@ class OneRow(NamedTuple):
     norm_project: Callable[..., Tensor]
     norm_project_rotate: Callable[..., Tensor]
     project_add: Callable[..., None]
+    experts_add: Callable[..., Tensor]
 
 
 class Products(NamedTuple):
@@ -40,9 +55,12 @@ class Products(NamedTuple):
     look_up: Callable[[Tensor, Any], Tensor] = F.embedding
     one_row: OneRow | None = None
     logits: Callable[[Tensor, Any], Tensor] | None = None  # the product in float32, where that beats one k-split
+    experts: Callable[..., Tensor] | None = None  # `torch/experts.py` documents it
 
 
-_PLAIN = Products(matmul.library_linear, matmul.library_linear, matmul.library_k_splits)
+_PLAIN = Products(
+    matmul.library_linear, matmul.library_linear, matmul.library_k_splits, experts=experts.library_experts
+)
 _FOUR_BIT = Products(quantized.library_linear, quantized.library_linear, quantized.library_k_splits)
 
 
@@ -57,6 +75,9 @@ class Ops:
     rotate_and_cache: Callable[..., None] = rotary.rotate_and_cache
     packed_attention: Callable[[Tensor, Tensor, Tensor, Packing], Tensor] = packed_attention.packed_attention
     paged_attention: Callable[[Tensor, int, Tensor, PagedBatch, Grouping], Tensor] = paged_attention.paged_attention
+    sigmoid_gate: Callable[[Tensor, Tensor], Tensor] = activation.sigmoid_gate
+    delta_net: Callable[[Tensor, DeltaNet, Tensor, StateSlots, PagedBatch], Tensor] = delta_net.delta_net
+    route: Callable[[Tensor, Routing], Routes] = experts.route
     sample: Callable[[Tensor, Tensor, SamplerState], Tensor] = sample.sample
     packed_name: str = "sdpa"
     prefill_name: str = "sdpa"
@@ -89,7 +110,7 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
         if not deterministic:
             return Ops()
         return Ops(
-            plain=_PLAIN._replace(linear=matmul.linear, k_splits=matmul.k_splits),
+            plain=_PLAIN._replace(linear=matmul.linear, k_splits=matmul.k_splits, experts=experts.experts),
             four_bit=_FOUR_BIT._replace(linear=quantized.linear, k_splits=quantized.k_splits),
             paged_attention=paged_attention.fixed_order_attention,
             prefill_name="fixed-order PyTorch",
@@ -101,18 +122,20 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
 
 def c_ops(deterministic: bool) -> Ops:
     """For a CPU on which the C kernels load. Matrices that are not packed go to PyTorch."""
-    from .cpu import matmul, norm, packed_attention, paged_attention, rotary, sample
+    from .cpu import activation, matmul, norm, packed_attention, paged_attention, rotary, sample
 
     pytorch = select_ops(torch.device("cpu"), torch.float32, "sdpa", deterministic)
     k_splits = matmul.k_splits if deterministic else matmul.one_split
+    packed = Products(matmul.linear, matmul.linear, k_splits, lambda rows, weight: weight.look_up(rows))
     return Ops(
         plain=pytorch.plain._replace(bulk_linear=matmul.library_linear),
         four_bit=pytorch.four_bit,
-        packed=Products(matmul.linear, matmul.linear, k_splits, lambda rows, weight: weight.look_up(rows)),
+        packed=packed,
         add_norm=norm.add_norm,
         rotate_and_cache=rotary.rotate_and_cache,
         packed_attention=packed_attention.packed_attention,
         paged_attention=paged_attention.paged_attention,
+        sigmoid_gate=activation.sigmoid_gate,
         sample=sample.sample,
         packed_name="C",
         prefill_name="C",
@@ -121,6 +144,7 @@ def c_ops(deterministic: bool) -> Ops:
 
 
 def _triton_ops(attention: str, deterministic: bool) -> Ops:
+    from .triton import activation as activation_triton
     from .triton import matmul as matmul_triton
     from .triton import matvec
     from .triton import norm as norm_triton
@@ -135,15 +159,16 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
             return Products(module.linear, module.fastest_linear, module.k_splits)
         return Products(module.fastest_linear, module.fastest_linear, module.fastest_k_splits)
 
-    plain = products(matmul_triton)._replace(bulk_linear=matmul_triton.library_linear)
+    plain = products(matmul_triton)._replace(bulk_linear=matmul_triton.library_linear, experts=experts.experts)
     if not deterministic:
-        one_row = OneRow(matvec.norm_project, matvec.norm_project_rotate, matvec.project_add)
+        one_row = OneRow(matvec.norm_project, matvec.norm_project_rotate, matvec.project_add, torch_matvec.experts_add)
         plain = plain._replace(one_row=one_row, logits=matmul_triton.fastest_logits)
     ops = Ops(
         plain=plain,
         four_bit=products(quantized_triton),
         add_norm=norm_triton.add_norm,
         rotate_and_cache=rotary_triton.rotate_and_cache,
+        sigmoid_gate=activation_triton.sigmoid_gate,
         sample=sample_triton.sample,
         row_classes=matmul_triton.ROW_CLASSES,
     )

@@ -25,20 +25,20 @@ _LEFT_OUT = Array()
 class Call(NamedTuple):
     kernel: Any
     job: ctypes.Structure
-    out: Tensor | None  # kept alive, since the job holds only its address
+    written: tuple[Tensor, ...]  # kept alive, since the job holds only their addresses
 
 
 recorded_calls: ContextVar[list[Call] | None] = ContextVar("recorded_calls", default=None)
 
 
-def run(name: str, job: Any, out: Tensor | None = None) -> None:
+def run(name: str, job: Any, *written: Tensor) -> None:
     """A kernel returns null, or else says which index is out of range. Then it has touched nothing outside."""
     kernel = getattr(library(), name)
     kernel.restype, job.threads = ctypes.c_char_p, get_num_threads()
     if refusal := kernel(ctypes.byref(job)):
         raise IndexError(refusal.decode())
     if (calls := recorded_calls.get()) is not None:
-        calls.append(Call(kernel, job, out))
+        calls.append(Call(kernel, job, written))
 
 
 def array(tensor: Tensor | None) -> Any:

@@ -8,7 +8,7 @@ from .jobs import Array, array, double, i64, run, struct
 AddNorm = struct(
     "AddNorm",
     residual=Array, weight=Array, bias=Array, branch=Array, branch_bias=Array, branch_scale=Array, out=Array,
-    rows=i64, width=i64, k_splits=i64, centered=i64, threads=i64, eps=double,
+    rows=i64, width=i64, k_splits=i64, centered=i64, unit_offset=i64, threads=i64, eps=double,
 )  # fmt: skip
 
 
@@ -36,6 +36,7 @@ def add_norm(
         width=width,
         k_splits=0 if branch is None else branch.shape[0],
         centered=norm.centered,
+        unit_offset=norm.unit_offset,
         eps=norm.eps,
     )
     run("add_norm", job, out)

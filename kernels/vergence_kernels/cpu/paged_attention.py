@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from ..torch.paged_attention import Grouping, PagedBatch
-from .jobs import Array, address, array, i64, pointer, run, struct
+from .jobs import Array, address, array, i64, pointer, run, strided, struct
 
 Attention = struct(
     "Attention",
@@ -15,14 +15,14 @@ Attention = struct(
 
 def paged_attention(qkv: Tensor, heads: int, cache: Tensor, batch: PagedBatch, grouping: Grouping) -> Tensor:
     """Raises `IndexError` for a block that the cache does not have, or a sequence that outruns its block table."""
-    (rows, all_heads, size), (_, cache_slots, kv_heads, _) = qkv.shape, cache.shape
+    (rows, _, size), (_, cache_slots, kv_heads, _) = qkv.shape, cache.shape
     out, keys, sequences = torch.empty(rows, heads, size, dtype=qkv.dtype), array(cache), len(batch.extents)
     job = Attention(
-        q=array(qkv),
+        q=strided(qkv),
         keys=keys,
         values=Array(keys.start + cache.nbytes // 2, keys.type),
         out=array(out),
-        q_stride=all_heads * size,
+        q_stride=qkv.stride(0),
         key_stride=kv_heads * size,
         value_stride=kv_heads * size,
         rows=rows,

@@ -34,3 +34,8 @@ def activate(x: Tensor, kind: Activation, gated: bool = False, *, position_free:
         return function(x.float()).to(x.dtype)
     gate, up = x.float().chunk(2, dim=-1)
     return (function(gate) * up).to(x.dtype)
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
+    """`x * sigmoid(gates)`. The rows of `gates` may lie further apart."""
+    return (x.float() / (1 + torch.exp(-gates.float()))).to(x.dtype)

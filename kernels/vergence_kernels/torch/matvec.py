@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from .activation import Activation
+from .experts import Routing, library_experts, route
 from .matmul import library_linear
 from .norm import Norm, add_norm
 from .rotary import rotate_and_cache
@@ -41,3 +42,19 @@ def project_add(
     """Adds the product to `residual` in place, multiplied by `scale`, one number a column."""
     branch = library_linear(x, weight, bias).float()
     residual += branch if scale is None else branch * scale
+
+
+def experts_add(
+    residual: Tensor,
+    norm: Norm,
+    router: Tensor,
+    routing: Routing,
+    inputs: Tensor,
+    outputs: Tensor,
+    activation: Activation,
+) -> Tensor:
+    """Adds a whole mixture of experts to `residual` in place. Returns the router's logits, in float32."""
+    x = add_norm(residual, norm)
+    logits = library_linear(x.float(), router.float())
+    residual += library_experts(x, route(logits, routing), inputs, outputs, activation, ())[0]
+    return logits

@@ -12,6 +12,7 @@ class Norm(NamedTuple):
     bias: Tensor | None
     eps: float
     centered: bool  # LayerNorm if true, RMSNorm if false
+    unit_offset: bool = False  # it multiplies by 1 + weight, in float32
 
 
 def add_norm(
@@ -33,10 +34,10 @@ def add_norm(
             total = total + split
         total = total if branch_bias is None else total + branch_bias
         residual += total if branch_scale is None else total * branch_scale
-    x = residual.float()
+    x, gains = residual.float(), norm.weight.float() + norm.unit_offset
     if norm.centered:
         bias = None if norm.bias is None else norm.bias.float()
-        y = F.layer_norm(x, x.shape[-1:], norm.weight.float(), bias, norm.eps)
+        y = F.layer_norm(x, x.shape[-1:], gains, bias, norm.eps)
     else:
-        y = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + norm.eps) * norm.weight
+        y = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + norm.eps) * gains
     return y.to(norm.weight.dtype) if out is None else out.copy_(y)

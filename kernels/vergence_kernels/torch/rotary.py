@@ -14,6 +14,7 @@ class HeadNorm(NamedTuple):
     query_weight: Tensor
     key_weight: Tensor
     eps: float
+    unit_offset: bool = False  # it multiplies by 1 + weight, in float32
 
 
 def rotate_and_cache(
@@ -26,9 +27,9 @@ def rotate_and_cache(
 ) -> None:
     """Rotates the queries and keys of `qkv` in place, then stores keys and values at `slots` of `cache`.
 
-    `qkv` is `[tokens, query heads + 2 * KV heads, head size]`. `cos_sin` is float32 `[tokens, head size]`, cosines
-    first, or None for a model without rotary positions. `cache` is `[2, slots, KV heads, head size]`.
-    A negative slot marks padding, which is not stored.
+    `qkv` is `[tokens, query heads + 2 * KV heads, head size]`, and its tokens may lie further apart. `cos_sin` is
+    float32 `[tokens, rotary size]`, cosines first, or None for a model without rotary positions. Only so many of a
+    head's first values turn. `cache` is `[2, slots, KV heads, head size]`. A negative slot marks padding.
     """
     kv_heads = (qkv.shape[1] - query_heads) // 2
     if cos_sin is not None:
@@ -38,9 +39,9 @@ def rotate_and_cache(
             x = heads.float()
             if norm:
                 weight = torch.cat((norm.query_weight.expand(query_heads, -1), norm.key_weight.expand(kv_heads, -1)))
-                x = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + norm.eps) * weight
-            low, high = x.chunk(2, dim=-1)
-            heads.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1))
+                x = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + norm.eps) * (weight.float() + norm.unit_offset)
+            low, high, rest = x.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
+            heads.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin, rest), dim=-1))
     if cache is not None and slot_mapping is not None:
         real = slot_mapping >= 0
         cache[:, slot_mapping[real]] = qkv[real, query_heads:].unflatten(1, (2, kv_heads)).transpose(0, 1)

@@ -68,3 +68,22 @@ def activate(x: Tensor, kind: Activation, gated: bool = False) -> Tensor:
     block = 1024
     _activate[rows, -(-width // block)](x.contiguous(), out, width, kind, gated, block, **overlapped(x.device))
     return out
+
+
+@triton.jit
+def _sigmoid_gate(
+    x: tl.tensor, gates: tl.tensor, out: tl.tensor, width: int, stride: int, BLOCK: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < width
+    await_inputs(OVERLAP, RUN_AHEAD=True)
+    gate = tl.sigmoid(tl.load(gates + row * stride + columns, inside, 0.0).to(tl.float32))
+    tl.store(out + row * width + columns, tl.load(x + row * width + columns, inside).to(tl.float32) * gate, inside)
+
+
+def sigmoid_gate(x: Tensor, gates: Tensor) -> Tensor:
+    (rows, width), out, block = x.shape, x.new_empty(x.shape), 1024
+    grid = rows, -(-width // block)
+    _sigmoid_gate[grid](x.contiguous(), gates, out, width, gates.stride(0), block, **overlapped(x.device))
+    return out

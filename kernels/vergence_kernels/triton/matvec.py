@@ -38,7 +38,9 @@ def _load_chunks(rows: tl.tensor, DEPTH: tl.constexpr, CHUNK: tl.constexpr, POLI
 
 
 @triton.jit
-def _multiply(weights: tl.tuple, x: tl.tuple, gains: tl.tuple, eps: float, DEPTH: tl.constexpr) -> tl.tensor:
+def _multiply(
+    weights: tl.tuple, x: tl.tuple, gains: tl.tuple, eps: float, UNIT_OFFSET: tl.constexpr, DEPTH: tl.constexpr
+) -> tl.tensor:
     """With `gains`, of the RMSNorm of `x`. Its divisor is one number, so it is applied to the sums."""
     total = tl.zeros(weights[0].shape, tl.float32)
     squares = tl.zeros(x[0].shape, tl.float32)
@@ -46,7 +48,8 @@ def _multiply(weights: tl.tuple, x: tl.tuple, gains: tl.tuple, eps: float, DEPTH
         values = x[index].to(tl.float32)
         if gains is not None:
             squares += values * values
-            values *= gains[index].to(tl.float32)
+            gain = gains[index].to(tl.float32)
+            values = tl.fma(values, gain, values) if UNIT_OFFSET else values * gain
         total += weights[index].to(tl.float32) * values
     sums = tl.sum(total, 1)
     if gains is not None:
@@ -62,6 +65,7 @@ def _norm_project(
     bias: tl.tensor,
     out: tl.tensor,
     eps: float,
+    UNIT_OFFSET: tl.constexpr,
     columns: int,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -76,7 +80,7 @@ def _norm_project(
     weights = _load_chunks(weight + row.to(tl.int64)[:, None] * DEPTH, DEPTH, CHUNK, "evict_first")
     offset = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)
     await_inputs(OVERLAP, RUN_AHEAD=True)
-    y = _multiply(weights, _load_chunks(residual, DEPTH, CHUNK, ""), gains, eps, DEPTH) + offset
+    y = _multiply(weights, _load_chunks(residual, DEPTH, CHUNK, ""), gains, eps, UNIT_OFFSET, DEPTH) + offset
     column = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
     tl.store(out + column, activate_columns(y[None, :], ACTIVATION, GATED), column < columns)
 
@@ -93,6 +97,7 @@ def _norm_project_rotate(
     values: tl.tensor,
     slot_mapping: tl.tensor,
     eps: float,
+    UNIT_OFFSET: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
@@ -115,7 +120,7 @@ def _norm_project_rotate(
     cos = tl.load(cos_sin + pair, head < first_value, 1.0)
     sin = tl.load(cos_sin + HALF + pair, head < first_value, 0.0)
     slot = tl.load(slot_mapping).to(tl.int64)
-    y = _multiply(weights, x, gains, eps, DEPTH) + offset
+    y = _multiply(weights, x, gains, eps, UNIT_OFFSET, DEPTH) + offset
     low, high = y.reshape(COLUMNS // 2, 2).split()
     y = y * cos + tl.join(-high, low).reshape(COLUMNS) * sin
     tl.store(out + row, y, inside)
@@ -142,7 +147,7 @@ def _project_add(
     offset = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)
     factor = 1.0 if scale is None else tl.load(scale + row).to(tl.float32)
     await_inputs(OVERLAP, RUN_AHEAD=True)
-    y = _multiply(weights, _load_chunks(x, DEPTH, CHUNK, ""), None, 0.0, DEPTH) + offset
+    y = _multiply(weights, _load_chunks(x, DEPTH, CHUNK, ""), None, 0.0, False, DEPTH) + offset
     # Each column has one writer. The atomic only saves reading it first.
     tl.atomic_add(residual + column, y * factor, column < columns, sem="relaxed")
 
@@ -174,7 +179,19 @@ def norm_project(
 ) -> Tensor:
     out = weight.new_empty(1, len(weight) // (2 if gated else 1))
     grid, settings = _settings(weight, paired=gated)
-    _norm_project[grid](residual, norm.weight, weight, bias, out, norm.eps, out.shape[1], activation, gated, **settings)
+    _norm_project[grid](
+        residual,
+        norm.weight,
+        weight,
+        bias,
+        out,
+        norm.eps,
+        norm.unit_offset,
+        out.shape[1],
+        activation,
+        gated,
+        **settings,
+    )
     return out
 
 
@@ -191,7 +208,7 @@ def norm_project_rotate(
     out = weight.new_empty(1, len(weight) // size, size)
     grid, settings = _settings(weight, paired=True)
     _norm_project_rotate[grid](
-        *(residual, norm.weight, weight, bias, out, cos_sin, *cache, slot_mapping, norm.eps),
+        *(residual, norm.weight, weight, bias, out, cos_sin, *cache, slot_mapping, norm.eps, norm.unit_offset),
         *(out.shape[1] - 2 * kv_heads, kv_heads, size // 2),
         **settings,
     )

@@ -21,6 +21,7 @@ def _add_norm(
     WIDTH: tl.constexpr,
     K_SPLITS: tl.constexpr,
     CENTERED: tl.constexpr,
+    UNIT_OFFSET: tl.constexpr,
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -28,6 +29,8 @@ def _add_norm(
     inside = column < WIDTH
     here = tl.program_id(0).to(tl.int64) * WIDTH + column
     scale = tl.load(weight + column, inside).to(tl.float32)
+    if UNIT_OFFSET:
+        scale += 1
     await_inputs(OVERLAP)
     x = tl.load(residual + here, inside, 0.0)
     if branch is not None:
@@ -63,7 +66,7 @@ def add_norm(
     block = power_of_two(width)
     _add_norm[(rows,)](
         *(residual, branch, branch_bias, branch_scale, norm.weight, norm.bias, out, norm.eps),
-        *(width, 0 if branch is None else len(branch), norm.centered, block),
+        *(width, 0 if branch is None else len(branch), norm.centered, norm.unit_offset, block),
         num_warps=4 if block <= 2048 else 8,
         **overlapped(residual.device),
     )

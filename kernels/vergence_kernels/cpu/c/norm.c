@@ -3,7 +3,7 @@
 
 typedef struct {
     Array residual, weight, bias, branch, branch_bias, branch_scale, out;
-    i64 rows, width, k_splits, centered, threads;
+    i64 rows, width, k_splits, centered, unit_offset, threads;
     double eps;
 } AddNorm;
 
@@ -31,7 +31,8 @@ static void add_norm_row(const void *argument, i64 row) {
     }
     float scale = 1 / sqrtf(sum_of_lanes(squares) / width + (float)job->eps);
     for (i64 i = 0; i < width; i += LANES) {
-        vec y = (load(job->residual, at + i, width - i) - mean) * scale * load(job->weight, i, width - i);
+        vec gains = load(job->weight, i, width - i) + (float)job->unit_offset;
+        vec y = (load(job->residual, at + i, width - i) - mean) * scale * gains;
         store(job->out, at + i, width - i, job->bias.start ? y + load(job->bias, i, width - i) : y);
     }
 }
