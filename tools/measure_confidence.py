@@ -75,7 +75,7 @@ def report(records: list[dict[str, Any]]) -> None:
     fields = []  # whether it is right, the engine's confidence, its pointer, its reply and its tokens there
     for record in finished:
         tokens, values = list(map(bytes.fromhex, record["tokens"])), json.loads(record["text"])
-        confidence = field_confidence(record["text"], tokens, record["raw"])
+        confidence = field_confidence(record["text"], tokens, record["allowed"])
         for pointer, span in leaf_tokens(record["text"], tokens).items():
             fields.append(
                 (values[pointer[1:]] == record["truth"][pointer[1:]], confidence[pointer], pointer, record, span)

@@ -227,15 +227,6 @@ class Engine:
         self.tokenizer, self.estimate = self._model.tokenizer, Estimator(self._model)
         for line in self.info.summary:
             log.info("%s", line)
-        model = self._model  # LEGACY: the attributes from here on go once their users have moved
-        self.options, self.device_type, self.checkpoint = model.options, model.device.type, model.checkpoint
-        self.family, self.input_processor, self.decisions = model.family, model.input_processor, model.decisions
-        self.hardware, self.loaded, self.loop = model.hardware, model.loaded, self._loop
-        self.max_length, self.why_mute = self.info.max_length, self.info.model.why_mute
-        self.speaks = self.why_mute is None
-
-    def describe(self) -> list[str]:  # LEGACY
-        return list(self.info.summary)
 
     def _submit(
         self,
@@ -261,7 +252,7 @@ class Engine:
                 spoken.fail(error)
             raise
         cancel = functools.partial(self._cancel, request, spoken)  # which keeps this engine alive
-        return Stream(reader, cancel, results.complete)
+        return Stream(reader, cancel, functools.partial(results.complete, request.allowed_logprobs))
 
     def _request(self, prompt: Prompt, sampling: Sampling, probe: Probe | None, streamed: bool) -> Request:
         tokenizer, room = self._model.tokenizer, self.info.max_length - prompt.length

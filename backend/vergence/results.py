@@ -28,22 +28,21 @@ class ResultReader:
     def __init__(self, prompt: Prompt, sampling: Sampling, token_bytes: Callable[[int], bytes]) -> None:
         answer = prompt.answer if isinstance(prompt, ConstrainedPrompt) else None
         self._json = answer if isinstance(answer, JsonConstraint) else None
-        self._boxes, self._token_bytes, self._keeps_logprobs = prompt.box_reader, token_bytes, sampling.logprobs
+        self._boxes, self._token_bytes = prompt.box_reader, token_bytes
         if sampling.confidence and not self._json:
             raise RequestError(
                 "confidence is given for the fields of JSON. Add a schema, or leave it out.", "confidence"
             )
         self.gives_confidence = self._json is not None and sampling.confidence is not False
 
-    def complete(self, reply: Reply) -> Reply:
+    def complete(self, allowed_logprobs: list[float], reply: Reply) -> Reply:
         if self._boxes:
             reply = replace(reply, boxes=self._boxes.read(reply.text))
-        if not self._json:
+        if not self._json or reply.tool_calls or reply.finish_reason == "cancelled":
             return reply
-        found = {} if reply.tool_calls or reply.finish_reason == "cancelled" else self._read_json(reply, self._json)
-        return replace(reply, **found, logprobs=reply.logprobs if self._keeps_logprobs else [])
+        return replace(reply, **self._read_json(reply, self._json, allowed_logprobs))
 
-    def _read_json(self, reply: Reply, asked: JsonConstraint) -> dict[str, Any]:
+    def _read_json(self, reply: Reply, asked: JsonConstraint, logprobs: list[float]) -> dict[str, Any]:
         if reply.finish_reason == "length":  # even if the text is JSON: 12 may be the start of 125
             return {"notices": [*reply.notices, _CUT_OFF["length"]]}
         try:
@@ -53,8 +52,7 @@ class ResultReader:
         except (ValueError, RecursionError) as error:  # thousands of digits, or of levels
             return {"notices": [*reply.notices, f"Python cannot read the reply's JSON: {one_line(error)}."]}
         if self.gives_confidence:
-            tokens, logprobs = map(self._token_bytes, reply.token_ids), [one.logprob for one in reply.logprobs]
-            found["confidence"] = field_confidence(reply.text, list(tokens), logprobs)
+            found["confidence"] = field_confidence(reply.text, list(map(self._token_bytes, reply.token_ids)), logprobs)
         if asked.model:
             try:
                 found["parsed"] = asked.model.model_validate_json(reply.text)

@@ -12,7 +12,8 @@ TOP_LOGPROBS = 20
 
 # A row of the result is int32: the token, then its log-probability, the likeliest ids and their log-probabilities.
 TOKEN, LOGPROB, TOP_IDS, TOP_VALUES = 0, 1, 2, 2 + TOP_LOGPROBS
-RESULT_WORDS = 2 + 2 * TOP_LOGPROBS
+ALLOWED_LOGPROB = 2 + 2 * TOP_LOGPROBS  # last, in a masked row: the token's among those that the mask allows
+RESULT_WORDS = ALLOWED_LOGPROB + 1
 
 
 class SampleParams(NamedTuple):

@@ -27,7 +27,7 @@ from vergence.replies import Mailbox
 
 def test_every_public_name_exists_and_is_in_the_manual():
     manual = (ROOT / "docs" / "usage.md").read_text()
-    members = [name for name in vars(Engine) if not name.startswith(("_", "describe", "lending"))]  # LEGACY
+    members = [name for name in vars(Engine) if not name.startswith(("_", "lending"))]
     assert [name for name in vergence.__all__ if getattr(vergence, name) is None] == []
     assert [name for name in (*vergence.__all__, *members) if name not in manual] == []
 

@@ -77,11 +77,11 @@ def test_neither_the_reader_nor_the_voice_gets_a_state_token(engine, held):
 def test_speech_starts_at_the_first_sentence_and_a_cancel_ends_both(engine):
     with saying(engine, "One. Two", max_tokens=5000) as stream:
         first = next(piece for piece in stream if piece.audio)
-        assert engine.loop.open_requests == 1  # the text goes on
+        assert engine._loop.open_requests == 1  # the text goes on
     *_, last = stream
     assert last.reply.finish_reason == "cancelled"
     assert last.reply.audio.pcm.startswith(first.audio.pcm)
-    assert engine.loop.open_requests == 0
+    assert engine._loop.open_requests == 0
 
 
 def test_a_busy_voice_holds_up_no_text_and_a_cancel_does_not_wait_for_it(engine, held):
@@ -104,7 +104,7 @@ def test_a_failing_voice_ends_only_its_request(engine, monkeypatch):
         patch.setattr(Voice, "say", lambda *_: 1 / 0)
         list(saying(engine, "One. Two", max_tokens=5000))
     assert list(saying(engine, "One"))[-1].reply.audio.pcm
-    assert engine.loop.open_requests == 0
+    assert engine._loop.open_requests == 0
 
 
 def test_the_limits_of_speech(engine, monkeypatch):
@@ -137,12 +137,12 @@ def test_two_ranks_say_the_same_and_closing_ends_open_speech(engine, start, fold
 
 def test_without_the_speech_files_text_works_and_the_plan_is_smaller(engine, start, oracle, qwen):
     with start(oracle("vita-1.5")) as mute:
-        assert (mute.speaks, engine.speaks, engine.why_mute) == (False, True, None)
+        assert mute.info.model.why_mute and engine.info.model.why_mute is None
         with pytest.raises(RequestError, match="has no vita_tts_ckpt/decoder"):
             mute.chat("Hi", speak=True)
         assert mute.chat("Hi", max_tokens=1).token_ids
         decoder = engine._speech._speaker.voice.decoder
-        planned = engine.decisions.memory.weights - mute.decisions.memory.weights
+        planned = engine._model.decisions.memory.weights - mute._model.decisions.memory.weights
         assert planned > sum(tensor.nbytes for tensor in decoder._weights.values())
     with pytest.raises(RequestError, match="Qwen2-VL does not speak"):
         qwen.chat("Hi", speak=True)

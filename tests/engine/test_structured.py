@@ -8,6 +8,7 @@ import threading
 from typing import Literal
 
 import jsonschema
+import numpy as np
 import pydantic
 import pytest
 
@@ -133,23 +134,34 @@ def test_a_reply_that_is_cut_off_says_so_and_has_no_value(qwen):
     assert (stopped.finish_reason, stopped.parsed) == ("stop", None) and "stop string" in stopped.notices[-1]
 
 
-def test_confidence_is_the_probability_of_a_values_least_probable_token(qwen):
-    text = '{"name": "é\\"", "prices": [120, 345]}'
-    reply = scripted(qwen, text, {"logprobs": True}, schema=ORDER)
-    expected = {}
-    for pointer, value in {"/name": '"é\\""', "/prices/0": "120", "/prices/1": "345"}.items():
-        start = text.encode().index(value.encode())  # a token is a byte here
-        expected[pointer] = math.exp(min(one.logprob for one in reply.logprobs[start : start + len(value.encode())]))
-    assert reply.confidence == expected
-    unasked = scripted(qwen, text, schema=ORDER)
-    assert (unasked.confidence, unasked.logprobs) == (pytest.approx(expected), [])
-    assert scripted(qwen, text, {"confidence": False}, schema=ORDER).confidence is None
+def test_confidence_is_the_probability_of_a_value_among_those_that_the_schema_allows(qwen):
+    schema = {
+        "prefixItems": [{"type": "boolean"}, {"enum": [1, 12, 13]}, {"const": "é"}],
+        "items": False,
+        "minItems": 3,
+    }
+    text, encode = '[true,1,"é"]', qwen.tokenizer.encode  # a token is a byte here
+    prompt, probe = qwen.prepare("Hi", schema=schema), Probe(encode(text))
+    reply = last(qwen.submit(prompt, qwen.sampling({"temperature": 2, "repetition_penalty": 3}), probe))
+
+    def share(place, others):
+        weights = np.exp(probe.logits[place].astype(float))
+        return weights[encode(text[place])].sum() / weights[encode(text[place] + others)].sum()
+
+    blanks = " \n"
+    expected = {
+        "/0": share(1, "f" + blanks),
+        "/1": share(6, blanks) * share(7, "23" + blanks),  # the comma says that it is not 12 or 13
+        "/2": share(8, blanks),
+    }
+    assert (reply.confidence, reply.logprobs) == (pytest.approx(expected, rel=1e-4), [])
+    assert scripted(qwen, text, {"confidence": False}, schema=schema).confidence is None
 
 
 def test_a_token_that_straddles_two_values_counts_for_both():
     tokens = [b"<think>[1]</think>", b'{"a/b', b'":[', b'"\xe4', b'\xb8\xad",1', b"2", b",{", b" }]}", b"<|im_end|>"]
     spans = leaf_tokens('{"a/b":["中",12,{ }]}', tokens)
-    assert spans == {"/a~1b/0": slice(3, 5), "/a~1b/1": slice(4, 6), "/a~1b/2": slice(6, 8)}
+    assert spans == {"/a~1b/0": slice(3, 5), "/a~1b/1": slice(4, 7), "/a~1b/2": slice(6, 8)}
 
 
 def deep(levels):

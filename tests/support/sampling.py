@@ -3,6 +3,7 @@
 import math
 import random
 
+import numpy as np
 import torch
 
 from vergence_kernels import sample_params as layout
@@ -61,6 +62,10 @@ def assert_samples_as_pytorch(sample, rows, vocabulary, device, seed=0):
         if (top := given["top_logprobs"]) != NONE:
             numbers, ids = result.view(torch.float32), result[layout.TOP_IDS :][:top]
             assert abs(numbers[layout.LOGPROB] - exact[result[layout.TOKEN]]) < 1e-5
+            if given["mask_row"] != NONE:
+                bits = np.unpackbits(state.masks[given["mask_row"]].cpu().numpy().view(np.uint8), bitorder="little")
+                among = exact[result[layout.TOKEN]] - exact[torch.from_numpy(bits[:vocabulary] > 0)].logsumexp(0)
+                assert abs(numbers[layout.ALLOWED_LOGPROB] - among) < 1e-5
             assert torch.equal(exact[ids], exact.topk(top).values)
             assert len(set(ids.tolist())) == top
             assert torch.allclose(numbers[layout.TOP_VALUES :][:top].double(), exact[ids], rtol=0, atol=1e-5)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import Any
 
 import numpy as np
 
@@ -157,7 +158,7 @@ class Loop:
         self._fail_unencoded(output)
         cache, size, place = self.scheduler.cache, self.scheduler.capacity.block_size, -1
         tokens = [] if output.sampled is None else output.sampled[:, sample_params.TOKEN].tolist()
-        logprobs, logits = _logprobs(output.sampled), iter(output.logits)
+        logprobs, logits = _Logprobs(output.sampled), iter(output.logits)
         for request, start, count, samples, _ in planned.chunks:
             place += samples
             kept = next(logits) if samples and request.probe else None
@@ -173,7 +174,9 @@ class Loop:
                 request.in_flight -= 1
                 if request.probe and kept is not None:
                     request.probe.logits.append(kept)
-                logprob = logprobs(place, request.sampling.top_logprobs) if request.needs_logprobs else None
+                logprob = logprobs.of(place, request.sampling.top_logprobs) if request.sampling.logprobs else None
+                if request.sampling.confidence:
+                    request.allowed_logprobs.append(logprobs.among_allowed[place])
                 if last := request.accept(tokens[place], logprob):
                     self._end(request, last)
 
@@ -251,30 +254,36 @@ class Loop:
             self._end(request, OutOfService(message))
 
 
-def _logprobs(sampled: np.ndarray | None) -> Callable[[int, int], TokenLogprob]:
-    """Reads a row of the sampler's result, with so many of the likeliest tokens."""
+class _Logprobs:
+    """Reads the sampler's result. Its arrays become lists all at once, and only if a request asks."""
 
-    wanted = sampled is not None and sampled.shape[1] > 1
-    ids, values = (sampled.tolist(), sampled.view(np.float32).tolist()) if sampled is not None and wanted else ([], [])
+    def __init__(self, sampled: Any) -> None:
+        self._sampled = sampled
 
-    def read(place: int, top: int) -> TokenLogprob:
-        if not top:
-            return TokenLogprob(ids[place][sample_params.TOKEN], values[place][sample_params.LOGPROB], [])
+    def of(self, place: int, top: int) -> TokenLogprob:
+        """With so many of the likeliest tokens."""
+        ids, values = self._lists[0][place], self._lists[1][place]
         ids_at, values_at = sample_params.TOP_IDS, sample_params.TOP_VALUES
-        likeliest = zip(ids[place][ids_at : ids_at + top], values[place][values_at : values_at + top], strict=True)
-        return TokenLogprob(ids[place][sample_params.TOKEN], values[place][sample_params.LOGPROB], list(likeliest))
+        likeliest = zip(ids[ids_at : ids_at + top], values[values_at : values_at + top], strict=True)
+        return TokenLogprob(ids[sample_params.TOKEN], values[sample_params.LOGPROB], list(likeliest))
 
-    return read
+    @functools.cached_property
+    def among_allowed(self) -> list[float]:
+        return self._sampled.view(np.float32)[:, sample_params.ALLOWED_LOGPROB].tolist()
+
+    @functools.cached_property
+    def _lists(self) -> tuple[list[list[int]], list[list[float]]]:
+        return self._sampled.tolist(), self._sampled.view(np.float32).tolist()
 
 
 def _deliver_scores(planned: Planned, output: StepOutput) -> None:
     if output.scored is None:
         return
-    read, rows = _logprobs(output.scored), itertools.count()
+    logprobs, rows = _Logprobs(output.scored), itertools.count()
     for request, start, count, _, _ in planned.chunks:
         if scores := request.scores:
             for place in scores.places(start, count):
-                scores.logprobs[place] = read(next(rows), scores.top)
+                scores.logprobs[place] = logprobs.of(next(rows), scores.top)
 
 
 def _deliver_records(planned: Planned, output: StepOutput) -> None:

@@ -61,7 +61,7 @@ class Request:
         self.scores = None if sampling.prompt_logprobs is None else PromptScores(prompt, sampling.prompt_logprobs)
         # A token that the prefix cache supplies gets no logits, so a prompt that is to be scored shares nothing.
         self.salt = secrets.token_hex(16) if self.scores else probe.salt if probe else ""
-        self.needs_logprobs = sampling.logprobs or bool(sampling.confidence)
+        self.allowed_logprobs: list[float] = []  # each token's among those that its mask allowed, for confidence
         self.finished = False
 
         constrained = prompt if isinstance(prompt, ConstrainedPrompt) else None
@@ -128,7 +128,7 @@ class Request:
             frequency_penalty=settings.frequency_penalty,
             penalized=settings.penalised,
             biased=bool(settings.logit_bias),
-            top_logprobs=settings.top_logprobs if self.needs_logprobs else NONE,
+            top_logprobs=settings.top_logprobs if settings.logprobs or settings.confidence else NONE,
         ).pack()
         setup = SlotSetup(slot)
         if settings.logit_bias:
@@ -190,7 +190,7 @@ class Request:
         self.unmatched.clear()
 
     def _piece(self, text: str, token_ids: list[int], logprob: TokenLogprob | None, last: bool = False) -> Piece:
-        logprobs = [logprob] if logprob and self.sampling.logprobs else []
+        logprobs = [logprob] if logprob else []
         scores = self.scores.logprobs if self.scores and token_ids and self.generated == 1 else None
         if not self._parser:
             self._pieces.append(text)

@@ -7,18 +7,21 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-DOUBTFUL = 0.8  # a field below this is worth a second look
+DOUBTFUL = 0.7  # a field below this is worth a second look
 
 _LEXEME = re.compile(rb'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s{}\[\],:]+')
 
 
 def field_confidence(text: str, tokens: Sequence[bytes], logprobs: Sequence[float]) -> dict[str, float]:
-    """By JSON pointer: the probability of the least probable token of each leaf."""
-    return {pointer: math.exp(min(logprobs[span])) for pointer, span in leaf_tokens(text, tokens).items()}
+    """By JSON pointer: the product of the probabilities of each leaf's tokens.
+
+    `logprobs` are among the tokens that the grammar allowed. Raw ones mostly tell how the model likes the JSON's layout.
+    """
+    return {pointer: math.exp(min(sum(logprobs[span]), 0)) for pointer, span in leaf_tokens(text, tokens).items()}
 
 
 def leaf_tokens(text: str, tokens: Sequence[bytes]) -> dict[str, slice]:
-    """By JSON pointer: the tokens that overlap each leaf. `text` is valid JSON, and the last thing that they spell."""
+    """By JSON pointer: the tokens that decide each leaf. `text` is valid JSON, and the last thing that they spell."""
     document = text.encode()
     if (offset := b"".join(tokens).rfind(document)) < 0:
         return {}
@@ -30,7 +33,7 @@ def leaf_tokens(text: str, tokens: Sequence[bytes]) -> dict[str, slice]:
 
 
 def _leaves(document: bytes) -> Iterator[tuple[str, int, int]]:
-    """Each scalar and each empty container, with the bytes that it spans."""
+    """Each scalar and each empty container, with the bytes that decide it."""
     path: list[int | str | None] = []  # an index in each open array, a key in each open object; None awaits the key
     for found in _LEXEME.finditer(document):
         match found[0]:
@@ -46,5 +49,6 @@ def _leaves(document: bytes) -> Iterator[tuple[str, int, int]]:
                 pass
             case key if path and path[-1] is None:
                 path[-1] = json.loads(key).replace("~", "~0").replace("/", "~1")
-            case _:
-                yield "".join(f"/{step}" for step in path), *found.span()
+            case value:
+                is_number = value[-1:].isdigit()  # only what follows says that it has no more digits
+                yield "".join(f"/{step}" for step in path), found.start(), found.end() + is_number

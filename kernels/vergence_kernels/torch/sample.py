@@ -10,7 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..sample_params import LOGPROB, NONE, NOT_FINITE, RESULT_WORDS, ROW, TOKEN, TOP_IDS, TOP_VALUES, mask_words
+from ..sample_params import (
+    ALLOWED_LOGPROB,
+    LOGPROB,
+    NONE,
+    NOT_FINITE,
+    RESULT_WORDS,
+    ROW,
+    TOKEN,
+    TOP_IDS,
+    TOP_VALUES,
+    mask_words,
+)
 
 MIX_FIRST, MIX_SECOND = 0x21F0AAAD, 0x735A2D97  # odd multipliers that spread every input bit over 32 output bits
 WEIGHT_SCALE = 2.0**40  # probabilities become integers, whose sum is the same in any order
@@ -55,6 +66,8 @@ def sample(logits: Tensor, params: Tensor, state: SamplerState) -> Tensor:
             logprobs, numbers = raw.clone().log_softmax(0), out.view(torch.float32)  # a copy is always aligned
             numbers[LOGPROB] = logprobs[token]
             numbers[TOP_VALUES : TOP_VALUES + top], out[TOP_IDS : TOP_IDS + top] = logprobs.topk(top)
+            if row["mask_row"] != NONE:
+                numbers[ALLOWED_LOGPROB] = raw[token] - _masked(raw, row, state).logsumexp(0)
     return result
 
 
@@ -67,10 +80,12 @@ def _scores(x: Tensor, row: np.void, state: SamplerState) -> Tensor:
         repetition, presence, frequency = x.new_tensor([row[name] for name in names])[:, None]
         x = torch.where(counts > 0, torch.where(x > 0, x / repetition, x * repetition), x)
         x = x - presence * (counts > 1) - frequency * (counts >> 1)
-    if row["mask_row"] != NONE:
-        bits = state.masks[row["mask_row"]][:, None] >> torch.arange(32, device=x.device)
-        x = x.masked_fill(bits.flatten()[: len(x)] & 1 == 0, -torch.inf)
-    return x
+    return x if row["mask_row"] == NONE else _masked(x, row, state)
+
+
+def _masked(x: Tensor, row: np.void, state: SamplerState) -> Tensor:
+    bits = state.masks[row["mask_row"]][:, None] >> torch.arange(32, device=x.device)
+    return x.masked_fill(bits.flatten()[: len(x)] & 1 == 0, -torch.inf)
 
 
 def _draw(scores: Tensor, row: np.void) -> int:

@@ -28,7 +28,9 @@ MIX_FIRST, MIX_SECOND, WEIGHT_SCALE = map(
 NONE, NOT_FINITE, ROW_WORDS, RESULT_WORDS = map(
     tl.constexpr, (layout.NONE, layout.NOT_FINITE, layout.ROW_WORDS, layout.RESULT_WORDS)
 )
-LOGPROB, TOP_IDS, TOP_VALUES = map(tl.constexpr, (layout.LOGPROB, layout.TOP_IDS, layout.TOP_VALUES))
+LOGPROB, TOP_IDS, TOP_VALUES, ALLOWED_LOGPROB = map(
+    tl.constexpr, (layout.LOGPROB, layout.TOP_IDS, layout.TOP_VALUES, layout.ALLOWED_LOGPROB)
+)
 SLOT, TEMPERATURE, TOP_P, TOP_K, MIN_GAP, REPETITION, PRESENCE, FREQUENCY, PENALIZED, BIASED, TOP_LOGPROBS = (
     tl.constexpr(layout.word_of(name)) for name in layout.SampleParams._fields
 )
@@ -274,8 +276,23 @@ def _write_top(
 
 
 @triton.jit
+def _log_sum(row: tl.tensor, scores: tl.tensor, COUNT: tl.constexpr, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The largest logit, and the log of the mass relative to it. With `scores`, only of those that are not masked."""
+    peaks, masses = tl.full((TILE,), -1e30, tl.float32), tl.zeros((TILE,), tl.float32)
+    for start in tl.range(0, COUNT, TILE, num_stages=3 if scores is None else 1):
+        x = load_tile(row, start, COUNT, TILE)
+        if scores is not None:
+            x = tl.where(load_tile(scores, start, COUNT, TILE) > float("-inf"), x, float("-inf"))
+        raised = tl.maximum(peaks, x)
+        masses, peaks = masses * tl.exp(peaks - raised) + tl.exp(x - raised), raised
+    peak = tl.max(peaks)
+    return peak, tl.log(tl.sum(masses * tl.exp(peaks - peak)))
+
+
+@triton.jit
 def _logprobs(
     logits: tl.tensor,
+    scores: tl.tensor,
     settings: tl.tensor,
     listed_values: tl.tensor,
     listed_ids: tl.tensor,
@@ -291,14 +308,12 @@ def _logprobs(
     top = tl.minimum(tl.load(settings + TOP_LOGPROBS), VOCABULARY)
     if (tl.load(settings + SLOT) == NONE) | (top == NONE) | (tl.load(out) == NOT_FINITE):
         return
-    peaks, masses = tl.full((TILE,), -1e30, tl.float32), tl.zeros((TILE,), tl.float32)
-    for start in tl.range(0, VOCABULARY, TILE, num_stages=3):
-        x = load_tile(row, start, VOCABULARY, TILE)
-        raised = tl.maximum(peaks, x)
-        masses, peaks = masses * tl.exp(peaks - raised) + tl.exp(x - raised), raised
-    peak = tl.max(peaks)
-    log_mass = tl.log(tl.sum(masses * tl.exp(peaks - peak)))
-    tl.store(out + LOGPROB, (tl.load(row + tl.load(out)) - peak - log_mass).to(tl.int32, bitcast=True))
+    peak, log_mass = _log_sum(row, None, VOCABULARY, TILE)
+    drawn = tl.load(row + tl.load(out))
+    tl.store(out + LOGPROB, (drawn - peak - log_mass).to(tl.int32, bitcast=True))
+    if tl.load(settings + MASK_ROW) != NONE:
+        allowed_peak, allowed_mass = _log_sum(row, scores + index * VOCABULARY, VOCABULARY, TILE)
+        tl.store(out + ALLOWED_LOGPROB, (drawn - allowed_peak - allowed_mass).to(tl.int32, bitcast=True))
     if top > 0:
         values, ids = listed_values + index * SHORTLIST, listed_ids + index * (SHORTLIST + 1)
         listed = shortlist(row, values, ids, top, VOCABULARY, TILE)
@@ -324,5 +339,5 @@ def sample(logits: Tensor, params: Tensor, state: SamplerState) -> Tensor:
         num_warps=16,
         **launch,
     )
-    _logprobs[(rows,)](logits, params, *listed, result, vocabulary, tile, num_warps=16, **launch)
+    _logprobs[(rows,)](logits, scores, params, *listed, result, vocabulary, tile, num_warps=16, **launch)
     return result

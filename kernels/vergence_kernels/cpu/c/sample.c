@@ -21,6 +21,7 @@ typedef struct {
     float logprob;
     int32_t top_ids[TOP_LOGPROBS];
     float top_values[TOP_LOGPROBS];
+    float allowed_logprob;
 } SampleResult;
 
 typedef struct {
@@ -156,7 +157,8 @@ static int32_t draw(const Sampling *job, const Scores *row) {
     return token;
 }
 
-static void log_probabilities(Scores *raw, i64 top, SampleResult *result) {
+// Returns the token's, and writes those of the `top` likeliest.
+static float log_probabilities(Scores *raw, i64 top, SampleResult *result) {
     find_best(raw);
     double sum = 0;
     float *values = result->top_values;
@@ -177,8 +179,8 @@ static void log_probabilities(Scores *raw, i64 top, SampleResult *result) {
         sum += sum_of_lanes(sums);
     }
     float log_sum = log(sum);
-    result->logprob = raw->logits[result->token] - raw->best - log_sum;
     for (i64 place = 0; place < top; place++) values[place] = values[place] - raw->best - log_sum;
+    return raw->logits[result->token] - raw->best - log_sum;
 }
 
 static void sample_row(const void *argument, i64 index) {
@@ -195,7 +197,10 @@ static void sample_row(const void *argument, i64 index) {
 
     int finite = find_best(&scores);
     if (finite) result->token = settings.forced == NONE ? draw(job, &scores) : settings.forced;
-    if (finite && settings.top_logprobs != NONE) log_probabilities(&raw, least(settings.top_logprobs, vocabulary), result);
+    if (finite && settings.top_logprobs != NONE) {
+        result->logprob = log_probabilities(&raw, least(settings.top_logprobs, vocabulary), result);
+        if ((raw.mask = scores.mask)) result->allowed_logprob = log_probabilities(&raw, 0, result);
+    }
     job->last_tokens[settings.request_slot] = result->token;
     if (settings.penalized) job->counts[own + result->token] += 2;
     if (!finite) result->token = NOT_FINITE;
