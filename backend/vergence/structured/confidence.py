@@ -15,7 +15,7 @@ _LEXEME = re.compile(rb'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s{}\[\],
 def field_confidence(text: str, tokens: Sequence[bytes], logprobs: Sequence[float]) -> dict[str, float]:
     """By JSON pointer: the product of the probabilities of each leaf's tokens.
 
-    `logprobs` are among the tokens that the grammar allowed. Raw ones mostly tell how the model likes the JSON's layout.
+    `logprobs` are among the tokens that the grammar allowed. Raw ones mostly tell how the model likes the layout.
     """
     return {pointer: math.exp(min(sum(logprobs[span]), 0)) for pointer, span in leaf_tokens(text, tokens).items()}
 
