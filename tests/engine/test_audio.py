@@ -25,6 +25,7 @@ from vergence.inputs.media.sources import MediaFile
 from vergence.inputs.native import NativeProcessor
 from vergence.models.encoders.audio import AudioEncoder, audio_table
 from vergence.models.encoders.fbank import resample
+from vergence.models.encoders.slices import finish
 from vergence.models.loading import weights
 from vergence_kernels.ops import select_ops
 
@@ -69,14 +70,16 @@ def test_features_equal_the_published_codes(file, name):
 @pytest.mark.parametrize("attention", ["sdpa", pytest.param("triton", marks=pytest.mark.slow)])
 def test_rows_equal_the_published_codes(attention):
     stages = {}
-    rows = audio_encoder(attention).encode(torch.from_numpy(process_audio(QUESTION, SPEC, 0.0)[0]), stages.__setitem__)
+    rows = finish(
+        audio_encoder(attention).encode(torch.from_numpy(process_audio(QUESTION, SPEC, 0.0)[0]), stages.__setitem__)
+    )
     assert list(stages) == ["audio_features", "audio.0", "audio.1"]
     assert (rows.cpu() - EXPECTED["image_audio.audio_embeds"]).abs().max() < 1e-3
 
 
 def test_bfloat16_stays_near():
     rows, expected = (
-        audio_encoder(dtype=torch.bfloat16).encode(EXPECTED["image_audio.fbank"]),
+        finish(audio_encoder(dtype=torch.bfloat16).encode(EXPECTED["image_audio.fbank"])),
         EXPECTED["image_audio.audio_embeds"],
     )
     assert (rows.cpu() - expected).norm() / expected.norm() < 0.03
@@ -85,7 +88,7 @@ def test_bfloat16_stays_near():
 def test_every_length_gives_the_tokens_promised():
     encoder = audio_encoder()
     for frames in [*range(7, 20), *range(255, 268)]:
-        assert len(encoder.encode(torch.from_numpy(CLEAN[:frames]))) == SPEC.tokens(frames)
+        assert len(finish(encoder.encode(torch.from_numpy(CLEAN[:frames])))) == SPEC.tokens(frames)
     assert (SPEC.tokens(6), SPEC.most_seconds, SPEC.most_tokens) == (0, 200, 2499)
 
 

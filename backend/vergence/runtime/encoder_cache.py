@@ -3,21 +3,19 @@
 import math
 from collections import OrderedDict
 
-from ..inputs.prompt import Item, View
+from ..inputs.prompt import Item
 from .protocol import EncoderWork
-
-_MOST_SLICES = 32  # a slice is whole blocks, and no tower has more
 
 
 class EncoderCache:
-    """A large view is encoded in slices, one a step, so that other replies flow meanwhile."""
+    """A large item is encoded in slices, one a step, so that other replies flow meanwhile."""
 
     def __init__(self, capacity: int, tokens_a_step: int, slice_tokens: int) -> None:
         self.capacity, self.tokens_a_step, self.slice_tokens = capacity, tokens_a_step, slice_tokens
         self.rows = 0
         self._held: OrderedDict[str, int] = OrderedDict()  # least recently used first
         self._dropped: list[str] = []
-        self._unfinished: str | None = None  # a held view that has slices to go
+        self._unfinished: str | None = None  # a held item that has slices to go
         self._slices_done = 0
         self.begin_step()
 
@@ -74,6 +72,4 @@ class EncoderCache:
 
     def _slices(self, item: Item) -> int:
         """Attention's time grows with the square of the tokens. A recording of stages lasts for one step."""
-        if item.record or not isinstance(item, View):
-            return 1
-        return min(_MOST_SLICES, math.ceil((item.tokens / self.slice_tokens) ** 2))
+        return 1 if item.record else math.ceil((item.tokens / self.slice_tokens) ** 2)

@@ -213,7 +213,7 @@ class Planner:
         return self.weights + self._working(image, length) + caches
 
     def _working(self, image: int, length: int) -> int:
-        """The encoder and the decoder take turns, so they share their space, but for a view that is half done."""
+        """The encoder and the decoder take turns, so they share their space, but for an item that is half done."""
         spec, request_slots = self.spec, self.options.max_batch_size
 
         def layers(tokens: int) -> int:
@@ -238,9 +238,12 @@ class Planner:
             tower = self.vision.spec
             encoder = tower.working_bytes(view, self.vision_size, self.fused)
             lasting += tower.graph_bytes(self._pack(image), self.vision_size) if self.fused else 0
-            if view > self.slice_tokens:  # between its slices, all else may run, small views too
-                paused = tower.paused_bytes(view, self.vision_size)
-                others.append(tower.working_bytes(self.slice_tokens, self.vision_size, self.fused))
+            if self.audio and self.audio.most_tokens > self.slice_tokens:
+                paused = self.audio.paused_bytes(self.vision_size, in_attention=not self.on_gpu)
+            if view > self.slice_tokens:
+                paused = max(paused, tower.paused_bytes(view, self.vision_size, in_attention=not self.on_gpu))
+            if paused:  # between its slices, all else may run, small views too
+                others.append(tower.working_bytes(min(view, self.slice_tokens), self.vision_size, self.fused))
         return lasting + int(_FRAGMENTATION * max(encoder, paused + max(others)))
 
     def _refusal(self, budget: int, narrow_dtype: str | None) -> str:

@@ -14,7 +14,7 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tenso
     (rows, heads, size), lengths, out = q.shape, packing.lengths, q.new_empty(q.shape)
     q, k, v = (x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (q, k, v))
     stops = accumulate(lengths)
-    extents = torch.tensor([Extent(stop - n, n, n, 0) for n, stop in zip(lengths, stops, strict=True)]).int()
+    extents = torch.tensor([Extent(stop - n, min(n, rows), n, 0) for n, stop in zip(lengths, stops, strict=True)]).int()
     job = Attention(
         q=strided(q),
         keys=strided(k),
@@ -30,7 +30,7 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tenso
         group=1,
         extents=address(extents),
         sequences=len(lengths),
-        most_queries=max(lengths),
+        most_queries=min(max(lengths), rows),
     )
     run("attention", job, out)
     return out

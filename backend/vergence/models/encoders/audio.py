@@ -24,6 +24,7 @@ from ..layers import Recorder, linear, stack
 from ..loading.weights import Source, Table, Weights, whole
 from .fbank import FilterBank
 from .protocol import Encoding
+from .slices import attend, finish
 
 _CHUNK = 64  # rows that the convolutions make at a time: each needs some 250 times its own size on the way
 _EPS, _ADAPTER_EPS = 1e-5, 1e-3
@@ -62,6 +63,10 @@ class AudioSpec:
         convolutions = (4 * _CHUNK + 2) * self.bank.bins * self.width * item_size * 3 // 2
         per_row = (12 * item_size + 24) * self.width + item_size * (self.mlp_width + self.out_width)
         return convolutions + self.positions * (per_row + 48 * self.bank.bins)
+
+    def paused_bytes(self, item_size: int, in_attention: bool) -> int:
+        """What it holds between two slices: the features, the stream, the positions and a block's activations."""
+        return self.positions * ((6 + (10 if in_attention else 2) * item_size) * self.width + 32 * self.bank.bins)
 
 
 def audio_table(spec: AudioSpec) -> Table:
@@ -115,46 +120,49 @@ class AudioEncoder:
 
     def encode_items(self, items: Sequence[Clip], records: Sequence[Recorder | None]) -> Encoding:
         (clip,), (record,) = items, records
-        rows = self.encode(upload(clip.features, self.device), record)
-        yield 1.0
-        return rows
+        return self.encode(upload(clip.features, self.device), record)
 
     def warm_up(self) -> None:
-        self.encode(torch.zeros(64, self.spec.bank.bins))
+        finish(self.encode(torch.zeros(64, self.spec.bank.bins)))
 
     def capture(self, most_tokens: int) -> None:
         """None: a clip is encoded once, while its speaker would not notice a few milliseconds."""
 
-    def encode(self, features: Tensor, record: Recorder | None = None) -> Tensor:
+    def encode(self, features: Tensor, record: Recorder | None = None) -> Encoding:
         """`features` are one clip's, float32 `[frames, bins]`. Every row attends to the whole clip."""
-        ops = self.ops
+        ops, stages = self.ops, len(self.blocks) + 1  # the convolutions count as a block
         if record:
             record("audio_features", features)
-        residual = self._embed(features.to(self.device))
+        residual = yield from self._embed(features.to(self.device), 1 / stages)
         packing = Packing.of([len(residual)], self.device)
         angles = torch.arange(len(residual), device=self.device)[:, None] * self.frequencies
         sinusoids = torch.stack((angles.sin(), angles.cos()), dim=2).flatten(1).to(self.dtype)
 
         x = ops.add_norm(residual, self.first_norm)
         for index, block in enumerate(self.blocks):
-            x = self._attend(index, block.qkv.bulk(x), sinusoids, packing)
+            x = yield from attend(ops, *self._widened(index, block.qkv.bulk(x), sinusoids), packing, index + 1, stages)
+            x = x[:, :, : x.shape[2] // 2].reshape(len(x), -1)
             x = ops.add_norm(residual, block.mlp_norm, block.attention_out.bulk(x)[None])
             x = block.mlp_out.bulk(block.mlp_in.bulk(x).relu_())
             x = ops.add_norm(residual, block.next_norm, x[None])
             if record:
                 record(f"audio.{index}", residual)
+            yield (index + 2) / stages
 
         kernel = self.spec.adapter_kernel
         x = self._linear("adapter", F.pad(x, (0, 0, 0, kernel - 1)).unfold(0, kernel, 2).flatten(1))
         x = ops.add_norm(x, Norm(*linear(self.weights, "adapter_norm"), _ADAPTER_EPS, centered=True))
         return self._linear("project", activate(x, "gelu", position_free=True))
 
-    def _embed(self, features: Tensor) -> Tensor:
-        """The residual stream, in float32."""
+    def _embed(self, features: Tensor, share: float) -> Encoding:
+        """The residual stream, in float32. This is `share` of the whole encoding."""
         # Log energies lie near 15, where bfloat16 has steps of 1/16: they are centred before they are rounded.
         x = ((features - self.weights["mean"].float()) * self.weights["istd"].float()).to(self.dtype)[:, :, None]
-        starts = range(0, 4 * _quartered(len(x)), 4 * _CHUNK)
-        x = self._linear("embed", torch.cat([self._subsample(x[start : start + 4 * _CHUNK + 3]) for start in starts]))
+        chunks = []
+        for start in range(0, 4 * _quartered(len(x)), 4 * _CHUNK):
+            yield share * start / len(x)
+            chunks.append(self._subsample(x[start : start + 4 * _CHUNK + 3]))
+        x = self._linear("embed", torch.cat(chunks))
         x = self.ops.add_norm(x, Norm(*linear(self.weights, "embed_norm"), _EPS, centered=True))
         return x.float().relu_() * math.sqrt(self.spec.width)
 
@@ -165,7 +173,7 @@ class AudioEncoder:
             x = self._linear(name, squares.flatten(2).flatten(0, 1)).relu_().unflatten(0, squares.shape[:2])
         return self._linear("join", x.transpose(1, 2).flatten(1))
 
-    def _attend(self, index: int, qkv: Tensor, sinusoids: Tensor, packing: Packing) -> Tensor:
+    def _widened(self, index: int, qkv: Tensor, sinusoids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The scores (q + u)·k + (q + v)·p, with p at the key's position, are plain scores of heads twice as wide."""
         heads = self.spec.heads
         q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)
@@ -176,7 +184,7 @@ class AudioEncoder:
         wide[:, 1, :, 0], wide[:, 1, :, 1] = k, self._linear(f"{index}.positions", sinusoids).view_as(k)
         wide[:, 2, :, 0] = v
         q, k, v = wide.flatten(3).unbind(1)
-        return self.ops.packed_attention(q, k, v, packing)[:, :, :size].reshape(len(qkv), -1)
+        return q, k, v
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
         return self.ops.bulk_linear(x, *linear(self.weights, name))

@@ -17,6 +17,7 @@ from vergence_kernels.torch.packed_attention import Packing
 from ...transfers import upload_into
 from ..capture import Capturer
 from .protocol import Encoding
+from .slices import finish
 from .vision_spec import VisionSpec
 
 _MOST_VIEWS = 16
@@ -90,11 +91,7 @@ class TowerGraphs:
             windows = Packing([self._spec.window_rows] * count, self._window_starts[: count + 1])
         cos_sin = None if self._cos_sin is None else self._cos_sin[:size]
         blocks = self._run_blocks(PatchBatch(self._residual[:size], cos_sin, views, windows), after_block)
-        try:
-            while True:
-                next(blocks)
-        except StopIteration as end:
-            return self._result[:size].copy_(end.value)  # one for all sizes, so no graph keeps memory of its own
+        return self._result[:size].copy_(finish(blocks))  # one for all sizes, so no graph keeps memory of its own
 
     def _keep_tapped(self, index: int, residual: Tensor) -> None:
         if index in self._tapped:

@@ -17,6 +17,7 @@ from ..loading.weights import Weights
 from .connectors import Merging, Resampling
 from .patches import PatchOrder, learned_positions
 from .protocol import Encoding
+from .slices import attend
 from .tower_graphs import AfterBlock, PatchBatch, TowerGraphs
 from .vision_spec import CHUNK, Resampler, VisionSpec
 
@@ -105,7 +106,7 @@ class Tower:
             if batch.cos_sin is not None:
                 ops.rotate_and_cache(x, heads, batch.cos_sin)
             packing = batch.views if index in spec.whole_view_blocks else batch.windows
-            x = ops.packed_attention(x[:, :heads], x[:, heads:-heads], x[:, -heads:], packing).flatten(1)
+            x = (yield from attend(ops, *x.split(heads, dim=1), packing, index, len(self.blocks))).flatten(1)
             for start in range(0, len(x), CHUNK):
                 rows = residual[start : start + CHUNK]
                 y = block.attention_out.bulk(x[start : start + CHUNK])

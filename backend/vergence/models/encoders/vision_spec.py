@@ -116,10 +116,10 @@ class VisionSpec:
             return -(-tokens // self.connector.queries) * self.connector.most_patches
         return tokens * self.merge**2
 
-    def paused_bytes(self, tokens: int, item_size: int) -> int:
-        """What `Tower.encode` holds between two blocks: the stream, its norm, rotation, pixels, deepstack rows."""
+    def paused_bytes(self, tokens: int, item_size: int, in_attention: bool) -> int:
+        """What `Tower.encode` holds between two slices: the stream, activations, rotation, pixels, deepstack rows."""
         patches, pixels = tokens * self.merge**2, 3 * self.patch**2 * (self.frames or 1)
-        per_patch = 2 * self.width * item_size + 4 * self.width // self.heads + pixels + 32
+        per_patch = (5 if in_attention else 2) * self.width * item_size + 4 * self.width // self.heads + pixels + 32
         return patches * per_patch + (min(patches, CHUNK) * self.width + tokens * self.row_width) * item_size
 
 
