@@ -117,11 +117,14 @@ def test_ids_are_relative_to_the_common_parent(engine, folder, tmp_path):
         ({"reread_below": 80, "schema": SCHEMA}, "up to 1"),
         ({"reread_below": 0.5, "schema": SCHEMA, "max_pixels": 10**7}, "would show no more"),
         ({"concurrency": 0}, "at least 1"),
+        ({"out": "table.CSV"}, "would hold JSONL"),
+        ({"out": "-"}, "not a plain file"),
+        ({"csv": "table.xlsx"}, "Name a .csv file"),
     ],
 )
 def test_a_mistake_in_the_job_is_refused_before_anything_is_written(engine, folder, out, keywords, cause):
     with pytest.raises(RequestError, match=cause):
-        Batch(engine, folder, out=out, **ASKED | keywords)
+        Batch(engine, folder, **ASKED | {"out": out} | keywords)
     assert not out.exists()
 
 

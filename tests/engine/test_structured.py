@@ -119,6 +119,11 @@ def test_an_object_gets_other_keys_only_if_its_schema_says_so(qwen):
         assert scripted(qwen, '{"a":1', settings, schema=opened).text.startswith('{"a":1,')
 
 
+def test_properties_without_a_type_mean_an_object(qwen):
+    schema = {"properties": {"a": {"const": 1}}, "required": ["a"]}
+    assert qwen.chat("Hi", schema=schema, logit_bias=favouring(qwen, "7", 50)).parsed == {"a": 1}
+
+
 def test_a_reply_cannot_fill_up_with_whitespace(qwen):
     bias = favouring(qwen, "\n\r", 100) | favouring(qwen, " \t", 60)
     reply = qwen.chat("Hi", schema={"type": "array", "items": PRICE, "minItems": 2, "maxItems": 2}, logit_bias=bias)
@@ -182,6 +187,8 @@ def deep(levels):
         ({"schema": {"$ref": "#/$defs/missing"}}, "/$defs/missing"),
         ({"schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "minimum"),
         ({"schema": {"x-guidance": {"lenient": True}, "not": {}}}, "x-guidance"),
+        ({"schema": {"title": "string", "total": "number"}}, '"total" is no keyword'),
+        ({"schema": {"type": "object", "properties": {"total": "number"}}}, '"total" needs a schema'),
         ({"schema": {"name": "order", "schema": ORDER}}, "wraps a schema"),
         ({"schema": {"enum": ["x" * limits.SCHEMA_CHARACTERS]}}, "limit is 200,000"),
         ({"schema": deep(limits.SCHEMA_DEPTH)}, "100 levels"),
@@ -258,13 +265,20 @@ def test_a_schema_file_is_read_as_editors_save_it(tmp_path):
         check_schema(deep(200))
 
 
+def test_a_mistyped_keyword_in_a_file_is_pointed_out(tmp_path, caplog):
+    (file := tmp_path / "schema.json").write_text('{"items": {"maxlength": 3, "title": "", "colour": 1}}')
+    read_schema(file)
+    (warning,) = caplog.messages
+    assert '"maxlength"' in warning and '"maxLength"' in warning
+
+
 def test_the_command_line_takes_a_schema(vergence, tiny, tmp_path):
     (file := tmp_path / "order.json").write_text(json.dumps(ORDER))
     flags = ("chat", "--model", tiny("qwen2_vl"), "--gpu-memory", "1GiB", "--prompt", "Hi", "--schema", file)
     status, out, _ = vergence(*flags)
     assert status == 0
     jsonschema.validate(json.loads(out), ORDER)
-    status, _, error = vergence(*flags, "--max-new-tokens", 3)
+    status, _, error = vergence(*flags, "--max-tokens", 3)
     assert status == 1 and "cut off" in error
 
 

@@ -31,6 +31,7 @@ log = logging.getLogger("vergence")
 # The engine's options that change an answer by more than a batch's rounding does.
 _DECISIVE_OPTIONS = ("dtype", "vision_dtype", "quantization", "min_pixels", "max_pixels", "random_weights")
 _STAMPS_AT_ONCE = 256
+_WORKBOOKS = (".xlsx", ".xls", ".ods")
 
 
 class Batch:
@@ -71,7 +72,7 @@ class Batch:
         self._task = Task(prompt, system, {name: v for name, v in settings.items() if v is not None}, reread_below)
         self._engine, self._start, self._ray, self._concurrency = engine, start, ray, concurrency
         self._csv, self._markdown = (None if path is None else Path(path).expanduser() for path in (csv, markdown))
-        self._check_arguments(has_out=out is not None)
+        self._check_arguments(out)
         listing = Listing(inputs, pages)
         self._items = listing.items
         self._options, model = self._inspect()
@@ -136,14 +137,18 @@ class Batch:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_arguments(self, has_out: bool) -> None:
+    def _check_arguments(self, out: PathName | None) -> None:
         below, concurrency = self._task.reread_below, self._concurrency
         if below is not None and not (isinstance(below, Real) and 0 < below <= 1):
             raise RequestError(f"reread_below is a confidence above 0 and up to 1, not {below!r:.60}.", "reread_below")
         if concurrency is not None and (type(concurrency) is not int or concurrency < 1):
             raise RequestError(f"concurrency must be a whole number of at least 1, not {concurrency!r}.", "concurrency")
-        if (self._csv or self._markdown) and not has_out:
+        if (self._csv or self._markdown) and out is None:
             raise RequestError("csv and markdown are written from the records in out. Give that too.", "out")
+        if out is not None and Path(out).suffix.lower() in (".csv", *_WORKBOOKS):
+            raise RequestError(f"{out} would hold JSONL. Name a .jsonl file as out, and a table as csv.", "out")
+        if self._csv and self._csv.suffix.lower() in _WORKBOOKS:
+            raise RequestError(f"Excel would not open a CSV that is named {self._csv}. Name a .csv file.", "csv")
         if self._ray is not None and not (isinstance(self._engine, Options) and self._engine.model):
             raise RequestError("Ray's workers start their own engines, from options that must name the model.", "ray")
 
@@ -214,6 +219,8 @@ class Batch:
         for path in filter(None, (self._csv, *documents_to_write)):
             output.check_replaceable(path)
         output.keep(kept)
+        if others := len(kept) - self._progress.resumed:
+            log.info("%s also keeps its answers to %d items that are not among these inputs.", output.path.name, others)
 
     def _read(self, left: Mapping[str, Item]) -> Iterator[tuple[Record, str]]:
         if not left or self._stopped:

@@ -106,8 +106,11 @@ class Output:
             self._open.pop().close()
 
     def _take_over(self) -> None:
-        if self.path.exists() and not self.path.is_file():
-            raise RequestError(f"{self._name} is not a plain file. Name one, such as records.jsonl.", "out")
+        if self._name == "-" or ((named := Path(self._name).expanduser()).exists() and not named.is_file()):
+            raise RequestError(
+                f"{self._name} is not a plain file, which a job needs to resume. Name one, such as records.jsonl.",
+                "out",
+            )
         if self.path.exists() and self.path.stat().st_size and not self.journal_path.exists():
             cause = f"{self._name} exists, and is not a job's own: there is no {self.journal_path.name} beside it."
             raise RequestError(f"{cause} {_ELSEWHERE}", "out")

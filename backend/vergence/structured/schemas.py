@@ -1,7 +1,10 @@
 """A JSON Schema on its way to a grammar: its limits, its whitespace, and the keys that a reply may have."""
 
+import difflib
 import json
+import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +13,8 @@ from .. import limits
 from ..errors import RequestError, TooLarge, one_line
 from .library import Grammar, fault_of, refusal, serialised
 from .trial import SHORT_REGEX, fault_in_trial
+
+log = logging.getLogger("vergence")
 
 Schema = dict[str, Any]
 
@@ -21,6 +26,11 @@ _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _JOINING = {"allOf", "anyOf", "oneOf", "$ref", "enum", "const"}
 _SHAPING = {*_JOINING, *_SUBSCHEMAS, "properties", "patternProperties", "required", "minProperties"}
+_RESTRICTING = {
+    *(*_SHAPING, "type", "format", "pattern", "minLength", "maxLength", "minItems", "maxItems", "maxProperties"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+}
+_ANNOTATION = re.compile(r"([$_@]|x-).*|id|title|description|default|examples|definitions|deprecated|(read|write)Only")
 
 
 def read_schema(path: str | os.PathLike[str]) -> Schema:
@@ -36,6 +46,9 @@ def read_schema(path: str | os.PathLike[str]) -> Schema:
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
         raise RequestError(f"The schema {path} is not JSON: {one_line(error)}.", "schema") from error
     check_schema(schema)
+    for key in dict.fromkeys(key for node in _subschemas(schema) for key in _unknown_keywords(node)):
+        for meant in difflib.get_close_matches(key, _RESTRICTING, 1, cutoff=0.85):
+            log.warning('Warning: "%s" in %s is no keyword, and has no effect. Did you mean "%s"?', key, path, meant)
     return schema
 
 
@@ -53,8 +66,11 @@ def enforceable(schema: Schema, param: str) -> Grammar:
     ]
     if len(str(regexes)) > SHORT_REGEX and (fault := fault_in_trial(serialised(grammar))):
         raise refusal("schema", fault, param)
-    if not (fault := fault_of(grammar)):
+    if not (fault := fault_of(grammar) or _fault_of_a_sample(schema)):
         return as_written(_closed(schema))
+    for name, inner in (pair for node in _subschemas(schema) for pair in node.get("properties", {}).items()):
+        if not isinstance(inner, dict | bool):
+            raise refusal("schema", f'its property "{name}" needs a schema, such as {{"type": "string"}}', param)
     for pattern in patterns:  # the library's message has every other keyword, but calls this one a regex
         if own := fault_of(as_written({"type": "string", "pattern": pattern})):
             raise refusal("schema", f'its "pattern": {own}', param)
@@ -101,6 +117,19 @@ def as_written(schema: Schema) -> Grammar:
     return {"json_schema": schema | {"x-guidance": _OPTIONS}}
 
 
+def _fault_of_a_sample(schema: Schema) -> str:
+    """People give a sample reply, or the properties alone. By the standard, that is a schema which allows anything."""
+    if schema.keys() & _RESTRICTING or not (unknown := _unknown_keywords(schema)):
+        return ""
+    name = json.dumps(unknown[0][:40], ensure_ascii=False)
+    form = f'{{"type": "object", "properties": {{{name}: {{"type": "string"}}}}, "required": [{name}]}}'
+    return f"{name} is no keyword, so any reply would pass. A schema looks like {form}"
+
+
+def _unknown_keywords(node: Schema) -> list[str]:
+    return [key for key in node if key not in _RESTRICTING and not _ANNOTATION.fullmatch(key)]
+
+
 def _closed(schema: Schema) -> Schema:
     """An object that lists properties gets no others, unless it says so: a small model would never stop inventing them.
 
@@ -114,6 +143,8 @@ def _closed(schema: Schema) -> Schema:
         return schema
     for node in nodes:
         listed, is_open = node.get("properties"), node.keys() & {"patternProperties", "minProperties"}
+        if listed:
+            node.setdefault("type", "object")  # or a number would do as well
         if listed and not is_open and all(str(name) in listed for name in node.get("required", ())):
             node.setdefault("additionalProperties", False)
     return schema

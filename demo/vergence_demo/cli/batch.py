@@ -103,5 +103,7 @@ def batch(
         raise typer.Exit(_INTERRUPTED) from None
     print(job.progress)
     if job.progress.cut_off:
-        log.info("To read again only those that were cut off, run this with a higher --max-tokens.")
+        given = {"--max-tokens": max_tokens, "--max-new-tokens": options.max_new_tokens}
+        flags = " and ".join(flag for flag, value in given.items() if value) or "--max-model-len"
+        log.info("To read again only those that were cut off, run this with a higher %s.", flags)
     raise typer.Exit(1 if job.progress.failed else 0)

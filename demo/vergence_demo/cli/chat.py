@@ -33,6 +33,7 @@ def chat(
     system: System = None,
     schema: Annotated[Path | None, Option(help="A file with a JSON Schema, which the answer will follow.")] = None,
     reasoning_effort: Annotated[str | None, Option(help="For a model that thinks; none turns that off.")] = None,
+    max_tokens: Annotated[int | None, Option(help="The longest reply.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy. Default: the checkpoint's.")] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
     skip_special_tokens: Annotated[
@@ -55,9 +56,8 @@ def chat(
         with suppress(SetupError):  # starting names every fault
             _check_abilities(Engine.inspect(options), {"audio": audio, "video": video}, speaks=audio_out is not None)
     with start_engine(options) as engine:
-        sampling = engine.sampling(
-            {"temperature": temperature, "seed": seed, "skip_special_tokens": skip_special_tokens}
-        )
+        drawn = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+        sampling = engine.sampling(drawn | {"skip_special_tokens": skip_special_tokens})
         prepared = engine.prepare(messages, **asked)
         for notice in prepared.notices:
             log.info("%s", notice)
