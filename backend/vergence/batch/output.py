@@ -10,11 +10,11 @@ its first line, an entry is one of:
 A record is written before its entry, and counts only with it. So a run may end at any byte of either file.
 """
 
-import fcntl
 import hashlib
 import json
 import os
 import shutil
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -106,6 +106,10 @@ class Output:
             self._open.pop().close()
 
     def _take_over(self) -> None:
+        if sys.platform == "win32":  # which has no flock, and cannot replace a file that is open
+            raise RequestError("A job cannot keep its records in a file on Windows. Use WSL 2.", "out")
+        import fcntl
+
         if self._name == "-" or ((named := Path(self._name).expanduser()).exists() and not named.is_file()):
             raise RequestError(
                 f"{self._name} is not a plain file, which a job needs to resume. Name one, such as records.jsonl.",

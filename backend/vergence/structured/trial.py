@@ -26,6 +26,8 @@ sys.stdout.buffer.write(LLMatcher(LLTokenizer("byte"), sys.stdin.read(), log_lev
 @functools.lru_cache(16)
 def fault_in_trial(serialised: str) -> str:
     """Why it cannot be enforced, or ""."""
+    if sys.platform == "win32":
+        return "it needs a limit on CPU time, which Windows lacks; use WSL 2"
     command = [sys.executable, "-I", "-S", "-c", _PROGRAM, *sys.path]
     child = subprocess.run(command, input=serialised.encode(), capture_output=True, check=False)
     if child.returncode > 0:

@@ -5,6 +5,7 @@ Errors and notices are phrases that go on from the file's name.
 
 import importlib.util
 import math
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +25,8 @@ _FIRST_ALLOWANCE = 96 * limits.MIB
 
 class Pdf:
     def __init__(self, file: MediaFile, lease: Lease) -> None:
+        if sys.platform == "win32":  # the renderer's limits are POSIX's
+            raise RequestError("is a PDF, which cannot be read on Windows. Use WSL 2, or save its pages as pictures.")
         if not importlib.util.find_spec("pypdfium2"):
             raise RequestError("is a PDF, and reading one needs pypdfium2: pip install pypdfium2.")
         self.file = file
