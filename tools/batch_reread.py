@@ -32,9 +32,8 @@ def main(folder: Path, count: int) -> None:
 
     def row(name: str, records: dict[str, Record], tokens: int) -> None:
         kept, share = len(right(records) & right(high)) / len(right(high)), tokens / spent(high)
-        print(
-            f"{name:34} {len(right(records)):3} of {3 * count} right, {kept:6.1%} of full's kept, {share:4.0%} of its tokens"
-        )
+        counted = f"{len(right(records)):3} of {3 * count} right"
+        print(f"{name:34} {counted}, {kept:6.1%} of full's kept, {share:4.0%} of its tokens")
 
     row("full resolution", high, spent(high))
     row("one view", low, spent(low))

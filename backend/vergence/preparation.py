@@ -67,7 +67,7 @@ class Preparation:
     def _constrained(self, build: Callable[[Lease], Prompt], asked: Mapping[str, Any], given: Lease | None) -> Prompt:
         answer = parse_constraint(*map(asked.get, CONSTRAINT_KEYWORDS))
         with self._leased(given) as lease:
-            checked = answer and self.compiler.checked(answer, lease)
+            checked = self.compiler.checked(answer, lease) if answer else None
             return self.compiler.constrain(build(lease), answer, checked, lease)
 
     @contextmanager

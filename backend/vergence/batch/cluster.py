@@ -41,7 +41,7 @@ class ClusterReader:
             raise SetupError("--ray needs Ray Data.", "Install it with `pip install 'ray[data]'`.") from error
         files = {name: getattr(options, name) for name in ("model", "chat_template")}
         paths = {name: os.path.abspath(path) for name, path in files.items() if path and os.path.exists(path)}
-        self._options, self._start, self._task = replace(options, **paths), start, task  # type: ignore[arg-type]
+        self._options, self._start, self._task = replace(options, **paths), start, task
         self._concurrency = concurrency
         self._stopped, self._disconnects = False, not ray.is_initialized()
         try:

@@ -35,7 +35,10 @@ class Output:
         self._name, self.path = os.fspath(path), Path(path).expanduser().resolve()
         self.journal_path = self.path.with_name(f"{self.path.name}.job")
         self.stamps: dict[str, str] = {}
-        self._job, self._earlier_job = json.loads(json.dumps(job, default=repr)), None
+        self._job = json.loads(json.dumps(job, default=repr))
+        self._earlier_job: dict[str, Any] | None = None
+        self._records: BinaryIO
+        self._is_tidy = True  # whether the file holds whole lines alone, and each id once
         self._written: set[str] = set()
         self._offsets: dict[str, int] = {}
         self._open: list[BinaryIO] = []
@@ -161,7 +164,7 @@ class Output:
 
     def _read_records(self) -> bool:
         """Whether any is an answer."""
-        answered, offset, self._is_tidy = False, 0, True
+        answered, offset = False, 0
         with self.path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 is_whole = line.endswith(b"\n")

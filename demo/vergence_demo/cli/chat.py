@@ -45,7 +45,7 @@ def chat(
         raise RequestError("There is no question. Give --prompt, or a spoken one as --audio.")
     if audio_out:
         _check_target(audio_out, audio)
-    asked = {"schema": schema and read_schema(schema), "reasoning_effort": reasoning_effort}
+    asked: dict[str, Any] = {"schema": schema and read_schema(schema), "reasoning_effort": reasoning_effort}
     messages = question(system, image, prompt, audio, video, pages)
 
     from vergence import Engine
