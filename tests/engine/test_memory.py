@@ -62,6 +62,21 @@ def test_the_pool_shrinks_and_regrows_while_serving(start, tiny, qwen):
         assert_no_block_lost(engine)
 
 
+def test_a_pool_that_cannot_regrow_serves_on_with_less(start, tiny, monkeypatch):
+    with start(tiny("gpt2"), num_blocks=160, max_model_len=320) as engine:
+        executor, reset = engine._loop.executor, engine._loop.executor.reset
+
+        def within_100_blocks(order):
+            if order.blocks > 100:
+                raise torch.OutOfMemoryError
+            reset(order)
+
+        with engine.lending_memory(GIB):
+            monkeypatch.setattr(executor, "reset", within_100_blocks)
+        assert len(engine.chat("Hello", max_tokens=3, ignore_eos=True).token_ids) == 3
+        assert sum(engine.stats().kv_blocks.values()) == 90
+
+
 @pytest.mark.parametrize(
     "place", ["vergence.models.encoders.vision.Tower.encode", "vergence.worker.encoder.Encoder.rows"]
 )

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import threading
 from contextlib import closing, contextmanager
 
 import httpx
+import pytest
 import uvicorn
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -73,6 +75,29 @@ def proxying(upstream, prefix):
     config = uvicorn.Config(relay, log_level="critical", lifespan="off", ws="none", timeout_graceful_shutdown=1)
     with socket.create_server(("127.0.0.1", 0)) as listener, on_a_thread(uvicorn.Server(config), listener) as url:
         yield f"{url}{prefix}/", missed
+
+
+@contextmanager
+def documented_proxy(folder, ports):
+    """nginx with the manual's configuration, but for its ports and its certificate's place. Yields a client."""
+    if not (shutil.which("nginx") and shutil.which("openssl")):
+        pytest.skip("there is no nginx, or no openssl, on the PATH")
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+    site = re.search(r"```nginx\n(.*?)```", (ROOT / "docs" / "deployment.md").read_text(), re.DOTALL)[1]
+    places = {":7860": f":{ports[0]}", ":7861": f":{ports[1]}", "443": address, "/etc/vergence": str(folder)}
+    site = re.sub("|".join(places), lambda found: places[found[0]], site)
+    own = "".join(f"{use}_temp_path {folder}/{use};" for use in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    alone = f"daemon off; master_process off; pid {folder}/pid; events {{}}"
+    (folder / "nginx.conf").write_text(f"{alone} http {{ access_log off; {own} {site} }}")
+    keys = ("-newkey", "rsa:2048", "-nodes", "-keyout", "private.pem", "-out", "certificate.pem")
+    subprocess.run(["openssl", "req", "-x509", "-subj", "/CN=test", *keys], cwd=folder, check=True, capture_output=True)
+    with (
+        Command("nginx", "-e", "stderr", "-c", folder / "nginx.conf"),
+        httpx.Client(base_url=f"https://{address}", verify=False, timeout=120, trust_env=False) as client,
+    ):
+        eventually((folder / "pid").exists)
+        yield client
 
 
 @contextmanager

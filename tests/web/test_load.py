@@ -2,21 +2,17 @@
 
 import json
 import random
-import re
 import resource
-import shutil
 import socket
-import subprocess
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import httpx
 import pytest
 
-from support.requests import ROOT, ask, data_url, eventually, noise, png_declaring
-from support.servers import Command, app, client_of, hosting, metric
+from support.requests import ask, data_url, eventually, noise, png_declaring
+from support.servers import app, client_of, documented_proxy, hosting, metric
 from trials import cases
 from trials.target import started
 from vergence import limits
@@ -152,29 +148,6 @@ def test_sigterm_lets_replies_finish_and_a_second_one_does_not(tiny):
         )
         assert server.process.wait(30) == 0
     assert "Traceback" not in server.output and "status=" not in server.output
-
-
-@contextmanager
-def documented_proxy(folder, ports):
-    """nginx with the manual's configuration, but for its ports and its certificate's place. Yields a client."""
-    if not (shutil.which("nginx") and shutil.which("openssl")):
-        pytest.skip("there is no nginx, or no openssl, on the PATH")
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        address = f"127.0.0.1:{unused.getsockname()[1]}"
-    site = re.search(r"```nginx\n(.*?)```", (ROOT / "docs" / "deployment.md").read_text(), re.DOTALL)[1]
-    places = {":7860": f":{ports[0]}", ":7861": f":{ports[1]}", "443": address, "/etc/vergence": str(folder)}
-    site = re.sub("|".join(places), lambda found: places[found[0]], site)
-    own = "".join(f"{use}_temp_path {folder}/{use};" for use in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-    alone = f"daemon off; master_process off; pid {folder}/pid; events {{}}"
-    (folder / "nginx.conf").write_text(f"{alone} http {{ access_log off; {own} {site} }}")
-    keys = ("-newkey", "rsa:2048", "-nodes", "-keyout", "private.pem", "-out", "certificate.pem")
-    subprocess.run(["openssl", "req", "-x509", "-subj", "/CN=test", *keys], cwd=folder, check=True, capture_output=True)
-    with (
-        Command("nginx", "-e", "stderr", "-c", folder / "nginx.conf"),
-        httpx.Client(base_url=f"https://{address}", verify=False, timeout=120, trust_env=False) as client,
-    ):
-        eventually((folder / "pid").exists)
-        yield client
 
 
 def test_behind_nginx_a_killed_replica_loses_only_its_open_streams(server, qwen, tmp_path):

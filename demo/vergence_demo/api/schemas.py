@@ -1,5 +1,6 @@
 """The request bodies. They check field names and types; the engine checks values, messages, schemas and tools."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -89,7 +90,8 @@ def refusal(faults: Mapping[str, str | None]) -> RequestError:
         sentences.append(f"{', '.join(some)} and {last} are not supported." if some else f"{last} is not supported.")
         sentences += dict.fromkeys(_REMEDIES[name] for name in unsupported if name in _REMEDIES)
     sentences += [f"{name}: {cause.removesuffix('.')}." for name, cause in faults.items() if cause]
-    return RequestError(" ".join(sentences), next(iter(unsupported or faults)))
+    field = re.sub(r"\.\d+$", "", next(iter(unsupported or faults)))  # a list's entry is no field
+    return RequestError(" ".join(sentences), field)
 
 
 class SamplingFields(Strict):
