@@ -2,7 +2,7 @@
 
 python tools/measure_confidence.py FILE.jsonl [COUNT]
 
-Each reply's tokens are added to FILE, so a second run only compares the formulas. A receipt takes about 6 CPU-seconds.
+Each reply's tokens are added to FILE, so a second run only compares the formulas. A receipt takes about 5 CPU-seconds.
 """
 
 import json
@@ -86,8 +86,9 @@ def report(records: list[dict[str, Any]]) -> None:
     for pointer in dict.fromkeys(pointers):
         own = pointers == pointer
         print(f"  {pointer}: {auroc(ours[own], right[own]):.3f}, with {(~right[own]).sum()} wrong")
-    doubted = ours < DOUBTFUL
-    print(f"Below {DOUBTFUL}: {doubted[~right].mean():.0%} of wrong fields, {doubted[right].mean():.0%} of right ones.")
+    for below in sorted({0.3, 0.5, 0.6, 0.7, 0.8, 0.9, DOUBTFUL}):
+        doubted = ours < below
+        print(f"Below {below}: {doubted[~right].mean():.0%} of wrong fields, {doubted[right].mean():.0%} of right.")
     for name, formula in FORMULAS.items():
         for kind in ("raw", "allowed"):
             scores = np.array([math.exp(formula(record[kind][span])) for *_, record, span in fields])
@@ -95,7 +96,7 @@ def report(records: list[dict[str, Any]]) -> None:
 
 
 if __name__ == "__main__":
-    file, count = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 120
+    file, count = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 100
     saved = list(map(json.loads, file.read_text().splitlines())) if file.exists() else []
     if len(saved) < count:
         with file.open("a", buffering=1) as lines:

@@ -140,8 +140,9 @@ def _checked(name: str, value: Any) -> Any:
 
 def _is_bias(entry: tuple[Any, Any]) -> bool:
     token, bias = entry  # JSON's keys are strings
+    is_number = isinstance(bias, Real) and not isinstance(bias, bool)
     is_id = isinstance(token, Integral | str) and re.fullmatch("-?[0-9]{1,18}", str(token)) is not None
-    return is_id and isinstance(bias, Real) and not isinstance(bias, bool) and abs(bias) <= _MOST_BIAS
+    return is_id and is_number and abs(bias) <= _MOST_BIAS
 
 
 def _all_of(values: Any, kind: type) -> bool:
