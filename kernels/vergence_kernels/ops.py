@@ -25,7 +25,6 @@ from .torch import (
     rotary,
     sample,
 )
-from .torch import matvec as torch_matvec
 from .torch.delta_net import DeltaNet, StateSlots
 from .torch.experts import Routes, Routing
 from .torch.packed_attention import Packing
@@ -122,7 +121,7 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
 
 def c_ops(deterministic: bool) -> Ops:
     """For a CPU on which the C kernels load. Matrices that are not packed go to PyTorch."""
-    from .cpu import activation, matmul, norm, packed_attention, paged_attention, rotary, sample
+    from .cpu import activation, delta_net, experts, matmul, norm, packed_attention, paged_attention, rotary, sample
 
     pytorch = select_ops(torch.device("cpu"), torch.float32, "sdpa", deterministic)
     k_splits = matmul.k_splits if deterministic else matmul.one_split
@@ -130,12 +129,14 @@ def c_ops(deterministic: bool) -> Ops:
     return Ops(
         plain=pytorch.plain._replace(bulk_linear=matmul.library_linear),
         four_bit=pytorch.four_bit,
-        packed=packed,
+        packed=packed._replace(experts=experts.experts if deterministic else experts.one_split),
         add_norm=norm.add_norm,
         rotate_and_cache=rotary.rotate_and_cache,
         packed_attention=packed_attention.packed_attention,
         paged_attention=paged_attention.paged_attention,
         sigmoid_gate=activation.sigmoid_gate,
+        delta_net=delta_net.delta_net,
+        route=experts.route,
         sample=sample.sample,
         packed_name="C",
         prefill_name="C",
@@ -145,6 +146,8 @@ def c_ops(deterministic: bool) -> Ops:
 
 def _triton_ops(attention: str, deterministic: bool) -> Ops:
     from .triton import activation as activation_triton
+    from .triton import delta_net as delta_net_triton
+    from .triton import experts as experts_triton
     from .triton import matmul as matmul_triton
     from .triton import matvec
     from .triton import norm as norm_triton
@@ -159,16 +162,18 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
             return Products(module.linear, module.fastest_linear, module.k_splits)
         return Products(module.fastest_linear, module.fastest_linear, module.fastest_k_splits)
 
-    plain = products(matmul_triton)._replace(bulk_linear=matmul_triton.library_linear, experts=experts.experts)
+    plain = products(matmul_triton)._replace(bulk_linear=matmul_triton.library_linear, experts=experts_triton.experts)
     if not deterministic:
-        one_row = OneRow(matvec.norm_project, matvec.norm_project_rotate, matvec.project_add, torch_matvec.experts_add)
-        plain = plain._replace(one_row=one_row, logits=matmul_triton.fastest_logits)
+        one_row = OneRow(matvec.norm_project, matvec.norm_project_rotate, matvec.project_add, matvec.experts_add)
+        plain = plain._replace(one_row=one_row, logits=matmul_triton.fastest_logits, experts=experts_triton.one_split)
     ops = Ops(
         plain=plain,
         four_bit=products(quantized_triton),
         add_norm=norm_triton.add_norm,
         rotate_and_cache=rotary_triton.rotate_and_cache,
         sigmoid_gate=activation_triton.sigmoid_gate,
+        delta_net=delta_net_triton.recurrent_delta_net if deterministic else delta_net_triton.delta_net,
+        route=experts_triton.route,
         sample=sample_triton.sample,
         row_classes=matmul_triton.ROW_CLASSES,
     )

@@ -9,10 +9,21 @@ import torch
 import torch.nn.functional as F
 
 from support.accuracy import ON_GPU, assert_as_accurate, randn
-from support.kernels import Paged, assert_add_norm, exact_activation, exact_attention, exact_rotation
+from support.kernels import (
+    Paged,
+    assert_add_norm,
+    assert_gated_heads,
+    exact_activation,
+    exact_attention,
+    exact_rotation,
+)
+from support.mixtures import ROUTINGS, Mixture, assert_routes
+from support.recurrent import PUBLISHED, RAGGED, Recurrent, Span, lay_out, with_snapshots
 from support.sampling import assert_handles_edges, assert_samples_as_pytorch, sampled
 from vergence_kernels import sample_params, toolchain
 from vergence_kernels.cpu import activation as c_activation
+from vergence_kernels.cpu import delta_net as c_delta_net
+from vergence_kernels.cpu import experts as c_experts
 from vergence_kernels.cpu import graph, jobs, library
 from vergence_kernels.cpu import matmul as c_matmul
 from vergence_kernels.cpu import norm as c_norm
@@ -21,6 +32,8 @@ from vergence_kernels.cpu import paged_attention as c_paged_attention
 from vergence_kernels.cpu import rotary as c_rotary
 from vergence_kernels.cpu import sample as c_sample
 from vergence_kernels.torch import activation, matmul, packed_attention, paged_attention, rotary, sample
+from vergence_kernels.torch.delta_net import CONTINUED, FRESH
+from vergence_kernels.torch.experts import Routing
 from vergence_kernels.torch.packed_attention import Packing
 from vergence_kernels.torch.paged_attention import Grouping
 
@@ -228,7 +241,18 @@ def test_a_slot_outside_the_cache_is_refused_before_any_is_written_in_a_replay_t
 
 
 def test_python_and_c_declare_the_same_structs():
-    modules = (jobs, graph, c_activation, c_matmul, c_norm, c_paged_attention, c_rotary, c_sample)
+    modules = (
+        jobs,
+        graph,
+        c_activation,
+        c_delta_net,
+        c_experts,
+        c_matmul,
+        c_norm,
+        c_paged_attention,
+        c_rotary,
+        c_sample,
+    )
     structs = {x for module in modules for x in vars(module).values() if type(x) is type(ctypes.Structure)}
     claims = [f"sizeof({struct.__name__}) == {ctypes.sizeof(struct)}" for struct in structs]
     for struct in structs:
@@ -278,6 +302,68 @@ def test_rotate_and_cache(dtype, heads, kv_heads, size, turns, normed):
         *results, exact_rotation(qkv, heads, cos_sin, slot_mapping, head_norm), strict=True
     ):
         assert_as_accurate(kernel, pytorch, exact)
+
+
+@each_dtype
+def test_a_norm_that_adds_one_to_its_weight(dtype):
+    assert_add_norm(c_norm, dtype, False, 4, False, 3, 75, unit_offset=True)
+
+
+@each_dtype
+@pytest.mark.parametrize(("size", "rotary_size"), [(256, 64), (24, 6)])
+def test_gated_heads(dtype, size, rotary_size):
+    assert_gated_heads(c_rotary.rotate_and_cache, c_activation.sigmoid_gate, dtype, 33, size, rotary_size)
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [PUBLISHED._replace(key_heads=2, value_heads=4), RAGGED, RAGGED._replace(taps=2)])
+def test_delta_net(dtype, shape, use_threads):
+    use_threads(2)
+    case = Recurrent(shape, 50, dtype)
+    case.assert_accurate(c_delta_net.delta_net, with_snapshots(20, 50), padding=2)
+    case.assert_same_bits_however_cut(c_delta_net.delta_net, with_snapshots(20, 50))
+
+
+@pytest.mark.parametrize(("source", "target"), [(2, 0), (0, 2), (-3, 0), (CONTINUED, 0)])
+def test_a_state_slot_out_of_range_is_refused_before_any_is_written(source, target):
+    case, states = Recurrent(RAGGED, 2, F32), torch.zeros(2, *RAGGED.state)
+    batch = lay_out([Span(0, 1, source, {1: target}), Span(0, 1, FRESH, {1: 1})])
+    with pytest.raises(IndexError, match="slot"):
+        c_delta_net.delta_net(case.projected, case.net, states, *batch)
+    assert not states.any()
+
+
+@pytest.mark.parametrize("routing", ROUTINGS, ids=str)
+def test_route(routing):
+    assert_routes(c_experts.route, routing, 200)
+
+
+def packed_experts(x, routes, inputs, outputs, *others):
+    return c_experts.experts(x, routes, c_matmul.arrange(inputs, True), c_matmul.arrange(outputs), *others)
+
+
+@each_dtype
+@pytest.mark.parametrize(("width", "hidden"), [(128, 64), (75, 43), (8, 5)])
+def test_experts(dtype, width, hidden, use_threads):
+    use_threads(2)
+    mixture = Mixture(Routing(6, 2, True, 1), 23, width, hidden, dtype)
+    mixture.assert_accurate(packed_experts, (0, 3, 3, hidden))
+    mixture.assert_same_bits_however_cut(packed_experts)
+
+
+def test_a_replay_follows_new_routes_and_refuses_an_expert_that_is_not_there():
+    mixture = Mixture(Routing(6, 2, True), 3, 40, 24, F32)
+    x, routes, *weights = mixture.x, mixture.routes, mixture.inputs, mixture.outputs
+    packed = c_matmul.arrange(weights[0], True), c_matmul.arrange(weights[1])
+    with (recorded := graph.CpuGraph()).recording():
+        out = c_experts.one_split(x, routes, *packed, "silu", ())
+    routes.ids.add_(1).remainder_(6)
+    recorded.replay()
+    assert torch.equal(out, mixture.run(packed_experts, (0, 24)))
+    for absent in (-1, 6):
+        routes.ids[2, 1] = absent
+        with pytest.raises(IndexError, match="expert"):
+            recorded.replay()
 
 
 @pytest.mark.parametrize(("rows", "vocabulary"), [(120, 21), (120, 333), (60, 5003), (12, 151_936)])

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from support.accuracy import DEVICE, assert_as_accurate, each_dtype, randn, sized
-from support.kernels import assert_add_norm, exact_rotation
+from support.kernels import assert_add_norm, assert_gated_heads, exact_rotation
 from vergence_kernels.torch import rotary
+from vergence_kernels.triton import activation as activation_triton
 from vergence_kernels.triton import norm as norm_triton
 from vergence_kernels.triton import rotary as rotary_triton
 
@@ -39,3 +40,15 @@ def test_rotate_and_cache(dtype, heads, kv_heads, size, turns, normed):
         results.append((rotated, cache))
     for kernel, pytorch, expected in zip(*results, (exact, exact_cache), strict=True):
         assert_as_accurate(kernel, pytorch, expected)
+
+
+@each_dtype
+def test_a_norm_that_adds_one_to_its_weight(dtype):
+    assert_add_norm(norm_triton, dtype, False, 4, False, *sized((3, 72), (517, 4096)), unit_offset=True)
+
+
+@each_dtype
+@pytest.mark.parametrize(("size", "rotary_size"), [(256, 64), (24, 6)])
+def test_gated_heads(dtype, size, rotary_size):
+    kernels = rotary_triton.rotate_and_cache, activation_triton.sigmoid_gate
+    assert_gated_heads(*kernels, dtype, sized(3, 333), size, rotary_size)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from support.accuracy import DEVICE, assert_as_accurate, randn
-from vergence_kernels.torch import norm
+from vergence_kernels.torch import activation, norm, rotary
 from vergence_kernels.torch.paged_attention import Extent, PagedBatch
 
 EXACT = {
@@ -36,15 +36,32 @@ def exact_rotation(qkv, heads, cos_sin, slot_mapping, head_norm):
     exact = qkv.double()
     if head_norm:
         for some, weight in zip((exact[:, :heads], exact[:, heads:-kv_heads]), head_norm, strict=False):
-            some.copy_(F.rms_norm(some, (size,), weight.double(), 1e-6))
-    turned = torch.complex(*exact[:, :-kv_heads].chunk(2, -1)) * torch.complex(*cos_sin.double().chunk(2, -1))[:, None]
-    exact[:, :-kv_heads] = torch.cat((turned.real, turned.imag), -1)
+            some.copy_(F.rms_norm(some, (size,), weight.double() + head_norm.unit_offset, 1e-6))
+    turning = exact[:, :-kv_heads, : cos_sin.shape[1]]
+    turned = torch.complex(*turning.chunk(2, -1)) * torch.complex(*cos_sin.double().chunk(2, -1))[:, None]
+    turning.copy_(torch.cat((turned.real, turned.imag), -1))
     exact_cache = exact.new_zeros(2, 2 * tokens, kv_heads, size)
     exact_cache[0, slot_mapping[:-1]], exact_cache[1, slot_mapping[:-1]] = exact[:-1, heads:].chunk(2, 1)
     return exact, exact_cache
 
 
-def assert_add_norm(module, dtype, centered, k_splits, scaled, rows, width):
+def assert_gated_heads(rotate_and_cache, sigmoid_gate, dtype, tokens, size, rotary_size):
+    """As in Qwen3.5: gates follow the heads in each row, norms multiply by 1 + weight, and part of a head turns."""
+    projected, angles = randn(tokens, 12, size, dtype=dtype), randn(tokens, rotary_size // 2, dtype=torch.float32)
+    cos_sin, slots = torch.cat((angles.cos(), angles.sin()), -1), torch.arange(tokens, device=DEVICE).int()
+    slots[-1] = -1
+    head_norm = rotary.HeadNorm(*randn(2, size, dtype=dtype, scale=0.3), 1e-6, unit_offset=True)
+    exact, exact_cache = exact_rotation(projected[:, :8], 4, cos_sin, slots, head_norm)
+    rows, caches = [projected.clone() for _ in "ab"], [torch.zeros_like(exact_cache, dtype=dtype) for _ in "ab"]
+    for function, row, cache in zip((rotate_and_cache, rotary.rotate_and_cache), rows, caches, strict=True):
+        function(row[:, :8], 4, cos_sin, cache, slots, head_norm)
+    assert_as_accurate(*rows, torch.cat((exact, projected[:, 8:]), 1))
+    assert_as_accurate(*caches, exact_cache)
+    x, gates = randn(tokens, 4 * size, dtype=dtype), (5 * projected)[:, 8:].flatten(1)
+    assert_as_accurate(sigmoid_gate(x, gates), activation.sigmoid_gate(x, gates), x * gates.double().sigmoid())
+
+
+def assert_add_norm(module, dtype, centered, k_splits, scaled, rows, width, unit_offset=False):
     weight, bias = 1 + randn(width, dtype=dtype, scale=0.1), randn(width, dtype=dtype) if centered else None
     # The decoder keeps a float32 residual and gets float32 k-splits; a vision tower stays in its own dtype.
     stream = torch.float32 if k_splits == 4 else dtype
@@ -56,9 +73,9 @@ def assert_add_norm(module, dtype, centered, k_splits, scaled, rows, width):
     if centered:
         exact = F.layer_norm(total, (width,), weight.double(), bias.double(), 1e-6)
     else:
-        exact = F.rms_norm(total, (width,), weight.double(), 1e-6)
+        exact = F.rms_norm(total, (width,), weight.double() + unit_offset, 1e-6)
     ours, theirs = residual.clone(), residual.clone()
-    arguments = (norm.Norm(weight, bias, 1e-6, centered), branch, bias, scale)
+    arguments = (norm.Norm(weight, bias, 1e-6, centered, unit_offset), branch, bias, scale)
     assert_as_accurate(module.add_norm(ours, *arguments), norm.add_norm(theirs, *arguments), exact)
     assert_as_accurate(ours, theirs, total)
 

@@ -33,7 +33,7 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def _accumulate(total: tl.tensor, lost: tl.tensor, x: tl.tensor, w: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def accumulate(total: tl.tensor, lost: tl.tensor, x: tl.tensor, w: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     if x.dtype == tl.float32:
         # Kahan's sum: thousands of terms added one by one would lose more than float32 users expect.
         term = tl.dot(x, w, input_precision="ieee") - lost
@@ -85,7 +85,7 @@ def _product(
     for done in range(0, length, DEPTH):
         inside = (step < length - done) | (BOUND_MULTIPLE == DEPTH)
         x_values = tl.load(x_tile, inside[None, :] & (row < rows)[:, None], 0.0)
-        total, lost = _accumulate(total, lost, x_values, tl.load(w_tile, inside[:, None], 0.0))
+        total, lost = accumulate(total, lost, x_values, tl.load(w_tile, inside[:, None], 0.0))
         x_tile += DEPTH
         w_tile += DEPTH
 

@@ -13,8 +13,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..torch.activation import Activation
+from ..torch.experts import Routing
 from ..torch.norm import Norm
 from .activation import activate_columns, weight_row
+from .experts import route
 from .launch import await_inputs, overlapped
 
 
@@ -152,6 +154,62 @@ def _project_add(
     tl.atomic_add(residual + column, y * factor, column < columns, sem="relaxed")
 
 
+@triton.jit
+def _into_experts(
+    residual: tl.tensor,
+    norm_weight: tl.tensor,
+    weight: tl.tensor,
+    ids: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    UNIT_OFFSET: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    first, choice = tl.program_id(0) * (COLUMNS // 2), tl.program_id(1)
+    gains = _load_chunks(norm_weight, DEPTH, CHUNK, "")
+    await_inputs(OVERLAP)  # not running ahead, so that the routes are final when the next kernel starts
+    expert, share = tl.load(ids + choice), tl.load(shares + choice)
+    row = weight_row(2 * (expert * HIDDEN + first) + tl.arange(0, COLUMNS), EXPERTS * HIDDEN, True)
+    weights = _load_chunks(weight + row.to(tl.int64)[:, None] * DEPTH, DEPTH, CHUNK, "evict_first")
+    y = _multiply(weights, _load_chunks(residual, DEPTH, CHUNK, ""), gains, eps, UNIT_OFFSET, DEPTH)
+    column = first + tl.arange(0, COLUMNS // 2)[None, :]
+    tl.store(out + choice * HIDDEN + column, activate_columns(y[None, :], ACTIVATION, True) * share, column < HIDDEN)
+
+
+@triton.jit
+def _out_of_experts(
+    x: tl.tensor,
+    weight: tl.tensor,
+    ids: tl.tensor,
+    residual: tl.tensor,
+    CHOICES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """The chosen experts' matrices side by side are one product, so each column still has one writer."""
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    experts, weights, inputs = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
+    for choice in tl.static_range(CHOICES):  # past the first-level cache, which may hold an earlier layer's
+        experts += (tl.load(ids + choice, cache_modifier=".cg"),)
+    for choice in tl.static_range(CHOICES):
+        row = experts[choice].to(tl.int64) * WIDTH + tl.minimum(column, WIDTH - 1)
+        weights += _load_chunks(weight + row[:, None] * DEPTH, DEPTH, CHUNK, "evict_first")
+    await_inputs(OVERLAP, RUN_AHEAD=True)
+    for choice in tl.static_range(CHOICES):
+        inputs += _load_chunks(x + choice * DEPTH, DEPTH, CHUNK, "")
+    tl.atomic_add(residual + column, _multiply(weights, inputs, None, 0.0, False, DEPTH), column < WIDTH, sem="relaxed")
+
+
 @functools.cache
 def choose_tile(columns: int, depth: int, dtype: torch.dtype) -> Tile:
     """Measured on Hopper GPUs. Some 40 registers of weights a thread leave room for the next kernels' programs."""
@@ -161,12 +219,22 @@ def choose_tile(columns: int, depth: int, dtype: torch.dtype) -> Tile:
     return Tile(2, 1024, 4) if size <= 12288 else Tile(1, 2048, 8)
 
 
+def choose_expert_tiles(width: int, hidden: int, dtype: torch.dtype) -> tuple[Tile, Tile]:
+    """For the products into the experts and out of them."""
+    into = choose_tile(2 * hidden, width, dtype)
+    return into._replace(columns=max(into.columns, 2)), Tile(2, 512, 4) if hidden % 512 == 0 else Tile(1, 256, 2)
+
+
 def _settings(weight: Tensor, paired: bool = False) -> tuple[tuple[int], dict[str, Any]]:
     columns, depth = weight.shape
     tile = choose_tile(columns, depth, weight.dtype)
     tile = tile._replace(columns=max(tile.columns, 2)) if paired else tile
-    sizes = {"DEPTH": depth, "COLUMNS": tile.columns, "CHUNK": tile.chunk, "num_warps": tile.warps}
-    return (-(-columns // tile.columns),), sizes | overlapped(weight.device)
+    return (-(-columns // tile.columns),), _sizes(weight, tile)
+
+
+def _sizes(weight: Tensor, tile: Tile) -> dict[str, Any]:
+    sizes = {"DEPTH": weight.shape[1], "COLUMNS": tile.columns, "CHUNK": tile.chunk, "num_warps": tile.warps}
+    return sizes | overlapped(weight.device)
 
 
 def norm_project(
@@ -220,3 +288,28 @@ def project_add(
 ) -> None:
     grid, settings = _settings(weight)
     _project_add[grid](x.contiguous(), weight, bias, scale, residual, len(weight), **settings)
+
+
+def experts_add(
+    residual: Tensor,
+    norm: Norm,
+    router: Tensor,
+    routing: Routing,
+    inputs: Tensor,
+    outputs: Tensor,
+    activation: Activation,
+) -> Tensor:
+    width, hidden, normed = inputs.shape[1], outputs.shape[1], (norm.eps, norm.unit_offset)
+    logits = router.new_empty(1, len(router), dtype=torch.float32)
+    grid, settings = _settings(router)
+    _norm_project[grid](residual, norm.weight, router, None, logits, *normed, len(router), None, False, **settings)
+    routes, activated = route(logits, routing), inputs.new_empty(routing.choices, hidden)
+    into, out_of = choose_expert_tiles(width, hidden, inputs.dtype)
+    _into_experts[-(-2 * hidden // into.columns), routing.choices](
+        *(residual, norm.weight, inputs, *routes, activated, *normed, activation, len(outputs) // width, hidden),
+        **_sizes(inputs, into),
+    )
+    _out_of_experts[(-(-width // out_of.columns),)](
+        activated, outputs, routes.ids, residual, routing.choices, width, **_sizes(outputs, out_of)
+    )
+    return logits

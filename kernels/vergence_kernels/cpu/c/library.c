@@ -2,7 +2,9 @@
 // Each kernel takes one struct, which the Python file of the same name declares too. A test holds the two together.
 #include "activation.c"
 #include "attention.c"
+#include "delta_net.c"
 #include "matmul.c"
+#include "experts.c"  // after matmul.c, whose tiles it uses
 #include "norm.c"
 #include "rotary.c"
 #include "sample.c"

@@ -36,6 +36,7 @@ typedef struct {
     i64 type;
 } Array;
 
+INLINE Array floats(const void *start) { return (Array){(char *)start, FLOAT32}; }
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 pieces(i64 whole, i64 piece) { return (whole + piece - 1) / piece; }
 INLINE i64 size_of(i64 type) { return type == FLOAT32 ? 4 : 2; }
