@@ -58,9 +58,8 @@ class Recurrent:
         return results
 
     def assert_accurate(self, kernel, steps, **options):
-        exact = self.exact()
-        expected = torch.cat([exact[span.start : span.stop] for spans in steps for span in spans])
-        assert_as_accurate(*(torch.cat(self.run(k, steps, **options)) for k in (kernel, delta_net.delta_net)), expected)
+        results = (torch.cat(self.run(function, steps, **options)) for function in (kernel, delta_net.delta_net))
+        assert_as_accurate(*results, rows_of(steps, self.exact()))
 
     def assert_same_bits_however_cut(self, kernel, steps):
         """Into steps, and between ranks: the second has all but the first value head."""
@@ -76,6 +75,10 @@ class Recurrent:
         self.net = DeltaNet(shape, convolution[torch.cat(columns[:3])], a_log[1:].clone(), dt_bias[1:].clone(), *norm)
         self.projected = self.projected[:, torch.cat(columns)]
         assert torch.equal(self.run(kernel, [[Span(0, len(whole), FRESH, {})]])[0], whole[:, shape.value_size :])
+
+
+def rows_of(steps, whole):
+    return torch.cat([whole[span.start : span.stop] for spans in steps for span in spans])
 
 
 def lay_out(spans, token_by_token=False, padding=0):

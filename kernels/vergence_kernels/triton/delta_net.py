@@ -15,7 +15,7 @@ from .delta_chunks import launch_chunks
 from .delta_heads import CONTINUED, LENGTH_EPS, decay_and_strength, first_channels, head_settings, launch
 from .launch import await_inputs
 
-WARPS = 8
+THREADS = {"num_warps": 8, "maxnreg": 128}  # two programs to a multiprocessor, so that one loads while one computes
 
 
 @triton.jit
@@ -148,6 +148,6 @@ def _launch(projected: Tensor, net: DeltaNet, states: Tensor, slots: StateSlots,
     launch(
         *(_recur, (net.shape.value_heads, rows), head_settings(net.shape, states)),
         *(projected, net.convolution, net.a_log, net.dt_bias, net.norm_weight, states, *slots, out, rows, net.eps),
-        num_warps=WARPS,
         enable_fp_fusion=False,  # which product joins a sum must not depend on a rank's head count
+        **THREADS,
     )
