@@ -31,7 +31,6 @@ SCHEMA_FILE_BYTES = 4 * MIB
 SCHEMA_DEPTH = 100  # objects and arrays within each other, in the schema's own text
 GRAMMAR_SECONDS = 2  # of a CPU, to compile a grammar or a long regex
 JSON_INDENT = 20  # spaces or tabs at the start of a line of a JSON reply
-QUEUED_PIXEL_BYTES = 4 * GIB  # prepared pictures of all open requests together
 DOWNLOAD_SECONDS = 30
 REDIRECTS = 5
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import struct
 import time
 import wave
 import weakref
@@ -17,13 +18,28 @@ from .parsing.results import Box, ToolCall, ToolCallDelta
 _REST_SECONDS = 0.04
 
 
-@dataclass(frozen=True, slots=True)
+class _Pairs:
+    """A field that reads as a list of (int, float), and may be set as their packed int32 and float32.
+
+    As objects, long replies' pairs would be millions: each full collection would stall every thread to walk them, and
+    their memory would never go back to the system.
+    """
+
+    def __get__(self, entry: Any, owner: type | None = None) -> list[tuple[int, float]]:
+        pairs = entry._pairs  # on the class this raises, which tells `dataclass` that there is no default
+        return list(struct.iter_unpack("if", pairs)) if isinstance(pairs, bytes) else pairs
+
+    def __set__(self, entry: Any, pairs: list[tuple[int, float]] | bytes) -> None:
+        object.__setattr__(entry, "_pairs", pairs)
+
+
+@dataclass(frozen=True)
 class TokenLogprob:
     """A token's log-probability under the raw logits, before penalties, temperature and truncation."""
 
     token_id: int
     logprob: float
-    top: list[tuple[int, float]]  # the likeliest (token id, log-probability) pairs, best first
+    top: _Pairs = _Pairs()  # the likeliest (token id, log-probability) pairs, best first
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def test_attention_in_slices_is_attention(name, monkeypatch):
         pytest.skip(reason)
     monkeypatch.setattr(slices, "_QUERIES", 100)
     q, k, v = torch.randn(3, 250, 2, 24, generator=torch.Generator().manual_seed(0))
-    arguments = (c_ops(False) if name == "C" else Ops(), q, k, v, Packing.of([250], q.device), 1, 4)
+    arguments = (c_ops(False) if name == "C" else Ops(), (q, k, v), Packing.of([250], q.device), 1, 4)
     assert list(slices.attend(*arguments)) == pytest.approx([0.25, 0.35, 0.45])
     weights = (torch.einsum("qhd,khd->hqk", q.double(), k.double()) / 24**0.5).softmax(2)
     exact = torch.einsum("hqk,khd->qhd", weights, v.double())

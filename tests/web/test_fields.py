@@ -1,7 +1,9 @@
 """Schemas, tools, thinking, boxes, echo and the tokenizer over HTTP, on scripted and on random replies."""
 
+import dataclasses
 import json
 import math
+import pickle
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +16,7 @@ import pytest
 from support.requests import ask, data_url, noise
 from support.servers import metric, openai_client, script, serving, tool_template
 from support.tools import CALLS, TOOLS, WRITTEN
-from vergence import Piece, Sampling
+from vergence import Piece, Sampling, TokenLogprob
 from vergence.structured.compiler import GrammarCompiler
 from vergence_demo.api.formats import ChatFormat
 from vergence_demo.api.schemas import ChatRequest
@@ -247,3 +249,10 @@ def test_tokenize_gives_the_ids_that_a_request_would_have(client):
 def test_a_mistake_is_named(client, route, body, status, cause):
     response = client.post(route, json=body)
     assert response.status_code == status and cause in response.json()["error"]["message"]
+
+
+def test_the_likeliest_tokens_are_kept_packed_and_read_as_a_list(engine):
+    (entry,) = engine.chat("Hello", max_tokens=1, logprobs=True, top_logprobs=3).logprobs
+    assert isinstance(entry._pairs, bytes) and entry.top[0] == (entry.token_id, entry.logprob)
+    assert TokenLogprob(**dataclasses.asdict(entry)) == entry == pickle.loads(pickle.dumps(entry))
+    assert len(json.loads(json.dumps(entry.top))) == 3

@@ -151,7 +151,7 @@ def test_a_body_must_keep_a_pace_and_end_in_time(client, monkeypatch, pace, whol
 def test_an_unread_reply_is_counted_and_then_dropped(qwen, monkeypatch, stream):
     monkeypatch.setattr(connections, "STALL_SECONDS", 0.3)
     with serving(qwen) as client, connect(client, whole(HUGE_REPLY | {"stream": stream})):
-        eventually(lambda: qwen.host_memory.used > 16 * 250 * 20 * 100)
+        eventually(lambda: qwen.host_memory.used > 16 * 250 * 20 * 8)  # an id and a float each
         eventually(lambda: refusals(client, "unread_reply"), 120)
         eventually(lambda: qwen.host_memory.used == 0)
 

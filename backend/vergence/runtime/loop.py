@@ -262,18 +262,23 @@ class _Logprobs:
 
     def of(self, place: int, top: int) -> TokenLogprob:
         """With so many of the likeliest tokens."""
-        ids, values = self._lists[0][place], self._lists[1][place]
-        ids_at, values_at = sample_params.TOP_IDS, sample_params.TOP_VALUES
-        likeliest = zip(ids[ids_at : ids_at + top], values[values_at : values_at + top], strict=True)
-        return TokenLogprob(ids[sample_params.TOKEN], values[sample_params.LOGPROB], list(likeliest))
+        tokens, logprobs = self._lists
+        return TokenLogprob(tokens[place], logprobs[place], self._pairs[place, :top].tobytes() if top else b"")
 
     @functools.cached_property
     def among_allowed(self) -> list[float]:
         return self._sampled.view(np.float32)[:, sample_params.ALLOWED_LOGPROB].tolist()
 
     @functools.cached_property
-    def _lists(self) -> tuple[list[list[int]], list[list[float]]]:
-        return self._sampled.tolist(), self._sampled.view(np.float32).tolist()
+    def _lists(self) -> tuple[list[int], list[float]]:
+        ids, values = self._sampled, self._sampled.view(np.float32)
+        return ids[:, sample_params.TOKEN].tolist(), values[:, sample_params.LOGPROB].tolist()
+
+    @functools.cached_property
+    def _pairs(self) -> np.ndarray:
+        """`[rows, likeliest, 2]`: an id, and the bits of its log-probability."""
+        starts = sample_params.TOP_IDS, sample_params.TOP_VALUES
+        return np.stack([self._sampled[:, at : at + sample_params.TOP_LOGPROBS] for at in starts], axis=2)
 
 
 def _deliver_scores(planned: Planned, output: StepOutput) -> None:

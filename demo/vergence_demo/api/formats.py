@@ -15,7 +15,7 @@ from .errors import Failure, error_body, to_json
 from .schemas import ChatRequest, CompletionRequest, Generation, Json
 
 # Bytes of the host's memory, rounded up from what these objects take in CPython.
-_TOKEN_LOGPROB, _TOP_LOGPROB, _LOGPROB_AS_JSON = 256, 128, 320
+_TOKEN_LOGPROB, _TOP_LOGPROB, _LOGPROB_AS_JSON = 320, 8, 320
 CHARACTER_AS_JSON = 24
 _BULKY = 4 * MIB  # of those bytes: about 20 ms of writing
 _DONE = "data: [DONE]\n\n"

@@ -33,7 +33,7 @@ class _Item:
         return {"item_id": self.id, "output_index": self.index} | ({} if self.call else {"content_index": 0})
 
     def part(self) -> Json:
-        part = {"type": _EVENT_NAMES[self.type], "text": "".join(self.fragments)}
+        part: Json = {"type": _EVENT_NAMES[self.type], "text": "".join(self.fragments)}
         return part | ({"annotations": [], "logprobs": self.logprobs} if self.type == "message" else {})
 
     def as_json(self) -> Json:

@@ -20,7 +20,7 @@ _CHAT_NAMES = {"messages": "input", "response_format": "text.format", "reasoning
 
 
 class TextOptions(Strict):
-    format: Json = Field({"type": "text"}, description="Its `type` is `text`, `json_object` or `json_schema`.")
+    format: Json = Field(default={"type": "text"}, description="Its `type` is `text`, `json_object` or `json_schema`.")
 
 
 class ReasoningOptions(Strict):

@@ -137,7 +137,7 @@ class StreamOptions(Strict):
 class MediaOptions(Strict):
     min_pixels: int | None = None
     max_pixels: int | None = None
-    fps: float | None = Field(None, description="Frames to take from each second of a video.")
+    fps: float | None = Field(default=None, description="Frames to take from each second of a video.")
 
 
 class AudioOptions(Strict):

@@ -140,7 +140,7 @@ class AudioEncoder:
 
         x = ops.add_norm(residual, self.first_norm)
         for index, block in enumerate(self.blocks):
-            x = yield from attend(ops, *self._widened(index, block.qkv.bulk(x), sinusoids), packing, index + 1, stages)
+            x = yield from attend(ops, self._widened(index, block.qkv.bulk(x), sinusoids), packing, index + 1, stages)
             x = x[:, :, : x.shape[2] // 2].reshape(len(x), -1)
             x = ops.add_norm(residual, block.mlp_norm, block.attention_out.bulk(x)[None])
             x = block.mlp_out.bulk(block.mlp_in.bulk(x).relu_())
@@ -173,7 +173,7 @@ class AudioEncoder:
             x = self._linear(name, squares.flatten(2).flatten(0, 1)).relu_().unflatten(0, squares.shape[:2])
         return self._linear("join", x.transpose(1, 2).flatten(1))
 
-    def _widened(self, index: int, qkv: Tensor, sinusoids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _widened(self, index: int, qkv: Tensor, sinusoids: Tensor) -> Sequence[Tensor]:
         """The scores (q + u)·k + (q + v)·p, with p at the key's position, are plain scores of heads twice as wide."""
         heads = self.spec.heads
         q, k, v = qkv.unflatten(1, (3, heads, -1)).unbind(1)
@@ -183,8 +183,7 @@ class AudioEncoder:
         wide[:, 0] = (q[:, :, None].float() + biases).mul_(math.sqrt(2))  # attention divides by the wider head's root
         wide[:, 1, :, 0], wide[:, 1, :, 1] = k, self._linear(f"{index}.positions", sinusoids).view_as(k)
         wide[:, 2, :, 0] = v
-        q, k, v = wide.flatten(3).unbind(1)
-        return q, k, v
+        return wide.flatten(3).unbind(1)
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
         return self.ops.bulk_linear(x, *linear(self.weights, name))

@@ -1,5 +1,7 @@
 """Lets an encoder pause inside attention. Its time grows with the square of the rows, to minutes on a CPU."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from vergence_kernels.ops import Ops
@@ -11,8 +13,9 @@ _QUERIES = 1536  # whole tasks for the C kernel, on every instruction set
 _TAKE_SOME_QUERIES = ("C", "sdpa")
 
 
-def attend(ops: Ops, q: Tensor, k: Tensor, v: Tensor, packing: Packing, block: int, blocks: int) -> Encoding:
+def attend(ops: Ops, qkv: Sequence[Tensor], packing: Packing, block: int, blocks: int) -> Encoding:
     """`ops.packed_attention`, in one of so many blocks. Where it pauses follows from the rows alone."""
+    q, k, v = qkv
     can_pause = q.device.type == "cpu" and ops.packed_name in _TAKE_SOME_QUERIES and len(packing.lengths) == 1
     if not can_pause or len(q) <= _QUERIES:
         return ops.packed_attention(q, k, v, packing)

@@ -106,7 +106,7 @@ class Tower:
             if batch.cos_sin is not None:
                 ops.rotate_and_cache(x, heads, batch.cos_sin)
             packing = batch.views if index in spec.whole_view_blocks else batch.windows
-            x = (yield from attend(ops, *x.split(heads, dim=1), packing, index, len(self.blocks))).flatten(1)
+            x = (yield from attend(ops, x.split(heads, dim=1), packing, index, len(self.blocks))).flatten(1)
             for start in range(0, len(x), CHUNK):
                 rows = residual[start : start + CHUNK]
                 y = block.attention_out.bulk(x[start : start + CHUNK])
