@@ -7,6 +7,9 @@ import torch
 from .ceilings import Ceilings, measure_ceilings
 from .inputs.prompt import Prompt, View
 from .loaded import LoadedModel
+from .models.decoder.experts import ExpertsSpec
+from .models.decoder.spec import shard
+from .models.loading.weights import parameters
 
 
 class Cost(NamedTuple):
@@ -25,15 +28,14 @@ class Costs:
         spec, setup = model.family.decoder, model.decisions.setup
         self._device = model.device
         self._dtypes = {getattr(torch, name) for name in (setup.dtype, setup.vision_dtype)}
-        size = getattr(torch, setup.dtype).itemsize
-        attention = 2 * (spec.heads + spec.kv_heads) * spec.head_size
-        embedding = spec.vocabulary * spec.width
+        dtype = getattr(torch, setup.dtype)
         self._vision, self._memory = model.family.vision, model.decisions.memory
-        self._weight_bytes = model.loaded[0].decoder_bytes - (0 if spec.tied else size * embedding)
-        self._kv_bytes = 2 * spec.layers * spec.kv_heads * spec.head_size * size  # of one token
-        self._token_flop = 2 * spec.layers * spec.width * (attention + (3 if spec.gated else 2) * spec.mlp_width)
-        self._pair_flop = 4 * spec.layers * spec.heads * spec.head_size  # of one query with one key
-        self._head_flop = 2 * embedding
+        self._part = part = shard(spec, 0, 1, False)
+        self._kv_bytes, self._head_flop = part.token_bytes(dtype), 2 * spec.vocabulary * spec.width
+        looked_up = 0 if spec.tied else spec.vocabulary * spec.width  # the embedding, of which a token reads one row
+        self._weight_bytes = model.loaded[0].decoder_bytes - looked_up * dtype.itemsize
+        self._experts = [one for _, one in part.layers if isinstance(one, ExpertsSpec)]
+        self._parameters = parameters(model.family.tables(part)[0]) - looked_up
 
     def ceilings(self) -> Ceilings:
         """Measures the device, in two seconds and up to 2 GiB of its memory. Best once the engine has closed."""
@@ -42,14 +44,15 @@ class Costs:
     def prefill(self, prompt: Prompt, requests: int = 1) -> Cost:
         """Of so many prompts like this one, with their pictures, up to their first tokens."""
         tokens = len(prompt.token_ids)
-        flop = tokens * self._token_flop + tokens**2 / 2 * self._pair_flop + self._head_flop
+        flop = self._part.flop(tokens) + self._head_flop
         flop += sum(self._tower_flop(span.item) for span in prompt.spans if isinstance(span.item, View))
-        return Cost(self._weight_bytes, requests * flop)
+        return Cost(self._read_for(requests * tokens), requests * flop)
 
     def step(self, context: float, requests: int = 1) -> Cost:
         """Of one more token for each request, which has `context` tokens behind it."""
-        flop = self._token_flop + context * self._pair_flop + self._head_flop
-        return Cost(self._weight_bytes + requests * context * self._kv_bytes, requests * flop)
+        flop = self._part.flop(round(context) + 1) - self._part.flop(round(context)) + self._head_flop
+        cached = context * self._kv_bytes + 2 * self._part.state_bytes  # recurrent state is also written back
+        return Cost(self._read_for(requests) + requests * cached, requests * flop)
 
     def blocks(self, tokens: int) -> int:
         """Of the KV cache, for one request."""
@@ -60,10 +63,15 @@ class Costs:
         return self._memory.capacity.most_blocks
 
     def cache_bytes(self, prompt: Prompt) -> float:
-        """What a prompt occupies in the KV cache and the encoder cache."""
+        """What a prompt occupies in the KV cache and the encoder cache, and as recurrent state."""
         memory = self._memory
         row_bytes = memory.encoder_cache / max(1, memory.capacity.encoder_rows)
-        return self.blocks(len(prompt.token_ids)) * memory.block_bytes + prompt.image_tokens * row_bytes
+        blocks = self.blocks(len(prompt.token_ids))
+        return blocks * memory.block_bytes + prompt.image_tokens * row_bytes + memory.state_bytes
+
+    def _read_for(self, tokens: int) -> float:
+        """The bytes of weights, without those of the experts that none of so many tokens chooses."""
+        return self._weight_bytes * (1 - sum(one.unread_parameters(tokens) for one in self._experts) / self._parameters)
 
     def _tower_flop(self, view: View) -> int:
         assert self._vision

@@ -130,6 +130,7 @@ def decide(
         c_kernels=c_kernels,
         step_tokens=capacity.step_tokens,
         revision=checkpoint.revision,
+        state_slots=capacity.most_states,
     )
     notes = list(dict.fromkeys(notes + memory.notes))
     return Decisions(setup, memory, pixels, notes, planner, _wider_range(devices))

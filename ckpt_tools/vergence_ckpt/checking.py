@@ -125,10 +125,11 @@ def _memory(draft: Draft, family: Family, options: Options) -> Memory:
     plan = planner.plan(_ANY_BUDGET, family.vision.own_range.most if family.vision else 0)
     cache = -(-plan.max_length // options.block_size) * plan.block_bytes
     ranks = f"each of {options.tp} ranks" if options.tp > 1 else "one rank"
+    state = f" Each request's recurrent state takes {in_units(plan.state_bytes)}." if plan.state_bytes else ""
     draft.add(
         "note",
         f"In {dtype}, {ranks} holds {in_units(plan.weights)} of weights. A full context of {plan.max_length:,} tokens "
-        f"takes {in_units(cache)} more, and working space on a GPU up to {in_units(plan.working)}.",
+        f"takes {in_units(cache)} more, and working space on a GPU up to {in_units(plan.working)}.{state}",
     )
     return Memory(dtype, options.tp, plan.weights, plan.working, plan.max_length, cache)
 

@@ -150,9 +150,9 @@ def _mend(draft: Draft, recipe: Recipe) -> Family:
 
 
 def _convert(draft: Draft, family: Family, dtype: str) -> None:
-    """A quantized layer's packed tensors and their scales stay as they are, and so do tensors that are no weights."""
+    """A quantized layer's tensors stay as they are. So do those that the engine holds in float32, or does not read."""
     wanted = SPELLING[getattr(torch, dtype)]
-    plain = {name for name, source in family.sources().items() if source.role == "numbers"}
+    plain = {name for name, source in family.sources().items() if source.role == "numbers" and not source.float32}
     if names := [name for name, weight in draft.weights.items() if name in plain and weight.dtype != wanted]:
         draft.weights |= {name: replace(draft.weights[name], dtype=wanted) for name in names}
         kept = "; the quantized layers stay as they are" if family.decoder.awq else ""

@@ -1,6 +1,5 @@
 """Sets the stored tensors against the tables that the loader reads, and against config.json's dtype and tied head."""
 
-import re
 from dataclasses import replace
 
 from vergence.inspection import Family, duplicate_names, misplaced_embedding, tensor_faults
@@ -18,6 +17,9 @@ def check_weights(draft: Draft, family: Family, may_read: bool) -> Family:
     """Returns the family as the loader will run it. From here on the draft's tensors have their published names."""
     _restore_names(draft, family)
     names = {*family.stored(draft), *_unseen(draft, family)}
+    if drafting := [name for name in {*draft.weights, *draft.inventory.unseen} if family.drafts_with(name)]:
+        unused = f"{counted(len(drafting), 'tensor')} named {family.drafter}.*"
+        draft.add("note", f"Vergence leaves {unused} unused, since it does no multi-token prediction.")
     family = _check_tie(draft, family, names, may_read)
     for fault in tensor_faults(family, family.stored(draft), _unseen(draft, family), draft.inventory.named):
         draft.report(fault)
@@ -43,7 +45,7 @@ def with_dtype(draft: Draft, dtype: str) -> dict[str, object]:
 
 
 def _unseen(draft: Draft, family: Family) -> set[str]:
-    return {family.published(name) for name in draft.inventory.unseen if not re.search(family.buffers, name)}
+    return {family.published(name) for name in draft.inventory.unseen if family.reads(name)}
 
 
 def _restore_names(draft: Draft, family: Family) -> None:

@@ -3,9 +3,11 @@
 import random
 import zlib
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from vergence_kernels.torch.delta_net import CONTINUED, FRESH
 
 from vergence.inputs.prompt import Prompt, Span, View
 from vergence.runtime.loop import Loop
@@ -38,6 +40,7 @@ class Bookkeeper:
 
     def reset(self, order):
         self.slots, self.last, self.encoded, self.sliced, self.outputs = {}, {}, {}, None, deque()
+        self.states = {}
 
     def launch(self, step):
         self.steps.append(step)
@@ -70,14 +73,30 @@ class Bookkeeper:
             batch.slot_mapping.tolist(), zip(inputs, batch.positions[0].tolist(), strict=True), strict=True
         )
         ends = {first + count - 1: (length, table) for first, count, length, table in batch.extents.tolist()}
+        states = None if batch.state_slots is None else self.recur(batch)
         tokens = []
         for row, slot in zip(
             batch.sampled_rows, batch.sample_params[:, sample_params.word_of("request_slot")], strict=True
         ):
             length, table = ends[row]
             context = [self.slots[batch.blocks[table + at // size] * size + at % size] for at in range(length)]
+            assert states is None or states[row] == context
             tokens.append(self.last.__setitem__(slot, following(context)) or self.last[slot])
         output.sampled = np.array(tokens, np.int32).reshape(-1, 1)
+
+    def recur(self, batch):
+        """Recurrent state after each row: all that led up to it."""
+        sources, targets = batch.state_slots.tolist()
+        states, written = [], [target for target in targets if target >= 0]
+        assert len(set(written)) == len(written) and max(written) < self.capacity.most_states
+        for first, count, _, _ in batch.extents.tolist():
+            assert sources[first] not in written or sources[first] == targets[first + count - 1]
+            assert sources[first] not in written or sources.count(sources[first]) == 1
+        for source, target, slot in zip(sources, targets, batch.slot_mapping.tolist(), strict=True):
+            before = [] if source == FRESH else states[-1] if source == CONTINUED else self.states[source]
+            states.append([*before, self.slots[slot]])
+            self.states[target] = states[-1]
+        return states
 
     def sample(self, masks):
         assert masks.rows is None
@@ -140,6 +159,7 @@ def test_every_reply_is_the_one_it_would_be_alone(seed, monkeypatch):
     size, slots = chance.choice([1, 3, 8]), chance.choice([1, 3, 12])
     blocks = -(-chance.choice([110, 160, 600]) // size)
     sizes = {"step_tokens": chance.choice([1, 7, 24, 200]), "encoder_rows": chance.choice([20, 45, 200])}
+    sizes |= {"first_states": 2, "most_states": chance.choice([4, 7, 40])} if seed % 2 else {}
     loop = loop_of(chance, request_slots=slots, block_size=size, first_blocks=2, most_blocks=blocks, **sizes)
     stock = [[chance.randrange(50) for _ in range(chance.randint(1, 20))] for _ in range(4)]
     stock += [(name, chance.choice([1, 4, 9, 20])) for name in "abcd"]
@@ -158,8 +178,26 @@ def test_every_reply_is_the_one_it_would_be_alone(seed, monkeypatch):
     for request, expected in started:
         reply = request.tokens[request.prompt_length :]
         assert reply == (expected[: len(reply)] if request in cancelled else expected)
-    pool = loop.scheduler.cache.pool
-    assert pool.counts()["free"] + pool.counts()["cached"] == pool.size
+    for cache in filter(None, (loop.scheduler.cache, loop.scheduler.cache.states)):
+        assert cache.pool.counts()["free"] + cache.pool.counts()["cached"] == cache.pool.size
+
+
+def test_recurrent_state_is_resumed_after_a_picture_at_the_last_turn_and_where_prompts_have_parted():
+    loop = loop_of(random.Random(0), step_tokens=512, first_states=20, most_states=20)
+
+    def cached(*parts):
+        """The last three tokens are a turn that the next prompt rewrites."""
+        prompt, steps = prompt_of(*parts, [7, 8, 9]), len(loop.executor.steps)
+        submit(loop, replace(prompt, last_turn=len(prompt.token_ids) - 3), 1)
+        run_until(loop, lambda: not loop.open_requests)
+        [step] = loop.executor.steps[steps:]  # snapshots cost no step of their own
+        return len(prompt.token_ids) - len(step.batch.tokens)
+
+    system, picture = [1] * 41, ("a", 8)
+    assert cached(system, picture, [2] * 13) == 0
+    assert cached(system, picture, [2] * 13, [3] * 9) == 60
+    assert cached(system, picture, [4] * 13) == 48
+    assert [cached(system, [question] * 9) for question in (5, 6)] == [0, 40]
 
 
 def test_replies_to_one_prompt_prefill_it_once():

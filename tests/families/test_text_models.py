@@ -20,7 +20,7 @@ QUESTION = [{"role": "user", "content": "Why is the sky blue? Answer in a few se
 TRAINED = {"factor": 4.0, "original_max_position_embeddings": 8192}
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
 def test_the_reply_is_that_of_transformers(start, tiny, family):
     with start(tiny(family), max_step_tokens=29) as engine:
         reference = Reference(tiny(family))
@@ -72,7 +72,7 @@ def test_a_stored_copy_of_the_tied_embedding_is_not_held_twice(tiny_copy, change
     assert require_tensors(family_of(checkpoint), checkpoint).decoder.tied == (not change)
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "smolvlm", "gpt2", "llama"])
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_vl", "smolvlm", "gpt2", "llama", "qwen3_5_moe"])
 def test_whatever_a_trainer_puts_before_a_name_is_dropped(tiny, family):
     family = family_of(Checkpoint(str(tiny(family))))
     for name in family.sources():

@@ -14,6 +14,8 @@ QWEN_TEMPLATE = (
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+# As in Qwen3.5's, the history leaves out what a prompt ends with.
+THINKING_TEMPLATE = QWEN_TEMPLATE.replace("assistant\n{% endif %}", "assistant\n<think>\n\n</think>\n\n{% endif %}")
 SMOL_TOKENS = [
     *("<|endoftext|>", "<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>"),
     *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
@@ -39,7 +41,11 @@ def save(model_class, config, folder):
     torch.manual_seed(0)
     model = model_class(config)
     for name, weight in model.named_parameters():
-        if weight.ndim == 1:
+        if name.endswith("A_log"):  # some heads remember for hundreds of tokens
+            weight.data.uniform_(-6, 0)
+        elif ".experts." in name:
+            weight.data.normal_(0, 1.5 * weight.shape[-1] ** -0.5)
+        elif weight.ndim == 1:
             weight.data.normal_(0.0 if name.endswith("bias") else 1.0, 0.1)
         else:
             is_table = "embed_tokens" in name or "wte" in name
@@ -47,7 +53,7 @@ def save(model_class, config, folder):
     model.save_pretrained(folder)
 
 
-def qwen(folder, name, vision, images, videos, **text):
+def qwen(folder, name, vision, images, videos, template=QWEN_TEMPLATE, **text):
     """6 heads on 2, so that 4 ranks split a group."""
     words = tokenizer([*QWEN_TOKENS, "<|video_pad|>"])
     ids = dict(zip(QWEN_TOKENS, words.convert_tokens_to_ids(QWEN_TOKENS), strict=True))
@@ -66,9 +72,7 @@ def qwen(folder, name, vision, images, videos, **text):
     )
     save(getattr(transformers, f"{name}ForConditionalGeneration"), config, folder)
     images = transformers.Qwen2VLImageProcessor(size={"shortest_edge": 3136, "longest_edge": 200_704}, **images)
-    getattr(transformers, f"{name}Processor")(images, words, videos, chat_template=QWEN_TEMPLATE).save_pretrained(
-        folder
-    )
+    getattr(transformers, f"{name}Processor")(images, words, videos, chat_template=template).save_pretrained(folder)
 
 
 def _qwen2_videos():
@@ -85,13 +89,42 @@ def qwen2_5_vl(folder):
     qwen(folder, "Qwen2_5_VL", sizes | {"fullatt_block_indexes": [1], "tokens_per_second": 2}, {}, _qwen2_videos())
 
 
-def qwen3_vl(folder):
+def _qwen3_vl(folder, name, taps, **text):
     sizes = {"depth": 3, "hidden_size": 48, "intermediate_size": 80, "out_hidden_size": 96, "patch_size": 16}
-    vision = sizes | {"num_position_embeddings": 81, "deepstack_visual_indexes": [0, 1]}
+    vision = sizes | {"num_position_embeddings": 81} | ({"deepstack_visual_indexes": taps} if taps else {})
     images = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     videos = transformers.Qwen3VLVideoProcessor(size={"shortest_edge": 4096, "longest_edge": 40_000})
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
-    qwen(folder, "Qwen3VL", vision, images, videos, head_dim=16, num_hidden_layers=3, rope_parameters=rope)
+    qwen(
+        folder, name, vision, images, videos, **{"head_dim": 16, "num_hidden_layers": 3, "rope_parameters": rope} | text
+    )
+
+
+def qwen3_vl(folder):
+    _qwen3_vl(folder, "Qwen3VL", [0, 1])
+
+
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+
+
+def qwen3_vl_moe(folder):
+    _qwen3_vl(folder, "Qwen3VLMoe", [0, 1], mlp_only_layers=[1], **_EXPERTS)
+
+
+def _qwen3_5(folder, name, **text):
+    """Half of each head turns. 6 value heads on 2 key heads, so that 3 ranks split a group."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "partial_rotary_factor": 0.5}
+    text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 16}
+    text |= {"linear_value_head_dim": 24, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    _qwen3_vl(folder, name, [], head_dim=32, rope_parameters=rope, template=THINKING_TEMPLATE, **text)
+
+
+def qwen3_5(folder):
+    _qwen3_5(folder, "Qwen3_5")
+
+
+def qwen3_5_moe(folder):
+    _qwen3_5(folder, "Qwen3_5Moe", shared_expert_intermediate_size=56, **_EXPERTS)
 
 
 def smolvlm(folder):
@@ -161,8 +194,16 @@ def qwen3(folder):
     text_only("Qwen3", folder, head_dim=32, attention_bias=True)
 
 
+def qwen3_moe(folder):
+    text_only("Qwen3Moe", folder, norm_topk_prob=False, **_EXPERTS)
+
+
 BUILDERS = {
-    build.__name__: build for build in (qwen2_vl, qwen2_5_vl, qwen3_vl, smolvlm, gpt2, llama, mistral, qwen2, qwen3)
+    build.__name__: build
+    for build in (
+        *(qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_vl_moe, qwen3_5, qwen3_5_moe, smolvlm),
+        *(gpt2, llama, mistral, qwen2, qwen3, qwen3_moe),
+    )
 }
 
 

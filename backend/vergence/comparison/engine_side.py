@@ -92,7 +92,7 @@ class EngineRun:
             prompt_tokens=len(self.prompt.token_ids),
             first_token_seconds=self._reply.first_token_seconds if self._reply else None,
             seconds=self._reply.seconds if self._reply else None,
-            memory_bytes=model.options.tp * (memory.weights + blocks * memory.block_bytes),
+            memory_bytes=model.options.tp * (memory.weights + blocks * memory.block_bytes + memory.state_bytes),
             memory_measure="weights and this request's cache",
             settings=settings | _versions("torch", "triton", "transformers", "vergence"),
         )

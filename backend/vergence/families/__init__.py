@@ -5,11 +5,11 @@ from dataclasses import replace
 from ..checkpoint import CORRECT, Checkpoint, Fields
 from ..errors import SetupError
 from ..generation_config import GenerationRules, unheeded_settings
-from . import gpt2, internvl, minicpm, qwen, smolvlm, text, vita
+from . import gpt2, internvl, minicpm, qwen, qwen3_5, smolvlm, text, vita
 from .family import Architecture, Family, OwnCode
 from .quantization import quantization_of, quantized
 
-_MODULES = (qwen, minicpm, internvl, vita, smolvlm, text, gpt2)
+_MODULES = (qwen, qwen3_5, minicpm, internvl, vita, smolvlm, text, gpt2)
 ARCHITECTURES = [one for module in _MODULES for one in module.ARCHITECTURES]
 
 
@@ -27,7 +27,7 @@ def own_code_of(checkpoint: Checkpoint) -> OwnCode | None:
 def family_of(checkpoint: Checkpoint) -> Family:
     if (architecture := architecture_of(config := checkpoint.config)) is None:
         classes = "".join(f" ({name})" for name in config.get("architectures", list, [])[:1])
-        *some, last = (one.title for one in ARCHITECTURES)
+        *some, last = dict.fromkeys(one.title for one in ARCHITECTURES)
         raise SetupError(
             f"The architecture {config.get('model_type', str)!r}{classes} of {checkpoint.name} is not supported.",
             f"Vergence runs {', '.join(some)} and {last}.",

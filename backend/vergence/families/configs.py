@@ -86,12 +86,13 @@ def llama_like(
     tied: bool,
     has_window_switch: bool = False,
     rotary_share: float | None = None,
+    interleaved: tuple[int, ...] = (),
 ) -> DecoderSpec:
-    """`theta`, `eps` and `rotary_share` are the defaults of the config's class, which a re-saved file may leave out."""
+    """`theta`, `eps` and the last two are the defaults of the config's class, which a re-saved file may leave out."""
     config.require(attention_bias=False, mlp_bias=False)
     width, query_heads = config.count("hidden_size"), config.count("num_attention_heads")
     head_size = config.count("head_dim", width // query_heads)
-    rope, context = read_rope(config, head_size, theta, rotary_share)
+    rope, context = read_rope(config, head_size, theta, rotary_share, interleaved)
     require_full_attention(config, context, has_window_switch)
     return DecoderSpec(
         layers=config.count("num_hidden_layers"),

@@ -21,6 +21,7 @@ from ..models.decoder.spec import DecoderNames, DecoderSpec, Shard, decoder_tabl
 from ..models.encoders.audio import AudioSpec, audio_table
 from ..models.encoders.vision_spec import vision_table
 from ..models.loading.weights import Source, Table
+from .experts import stored_layout
 
 AUDIO_PREFIX = "audio."  # starts our names for the audio encoder's tensors
 # Modules that only hold others, which each release nests in its own way, and then the first that is more.
@@ -41,6 +42,7 @@ class Family:
     vision: VisionProcessor | None = None
     audio: AudioSpec | None = None
     buffers: str = r"\.inv_freq$"  # stored tensors that are no weights
+    drafter: str = ""  # the module for multi-token prediction that a checkpoint may hold, and the engine leaves unread
     notes: tuple[str, ...] = ()  # what the user should know about how the checkpoint was read
     tower_from_tensors: bool = False  # the config does not give the vision tower's sizes
     speaks: bool = False  # with the speech models in the checkpoint's vita_tts_ckpt
@@ -76,11 +78,13 @@ class Family:
 
     def stored(self, checkpoint: Checkpoint) -> dict[str, StoredTensor]:
         """The checkpoint's weights under their published names."""
-        return {
-            self.published(name): tensor
-            for name, tensor in checkpoint.tensors.items()
-            if not re.search(self.buffers, name)
-        }
+        return {self.published(name): tensor for name, tensor in checkpoint.tensors.items() if self.reads(name)}
+
+    def reads(self, name: str) -> bool:
+        return not (re.search(self.buffers, name) or self.drafts_with(name))
+
+    def drafts_with(self, name: str) -> bool:
+        return bool(self.drafter) and self.published(name).startswith(f"{self.drafter}.")
 
     def fitted_to(self, checkpoint: Checkpoint) -> "Family":
         """With what only the tensors can tell. A stored head is used even if the config calls it tied."""
@@ -93,7 +97,8 @@ class Family:
             if len(shapes.get(0, ())) == 2:
                 vision.spec = replace(vision.spec, layers=max(shapes) + 1, width=shapes[0][0], mlp_width=shapes[0][1])
         tied = self.decoder.tied and self.head not in stored
-        return replace(self, decoder=replace(self.decoder, tied=tied), vision=vision)
+        names = replace(self.names, expert_layout=stored_layout(self.decoder, stored) or self.names.expert_layout)
+        return replace(self, decoder=replace(self.decoder, tied=tied), names=names, vision=vision)
 
     def published(self, name: str) -> str:
         """A name counts from the first of the model's own modules in it, such as `layers` or `visual`.
@@ -107,7 +112,7 @@ class Family:
     @functools.cached_property
     def _containers(self) -> dict[str, str]:
         """The model's outermost own modules, each with what comes before it in a published name."""
-        splits = (_CONTAINERS.split(name) for name in (*self.sources(), self.head))
+        splits = (_CONTAINERS.split(name) for name in (*self.sources(), self.head, self.drafter) if name)
         return {module: containers for _, containers, module, _ in splits}
 
 

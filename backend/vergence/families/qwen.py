@@ -12,10 +12,12 @@ from ..checkpoint import Checkpoint, Fields
 from ..errors import SetupError
 from ..inputs.text.chat_format import VIEW, PlaceholderFormat
 from ..inputs.vision import Footage, ImagePlan, PixelRange, Size, VideoPlan, VisionProcessor, padding_for
+from ..models.decoder.names import ExpertLayout
 from ..models.decoder.spec import DecoderNames, DecoderSpec
 from ..models.encoders.vision_spec import Merger, PositionTable, VisionNames, VisionSpec
 from ..parsing.boxes import Grounding, in_html, in_json, in_tags
 from . import configs
+from .experts import expert_sizes, sparse_layers
 from .family import Architecture, Family, Files
 
 _CLIP_MEAN, _CLIP_STD = [0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]
@@ -29,6 +31,7 @@ _FRAMES_A_SECOND, _FEWEST_FRAMES, _MOST_FRAMES = 2.0, 4, 768
 _FRAME_TOKENS = (128, 768)  # the publisher's video loader shrinks a frame to the second, or the first if room is short
 
 _QWEN2_DEFAULTS = {"theta": 1e6, "eps": 1e-5, "qkv_bias": True, "has_window_switch": True}
+_QWEN3_DEFAULTS = {"theta": 5e5, "eps": 1e-6, "qkv_bias": False, "interleaved": (24, 20, 20)}
 _OLD_NAMES = VisionNames(
     patches="visual.patch_embed.proj",
     blocks="visual.blocks",
@@ -86,19 +89,36 @@ def describe_2_5(checkpoint: Checkpoint) -> Family:
 
 
 def describe_3(checkpoint: Checkpoint) -> Family:
-    decoder = replace(_decoder(checkpoint, interleaved=True, theta=5e5, eps=1e-6, qkv_bias=False), head_norm=True)
+    return with_qwen3_tower("Qwen3-VL", checkpoint, replace(_decoder(checkpoint, **_QWEN3_DEFAULTS), head_norm=True))
+
+
+def describe_3_moe(checkpoint: Checkpoint) -> Family:
+    text, tied = text_config(checkpoint), checkpoint.config.get("tie_word_embeddings", bool, False)
+    experts = expert_sizes(text, sparse_layers(text), normalized=True)
+    decoder = replace(_decoder(checkpoint, **_QWEN3_DEFAULTS), head_norm=True, tied=tied, experts=experts)
+    return with_qwen3_tower("Qwen3-VL MoE", checkpoint, decoder, ExpertLayout.FUSED_TRANSPOSED)
+
+
+def with_qwen3_tower(
+    title: str,
+    checkpoint: Checkpoint,
+    decoder: DecoderSpec,
+    layout: ExpertLayout = ExpertLayout.FUSED,
+    deepstack: bool = True,
+) -> Family:
+    """`layout` is the published one of any experts."""
     config = _vision_config(checkpoint)
     width, mlp_width = config.count("hidden_size", 1152), config.count("intermediate_size", 4304)
     spec = replace(
         _tower(checkpoint, decoder, width, mlp_width, "gelu_pytorch_tanh", layers=27, patch=16),
         patch_bias=True,
         positions=PositionTable(math.isqrt(config.count("num_position_embeddings", 2304)), "bilinear"),
-        tapped_blocks=configs.whole_numbers(config, "deepstack_visual_indexes", [8, 16, 24]),
+        tapped_blocks=configs.whole_numbers(config, "deepstack_visual_indexes", [8, 16, 24]) if deepstack else (),
     )
     if not set(spec.tapped_blocks) <= set(range(spec.layers)) or len(set(spec.tapped_blocks)) < len(spec.tapped_blocks):
         raise SetupError(f"config.json: deepstack_visual_indexes should be different blocks below {spec.layers}.")
-    names, vision = DecoderNames(body="model.language_model."), Qwen3VLProcessor(checkpoint, spec, _QWEN3_NAMES)
-    return Family("Qwen3-VL", decoder, names, _chat_format(1000), vision)
+    names = DecoderNames(body="model.language_model.", expert_layout=layout)
+    return Family(title, decoder, names, _chat_format(1000), Qwen3VLProcessor(checkpoint, spec, _QWEN3_NAMES))
 
 
 def _patch_settings(checkpoint: Checkpoint, patch: int) -> dict[str, Any]:
@@ -116,7 +136,7 @@ def _processor_files_2(processor_class: str, checkpoint: Checkpoint) -> Files:
     return {configs.IMAGE_FILE: settings | _patch_settings(checkpoint, 14) | classes}
 
 
-def _processor_files_3(checkpoint: Checkpoint) -> Files:
+def processor_files_3(checkpoint: Checkpoint) -> Files:
     shared = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "processor_class": "Qwen3VLProcessor"}
     shared |= _patch_settings(checkpoint, 16)
     images = {"size": {"shortest_edge": 2**16, "longest_edge": 2**24}, "image_processor_type": "Qwen2VLImageProcessor"}
@@ -130,17 +150,22 @@ def _processor_files_3(checkpoint: Checkpoint) -> Files:
 ARCHITECTURES = [
     Architecture("qwen2_vl", "Qwen2-VL", describe_2, partial(_processor_files_2, "Qwen2VLProcessor")),
     Architecture("qwen2_5_vl", "Qwen2.5-VL", describe_2_5, partial(_processor_files_2, "Qwen2_5_VLProcessor")),
-    Architecture("qwen3_vl", "Qwen3-VL (dense)", describe_3, _processor_files_3),
+    Architecture("qwen3_vl", "Qwen3-VL", describe_3, processor_files_3),
+    Architecture("qwen3_vl_moe", "Qwen3-VL MoE", describe_3_moe, processor_files_3),
 ]
 
 
-def _decoder(checkpoint: Checkpoint, interleaved: bool = False, **defaults: Any) -> DecoderSpec:
-    text = checkpoint.config.overlaid(checkpoint.config.section("text_config"))
+def text_config(checkpoint: Checkpoint) -> Fields:
+    return checkpoint.config.overlaid(checkpoint.config.section("text_config"))
+
+
+def _decoder(checkpoint: Checkpoint, **defaults: Any) -> DecoderSpec:
+    text = text_config(checkpoint)
     tied = any(config.get("tie_word_embeddings", bool, False) for config in (checkpoint.config, text))
     spec = configs.llama_like(text, tied=tied, **defaults)
     if not (spec.rope and spec.rope.sections):
         raise SetupError("config.json has no 'mrope_section'.")
-    return replace(spec, rope=replace(spec.rope, interleaved=interleaved))
+    return spec
 
 
 def _vision_config(checkpoint: Checkpoint) -> Fields:

@@ -11,9 +11,16 @@ _PLAIN, _SCALED = ("default", "mrope"), ("linear", "llama3", "yarn")
 
 
 def read_rope(
-    config: Fields, head_size: int, default_theta: float, default_share: float | None = None
+    config: Fields,
+    head_size: int,
+    default_theta: float,
+    default_share: float | None = None,
+    interleaved: tuple[int, ...] = (),
 ) -> tuple[RopeSpec, int]:
-    """Also returns the context. Only a model with a `default_share` of each head can leave the rest unturned."""
+    """Also returns the context. Only a model with a `default_share` of each head can leave the rest unturned.
+
+    `interleaved` is the default mrope_section of a model whose axes take turns. Those need not add up.
+    """
     newer, older = config.section("rope_parameters"), config.section("rope_scaling")
     if any(isinstance(value, dict) for rope in (newer, older) for value in rope.values.values()):
         raise SetupError(f"{config.file}: rotary settings for each type of layer are not supported.")
@@ -36,10 +43,12 @@ def read_rope(
         size = int(head_size * _positive(config.overlaid(rope), "partial_rotary_factor", default_share))
     if size % 2 or not 0 < size <= head_size:
         raise SetupError(f"{config.file}: rotary positions cannot turn {size} of a head's {head_size} values.")
-    sections = tuple(rope.get("mrope_section", list, []))
-    if sections and ([type(section) for section in sections] != [int] * 3 or 2 * sum(sections) != size):
+    sections = tuple(rope.get("mrope_section", list, list(interleaved)))
+    if sections and (
+        [type(section) for section in sections] != [int] * 3 or not (interleaved or 2 * sum(sections) == size)
+    ):
         raise SetupError(f"{config.file}: mrope_section should be three numbers that add up to {size // 2}.")
-    spec, context = RopeSpec(size, theta, sections), config.count("max_position_embeddings")
+    spec, context = RopeSpec(size, theta, sections, bool(interleaved)), config.count("max_position_embeddings")
     return (spec, context) if kind in _PLAIN else _scaled(spec, kind, rope.overlaid(_trained_context(config)), context)
 
 

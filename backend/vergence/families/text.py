@@ -1,4 +1,4 @@
-"""Plain language models: Llama, Mistral, Qwen2 and Qwen3."""
+"""Plain language models: Llama, Mistral, Qwen2, and Qwen3 with or without experts."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,6 +7,7 @@ from ..checkpoint import Checkpoint, Fields
 from ..inputs.text.chat_format import ChatFormat
 from ..models.decoder.spec import DecoderNames, DecoderSpec
 from . import configs
+from .experts import expert_sizes, sparse_layers
 from .family import Architecture, Family
 
 _WINDOW = 4096  # of a Mistral whose config does not say
@@ -37,12 +38,20 @@ def _qwen2(config: Fields) -> DecoderSpec:
     return replace(_decoder(config, has_window_switch=True), qkv_bias=True)
 
 
+def _with_head_norm(config: Fields) -> DecoderSpec:
+    return replace(_with_attention_bias(_decoder(config, has_window_switch=True), config), head_norm=True)
+
+
 def _qwen3(config: Fields) -> DecoderSpec:
-    spec = _decoder(configs.with_defaults(config, head_dim=128), has_window_switch=True)
-    return replace(_with_attention_bias(spec, config), head_norm=True)
+    return _with_head_norm(configs.with_defaults(config, head_dim=128))
 
 
-def text_only(model_type: str, title: str, decoder: Callable[[Fields], DecoderSpec]) -> Architecture:
+def _qwen3_moe(config: Fields) -> DecoderSpec:
+    experts = expert_sizes(config, sparse_layers(config), config.get("norm_topk_prob", bool, False))
+    return replace(_with_head_norm(config), experts=experts)
+
+
+def _architecture(model_type: str, title: str, decoder: Callable[[Fields], DecoderSpec]) -> Architecture:
     def describe(checkpoint: Checkpoint) -> Family:
         return Family(title, decoder(checkpoint.config), DecoderNames(body="model."), ChatFormat())
 
@@ -50,8 +59,9 @@ def text_only(model_type: str, title: str, decoder: Callable[[Fields], DecoderSp
 
 
 ARCHITECTURES = [
-    text_only("llama", "Llama", _llama),
-    text_only("mistral", "Mistral", _mistral),
-    text_only("qwen2", "Qwen2", _qwen2),
-    text_only("qwen3", "Qwen3", _qwen3),
+    _architecture("llama", "Llama", _llama),
+    _architecture("mistral", "Mistral", _mistral),
+    _architecture("qwen2", "Qwen2", _qwen2),
+    _architecture("qwen3", "Qwen3", _qwen3),
+    _architecture("qwen3_moe", "Qwen3 MoE", _qwen3_moe),
 ]

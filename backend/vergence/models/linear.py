@@ -110,6 +110,12 @@ class Projection:
         """Partial products, without the bias, whose sum is the product."""
         return self.products.k_splits(x, self.weight, split_bounds)
 
+    def logits(self, x: Tensor) -> Tensor:
+        """The product in float32, without the bias."""
+        if direct := self.products.logits:
+            return direct(x, self.weight)
+        return self.k_splits(x, (0, x.shape[1]))[0].float()
+
     def look_up(self, rows: Tensor) -> Tensor:
         return self.products.look_up(rows, self.weight)
 

@@ -1,4 +1,4 @@
-"""Gives each running request its slot and its blocks of the KV cache, and finds the prefixes that it can share."""
+"""Gives each running request its slot, its blocks of the KV cache and any state, and finds the prefixes it can share."""
 
 import hashlib
 from array import array
@@ -8,6 +8,7 @@ import numpy as np
 
 from .block_pool import BlockPool
 from .request import Request
+from .state_cache import StateCache
 
 _WORTH_WAITING = 2  # blocks
 
@@ -24,12 +25,16 @@ class Capacity:
     encoder_rows: int
     encode_tokens: int  # image tokens that one step encodes, unless a single view has more
     slice_tokens: int  # a view with more is encoded over several steps
+    first_states: int = 0
+    most_states: int = 0  # slots of recurrent state, for running requests and snapshots together
 
 
 class CacheManager:
     def __init__(self, capacity: Capacity, most_blocks: int) -> None:
         self.block_size = capacity.block_size
         self.pool = BlockPool(min(capacity.first_blocks, most_blocks), most_blocks)
+        states = capacity.first_states, capacity.most_states
+        self.states = StateCache(*states, self.block_size) if capacity.most_states else None
         self._free_slots = list(reversed(range(capacity.request_slots)))
         self._slots = capacity.request_slots
         self._coming: dict[bytes, Request] = {}  # blocks of prompts that running requests are about to compute
@@ -46,8 +51,14 @@ class CacheManager:
         shared = self.pool.find(hashes)
         if (ahead := len(shared) + _WORTH_WAITING - 1) < len(hashes) and hashes[ahead] in self._coming:
             return False
+        if self.states:
+            known, shared = len(shared), shared[: self.states.resumable(hashes[: len(shared)])]
+            if not self.states.admit(request, len(shared), known):
+                return False
         running = self._slots - len(self._free_slots)  # each may need a block for its next token
         if (blocks := self.pool.take(shared, -(-length // size) - len(shared), spare=running)) is None:
+            if self.states:
+                self.states.free(request)
             return False
         request.request_slot, request.blocks = self._free_slots.pop(), np.array(blocks, np.int32)
         request.published, request.scheduled = len(shared), len(shared) * size
@@ -67,6 +78,8 @@ class CacheManager:
                 self.pool.publish(block, block_hash)
                 self._coming.pop(block_hash, None)
             request.published = full
+            if self.states:
+                self.states.publish(request, computed)
 
     def free(self, request: Request) -> None:
         """A step in flight may still write to the freed blocks. Steps run in order, so that is harmless."""
@@ -75,6 +88,8 @@ class CacheManager:
             if self._coming.get(block_hash) is request:
                 del self._coming[block_hash]
         self.pool.release(request.blocks.tolist())
+        if self.states:
+            self.states.free(request)
         self._free_slots.append(request.request_slot)
         request.request_slot, request.scheduled = None, 0
 

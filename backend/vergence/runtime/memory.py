@@ -1,4 +1,4 @@
-"""Divides a device's memory between weights, KV cache, encoder cache and working space, before anything loads."""
+"""Divides a device's memory between weights, caches, recurrent state and working space, before anything loads."""
 
 from bisect import bisect_right
 from collections.abc import Callable
@@ -30,6 +30,12 @@ _GRAPHED_TOKENS = 768  # the longest step that a CUDA graph takes, unless there 
 _FIRST_CPU_TOKENS = 8192  # of a CPU's KV cache, which grows on demand
 _MOST_ENCODER_ROWS = 2**17
 _ENCODER_CACHE_SHARE = 0.05  # of what a full context leaves, for the images of other conversations
+
+# In slots of recurrent state.
+_LEAST_STATES = 4  # one request's own, the snapshot that it starts from, and two that it leaves
+_SPARE_STATES = 8  # beside one for each request and as many snapshots
+_FIRST_CPU_STATES = 16  # on a CPU, more come into use only for running requests
+_STATE_SHARE = 0.5  # the most that more than the least may take, of what the largest image leaves
 
 # In bytes.
 _FLOAT32 = _INT32 = 4
@@ -64,14 +70,17 @@ class MemoryPlan:
     image_tokens: int  # of the largest image
     image_bound: ImageBound
     notes: list[str]
+    state_bytes: int = 0  # of one slot of recurrent state
     host_bytes: int = 0  # beside the budget: the RAM that requests may hold in the app's own process
 
     def __str__(self) -> str:
         blocks, size = self.capacity.most_blocks, self.capacity.block_size
         growth = "up to " if self.capacity.first_blocks < blocks else ""
+        slots = self.capacity.most_states
+        states = f"recurrent state {growth}{in_units(slots * self.state_bytes)} ({slots:,} slots), " if slots else ""
         return (
             f"{in_units(self.budget)} = weights {in_units(self.weights)}, "
-            f"KV cache {growth}{in_units(blocks * self.block_bytes)} ({blocks:,} blocks of {size} tokens), "
+            f"KV cache {growth}{in_units(blocks * self.block_bytes)} ({blocks:,} blocks of {size} tokens), {states}"
             f"encoder cache {in_units(self.encoder_cache)}, working space {in_units(self.working)}, "
             f"unused {in_units(self.budget - self.used)}; "
             f"besides, up to {in_units(self.host_bytes)} of RAM for requests"
@@ -84,7 +93,8 @@ class MemoryPlan:
 
     @property
     def used(self) -> int:
-        return self.weights + self.working + self.encoder_cache + self.capacity.most_blocks * self.block_bytes
+        caches = self.capacity.most_blocks * self.block_bytes + self.capacity.most_states * self.state_bytes
+        return self.weights + self.working + self.encoder_cache + caches
 
 
 class Planner:
@@ -110,6 +120,7 @@ class Planner:
             for decoder, vision in map(family.tables, parts)
         )
         self.block_bytes = options.block_size * max(part.token_bytes(self.dtype) for part in parts)
+        self.state_bytes = max(part.state_bytes for part in parts)
         self._expanded = max(weights.expanded_bytes(family.tables(part)[0], self.dtype) for part in parts)
         self.row_bytes = self.vision.spec.row_width * self.vision_size if self.vision else 0
         self.step_tokens = options.max_step_tokens or (_GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS)
@@ -129,6 +140,10 @@ class Planner:
             raise SetupError(self._refusal(budget, narrow_dtype))
         options, notes = self.options, []
         image, bound = self._largest_image(budget, max_pixels)
+        states = self._state_slots(budget - self._need_alone(image, self._context_for(image, _TEXT_ROOM)))
+        if 0 < states < options.max_batch_size:
+            notes.append(f"At most {states} requests run at once, since no more recurrent states fit in memory.")
+        whole_budget, budget = budget, budget - (states - _LEAST_STATES) * self.state_bytes
         # Working space grows with the context too, so each length is tried with its own.
         wanted = self._wanted_length()
         lengths = range(self._context_for(image, _SHORTEST_CONTEXT), wanted + 1)
@@ -142,7 +157,10 @@ class Planner:
         if self.vision:
             spare = int(_ENCODER_CACHE_SHARE * (budget - self._need_alone(image, length))) // self.row_bytes
             rows = max(rows, min(rows + spare, _MOST_ENCODER_ROWS))
-        fitting = (budget - self.weights - working - rows * self.row_bytes) // self.block_bytes
+        encoder_cache = rows * self.row_bytes
+        fitting = (
+            whole_budget - self.weights - working - encoder_cache - states * self.state_bytes
+        ) // self.block_bytes
         blocks = min(fitting, options.num_blocks or options.max_batch_size * self._blocks(length))
         if options.num_blocks and blocks < options.num_blocks:
             notes.append(f"Only {blocks:,} of the {options.num_blocks:,} blocks asked for fit in memory; using those.")
@@ -156,11 +174,17 @@ class Planner:
             encoder_rows=rows,
             encode_tokens=self._pack(image) * len(self.parts),
             slice_tokens=self.slice_tokens,
+            first_states=states if self.on_gpu else min(states, _FIRST_CPU_STATES),
+            most_states=states,
         )
-        encoder_cache = rows * self.row_bytes
-        return MemoryPlan(
-            budget, self.weights, working, encoder_cache, self.block_bytes, capacity, length, image, bound, notes
-        )
+        sizes = whole_budget, self.weights, working, encoder_cache, self.block_bytes
+        return MemoryPlan(*sizes, capacity, length, image, bound, notes, self.state_bytes)
+
+    def _state_slots(self, spare: int) -> int:
+        if not self.state_bytes:
+            return 0
+        fitting = _LEAST_STATES + int(_STATE_SHARE * max(spare, 0)) // self.state_bytes
+        return min(fitting, 2 * self.options.max_batch_size + _SPARE_STATES)
 
     def _largest_image(self, budget: int, max_pixels: int) -> tuple[int, ImageBound]:
         """In tokens."""
@@ -210,7 +234,7 @@ class Planner:
     def need(self, image: int, cached_tokens: int, length: int) -> int:
         """The bytes for an image of `image` tokens, with `cached_tokens` of a context of `length` in use."""
         caches = self._item_rows(image, length) * self.row_bytes + self._blocks(cached_tokens) * self.block_bytes
-        return self.weights + self._working(image, length) + caches
+        return self.weights + self._working(image, length) + caches + _LEAST_STATES * self.state_bytes
 
     def _working(self, image: int, length: int) -> int:
         """The encoder and the decoder take turns, so they share their space, but for an item that is half done."""
@@ -223,7 +247,7 @@ class Planner:
         tokens = min(self.step_tokens, request_slots * length)
         sampling = request_slots * (_LOGIT_BYTES * spec.vocabulary + _SELECTION_BYTES)
         lasting = int(_SAMPLER_STATE_BYTES * request_slots * spec.vocabulary) + _LIBRARY_WORKSPACES * self.on_gpu
-        lasting += _FLOAT32 * length * spec.head_size  # the rotary table
+        lasting += _FLOAT32 * length * (spec.rope.size if spec.rope else 0)  # the rotary table
         if self.fused:  # the CUDA graphs' pool
             lasting += max(sampling, layers(max(request_slots, min(_GRAPHED_TOKENS, tokens))))
         decoder = layers(tokens) + sampling + (0 if self.fused else _SORTING_BYTES * spec.vocabulary)

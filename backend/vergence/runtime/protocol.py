@@ -43,6 +43,7 @@ class Setup:
     c_kernels: bool = False  # only ever on a CPU
     step_tokens: int = 4096
     revision: str | None = None  # the hub's commit
+    state_slots: int = 0  # for a model with recurrent state
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class ScheduledBatch:
     recorded: list[int]  # sequences whose stages a comparison wants
     scored_rows: np.ndarray | None = None  # those that give a prompt's log-probabilities
     scored_params: np.ndarray | None = None  # for each of those, a row that forces the prompt's next token
+    state_slots: np.ndarray | None = None  # [2, rows]: sources and targets; see vergence_kernels.torch.delta_net
 
 
 @dataclass

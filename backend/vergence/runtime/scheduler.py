@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from .batch import ScheduledChunk, lay_out
@@ -52,6 +52,8 @@ class Scheduler:
             return None
         chunks += sorted(prompts, key=lambda chunk: chunk.tokens > 1)
         batch, masked = lay_out(chunks, len(decoding), self.capacity.block_size) if chunks else (None, [])
+        if batch and self.cache.states:
+            batch = replace(batch, state_slots=self.cache.states.lay_out(chunks))
         for request, start, tokens, samples, _ in chunks:
             request.scheduled = start + tokens
             request.in_flight += samples

@@ -13,7 +13,7 @@ from vergence_kernels.torch.paged_attention import Extent
 from ..hardware import use_one_thread
 from ..models.capture import Capturer
 from ..models.collectives import Collectives
-from ..models.decoder.parts import Batch
+from ..models.decoder.parts import Batch, StateSpec
 from ..runtime.protocol import EncoderWork, Loaded, Masks, Progress, Reset, ScheduledBatch, Setup, Step, StepOutput
 from ..transfers import download, upload
 from .batching import Layout
@@ -136,6 +136,11 @@ class Worker:
         """One tensor a layer, so that growing needs room for only one more layer at a time."""
         self.blocks = 0  # until every layer has its room
         for index, (mixer, _) in enumerate(self.decoder.part.layers):
+            if isinstance(mixer.cache, StateSpec):
+                if index == len(self.cache):  # it never grows, and on a CPU only the slots that were used take memory
+                    shape = (self.setup.state_slots, *mixer.cache.shape)
+                    self.cache.append(torch.empty(shape, dtype=torch.float32, device=self.device))
+                continue
             shape = (2, blocks * self.setup.block_size, *mixer.cache)
             layer = torch.empty(shape, dtype=self.decoder.dtype, device=self.device)
             if index < len(self.cache):
@@ -160,7 +165,7 @@ class Worker:
             hidden = self.graphs.forward(scheduled, lambda batch: self._embed(scheduled, batch)[0])
             if hidden is not None:
                 return hidden
-        layout = Layout(len(scheduled.tokens), len(scheduled.extents), self.decoder.spec.axes, self.setup.block_size)
+        layout = Layout.of(len(scheduled.tokens), len(scheduled.extents), self.decoder.spec.axes, self.setup)
         extents = list(map(Extent._make, scheduled.extents.tolist()))
         longest = max(extent.length for extent in extents)
         residual, batch = self._embed(

@@ -1,63 +1,31 @@
 """The attention mixer: grouped queries over the paged KV cache."""
 
-import functools
-import math
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from vergence_kernels.ops import Ops
-from vergence_kernels.torch.paged_attention import Grouping, decode_scratch_bytes
+from vergence_kernels.torch.paged_attention import decode_scratch_bytes
 from vergence_kernels.torch.rotary import HeadNorm
 
-from ...errors import SetupError
 from ..loading.weights import Table, Weights
+from .heads import GroupedHeads, rows_of
 from .names import LayerTables
-from .parts import Batch, KVCacheSpec, Placement, StepSize
-from .residual import Branch, ResidualStream
+from .parts import Batch, KVCacheSpec, StepSize
+from .residual import ResidualStream
 
 _FLOAT32_COPIES = 3  # of the queries, keys and values, in PyTorch's rotary
 _MASK_BYTES = 1280  # for each query head of a group and token of the context, in PyTorch's attention
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
-    """Ranks whose query heads read the same KV head each hold a copy of it."""
-
+class AttentionSpec(GroupedHeads):
     width: int
-    total_heads: int
-    total_kv_heads: int
-    head_size: int
     qkv_bias: bool
     output_bias: bool
     head_norm_eps: float | None  # of an RMSNorm that queries and keys pass, head by head
-    column_group: int  # quantized columns that must stay on one rank
-    placement: Placement
-
-    def __post_init__(self) -> None:
-        ranks = self.placement.ranks
-        if ranks > self.total_heads:
-            raise SetupError(f"--tp {ranks} is more than the model's {self.total_heads} attention heads.", "Lower it.")
-
-    @property
-    def most_ranks(self) -> int:
-        return self.total_heads // self._heads_together
-
-    @functools.cached_property
-    def heads(self) -> range:
-        return range(self._head_bounds[0], self._head_bounds[-1])
-
-    @functools.cached_property
-    def kv_heads(self) -> range:
-        return range(self.heads.start // self._group, -(-self.heads.stop // self._group))
-
-    @functools.cached_property
-    def grouping(self) -> Grouping:
-        return Grouping(self._group, self.heads.start % self._group)
-
-    @functools.cached_property
-    def split_bounds(self) -> tuple[int, ...]:
-        return tuple((head - self.heads.start) * self.head_size for head in self._head_bounds)
+    unit_offset: bool  # that norm multiplies by 1 + weight
+    gated: bool  # each head's query is followed by a gate, whose sigmoid multiplies its result
 
     @property
     def cache(self) -> KVCacheSpec:
@@ -68,7 +36,7 @@ class AttentionSpec:
         q, kv = self.total_heads * size, self.total_kv_heads * size
 
         def rows(heads: range, offset: int = 0) -> range:
-            return range(offset + heads.start * size, offset + heads.stop * size)
+            return rows_of(heads, size, offset)
 
         shares = (self.heads, self.kv_heads, self.kv_heads)
         if names.qkv_by_group:
@@ -77,6 +45,11 @@ class AttentionSpec:
             qkv = [(names.qkv[0], q + 2 * kv, rows(*share)) for share in zip(shares, (0, q, q + kv), strict=True)]
         else:
             qkv = list(zip(names.qkv, (q, kv, kv), map(rows, shares), strict=True))
+        if self.gated:
+            queries, gates = (
+                [(names.qkv[0], 2 * q, rows(range(1), (2 * h + n) * size)) for h in self.heads] for n in (0, 1)
+            )
+            qkv = queries + qkv[1:] + gates
         table = layer.column_parallel("qkv", qkv, self.qkv_bias)
         if self.head_norm_eps is not None:
             for ours, theirs in zip(("query_norm", "key_norm"), names.head_norms, strict=True):
@@ -87,7 +60,7 @@ class AttentionSpec:
         needed = step.tokens * 2 * self._qkv_columns * step.dtype.itemsize
         if step.fused:  # decode's partial sums: the graphs keep one set, and a mixed step needs another
             return needed + 2 * decode_scratch_bytes(step.requests, len(self.heads), self.head_size)
-        gathered = 2 * self.cache.token_bytes(step.dtype) + _MASK_BYTES * self._group  # one sequence's context
+        gathered = 2 * self.cache.token_bytes(step.dtype) + _MASK_BYTES * self.grouping.size  # one sequence's context
         return needed + step.tokens * _FLOAT32_COPIES * 4 * self._qkv_columns + step.context * gathered
 
     def flop(self, tokens: int) -> int:
@@ -98,24 +71,12 @@ class AttentionSpec:
         return Attention(self, weights, ops)
 
     @property
-    def _group(self) -> int:
-        return self.total_heads // self.total_kv_heads
-
-    @property
     def _qkv_columns(self) -> int:
-        return (len(self.heads) + 2 * len(self.kv_heads)) * self.head_size
-
-    @property
-    def _heads_together(self) -> int:
-        return self.column_group // math.gcd(self.column_group, self.head_size)
-
-    @functools.cached_property
-    def _head_bounds(self) -> list[int]:
-        return [bound * self._heads_together for bound in self.placement.split_bounds(self.most_ranks)]
+        return ((1 + self.gated) * len(self.heads) + 2 * len(self.kv_heads)) * self.head_size
 
     def _heads_by_group(self) -> list[range]:
         """Where this rank's queries, keys and values lie in a tensor that is stored group by group, in heads."""
-        group, heads = self._group, self.heads
+        group, heads = self.grouping.size, self.heads
         queries = [
             range(max(heads.start, kv * group) + 2 * kv, min(heads.stop, (kv + 1) * group) + 2 * kv)
             for kv in self.kv_heads
@@ -130,10 +91,18 @@ class Attention:
         self.qkv, self.output = weights.projection("qkv", ops), weights.projection("attention_out", ops)
         self.head_norm = None
         if spec.head_norm_eps is not None:
-            self.head_norm = HeadNorm(weights["query_norm.weight"], weights["key_norm.weight"], spec.head_norm_eps)
+            scales = weights["query_norm.weight"], weights["key_norm.weight"]
+            self.head_norm = HeadNorm(*scales, spec.head_norm_eps, spec.unit_offset)
 
-    def forward(self, stream: ResidualStream, batch: Batch, cache: Tensor) -> Branch:
-        spec = self.spec
-        qkv = stream.project_qkv(self.qkv, self.head_norm, batch.cos_sin, cache, batch.slot_mapping)
-        mixed = self.ops.paged_attention(qkv, len(spec.heads), cache, batch.paged, spec.grouping)
-        return Branch(mixed.flatten(1), self.output, spec.split_bounds)
+    def forward(self, stream: ResidualStream, batch: Batch, cache: Tensor) -> None:
+        spec, ops, heads, gates = self.spec, self.ops, len(self.spec.heads), None
+        rotation = batch.cos_sin, cache, batch.slot_mapping
+        if (fused := stream.one_row(self.qkv)) and batch.cos_sin is not None and not (self.head_norm or spec.gated):
+            qkv = fused.norm_project_rotate(stream.values, stream.norm, self.qkv.weight, self.qkv.bias, *rotation)
+        else:
+            qkv = stream.project(self.qkv).unflatten(1, (-1, spec.head_size))
+            if spec.gated:
+                qkv, gates = qkv[:, :-heads], qkv[:, -heads:].flatten(1)
+            ops.rotate_and_cache(qkv, heads, *rotation, self.head_norm)
+        mixed = ops.paged_attention(qkv, heads, cache, batch.paged, spec.grouping).flatten(1)
+        stream.add(mixed if gates is None else ops.sigmoid_gate(mixed, gates), self.output, spec.split_bounds)

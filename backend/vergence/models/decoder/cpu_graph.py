@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from torch import Tensor
+from vergence_kernels.torch.delta_net import StateSlots
 
 from vergence_kernels.cpu.graph import CpuGraph
 
@@ -30,21 +31,33 @@ class CpuGraphDecoder(Decoder):
         paged, last, self._last = batch.paged, self._last, None
         if record or batch.deepstack_features or paged.decodes != len(residual) or len(residual) > _MOST_ROWS:
             return super()._layers(residual, batch, cache, record)
-        rotation = [] if batch.cos_sin is None else [batch.cos_sin]
-        inputs = [residual, batch.slot_mapping, paged.table, paged.blocks, *rotation]
-        key = len(residual), len(paged.blocks), cache[0].shape, [layer.data_ptr() for layer in cache]
+        inputs = [residual, *_arrays(batch)]
+        key = len(residual), len(paged.blocks), [(layer.data_ptr(), layer.nbytes) for layer in cache]
         if last and last.key == key:
             for old, new in zip(last.inputs, inputs, strict=True):
                 old.copy_(new)
             last.graph.replay()
         else:
             del last
-            inputs, graph = [tensor.clone() for tensor in inputs], CpuGraph()
-            residual, slot_mapping, table, blocks, *rotation = inputs
-            paged = replace(paged, table=table, blocks=blocks)
-            batch = replace(batch, slot_mapping=slot_mapping, paged=paged, cos_sin=next(iter(rotation), None))
+            residual, batch, graph = residual.clone(), _cloned(batch), CpuGraph()
             with graph.recording():
                 hidden = super()._layers(residual, batch, cache, None)
-            last = _Recorded(key, graph, inputs, hidden)
+            last = _Recorded(key, graph, [residual, *_arrays(batch)], hidden)
         self._last = last
         return last.hidden.clone()
+
+
+def _arrays(batch: Batch) -> list[Tensor]:
+    """Those that the layers read."""
+    rotation = [] if batch.cos_sin is None else [batch.cos_sin]
+    return [batch.slot_mapping, batch.paged.table, batch.paged.blocks, *rotation, *(batch.state_slots or ())]
+
+
+def _cloned(batch: Batch) -> Batch:
+    return replace(
+        batch,
+        slot_mapping=batch.slot_mapping.clone(),
+        paged=replace(batch.paged, table=batch.paged.table.clone(), blocks=batch.paged.blocks.clone()),
+        cos_sin=None if batch.cos_sin is None else batch.cos_sin.clone(),
+        state_slots=batch.state_slots and StateSlots(*map(Tensor.clone, batch.state_slots)),
+    )

@@ -9,7 +9,7 @@ from vergence_kernels.torch.activation import Activation
 from ..loading.weights import Table, Weights
 from .names import LayerTables
 from .parts import Placement, StepSize
-from .residual import Branch, ResidualStream
+from .residual import ResidualStream
 
 _ALIGNMENTS = (128, 16, 4)  # of a rank's columns, best first
 _COPIES = 3  # of a row of the hidden width: the gate, the other half, and their product
@@ -67,6 +67,6 @@ class Mlp:
         self.spec = spec
         self.input, self.output = weights.projection("mlp_in", ops), weights.projection("mlp_out", ops)
 
-    def forward(self, stream: ResidualStream) -> Branch:
+    def forward(self, stream: ResidualStream) -> None:
         spec = self.spec
-        return Branch(stream.project(self.input, spec.activation, spec.gated), self.output, spec.split_bounds)
+        stream.add(stream.project(self.input, spec.activation, spec.gated), self.output, spec.split_bounds)

@@ -21,9 +21,7 @@ from .spec import DecoderSpec, Shard
 
 class Layer(NamedTuple):
     mixer: Mixer
-    feed_forward_norm: Norm
     feed_forward: FeedForward
-    next_norm: Norm  # the next layer's first, or the final one
 
 
 class Decoder:
@@ -31,18 +29,18 @@ class Decoder:
         self, spec: DecoderSpec, part: Shard, weights: Weights, ops: Ops, peers: Collectives, max_length: int
     ) -> None:
         def norm(name: str) -> Norm:
-            return Norm(*linear(weights, name), spec.eps, spec.centered_norm)
+            return Norm(*linear(weights, name), spec.eps, spec.centered_norm, spec.unit_offset)
 
         self.spec, self.part, self.ops, self.peers = spec, part, ops, peers
         self.embedding = weights.projection("embedding", ops)
         self.head = self.embedding if spec.tied else weights.projection("head", ops)
-        self.first_norm = norm("0.mixer_norm")
-        self.dtype, self.device = self.first_norm.weight.dtype, self.first_norm.weight.device
-        self.layers = []
+        self.layers, self.norms = [], []
         for index, (mixer, feed_forward) in enumerate(part.layers):
-            own, following = weights.under(f"{index}."), f"{index + 1}.mixer_norm"
-            norms = norm(f"{index}.feed_forward_norm"), norm(following if index + 1 < spec.layers else "final_norm")
-            self.layers.append(Layer(mixer.build(own, ops), norms[0], feed_forward.build(own, ops), norms[1]))
+            own = weights.under(f"{index}.")
+            self.layers.append(Layer(mixer.build(own, ops), feed_forward.build(own, ops)))
+            self.norms += [norm(f"{index}.mixer_norm"), norm(f"{index}.feed_forward_norm")]
+        self.norms.append(last := norm("final_norm"))
+        self.dtype, self.device = last.weight.dtype, last.weight.device
         scaled = spec.branch_scale != 1
         self.branch_scale = torch.full((spec.width,), spec.branch_scale, device=self.device) if scaled else None
         self.learned_positions = weights.get("positions.weight")
@@ -70,10 +68,10 @@ class Decoder:
         return self._layers(residual, batch, cache, record)
 
     def _layers(self, residual: Tensor, batch: Batch, cache: list[Tensor], record: Recorder | None) -> Tensor:
-        stream = ResidualStream(residual, self.first_norm, self.ops, self.peers, self.branch_scale)
+        stream = ResidualStream(residual, self.norms, self.ops, self.peers, self.branch_scale)
         for index, (layer, layer_cache) in enumerate(zip(self.layers, cache, strict=True)):
-            stream.add(layer.mixer.forward(stream, batch, layer_cache), layer.feed_forward_norm)
-            stream.add(layer.feed_forward.forward(stream), layer.next_norm)
+            layer.mixer.forward(stream, batch, layer_cache)
+            layer.feed_forward.forward(stream)
             if record:
                 record(f"decoder.{index}", stream.values)
             for first, features in batch.deepstack_features:
@@ -83,13 +81,10 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 `[rows, vocabulary]`, the same on every rank."""
-        if direct := self.head.products.logits:
-            ours = direct(hidden, self.head.weight)[None]
-        else:
-            ours = self.head.k_splits(hidden, (0, self.spec.width)).float()
+        ours = self.head.logits(hidden)
         if self.spec.logit_scale != 1:
             ours *= self.spec.logit_scale
         if self.peers.ranks == 1:
-            return ours[0]
-        padded = F.pad(ours, (0, self.part.vocabulary_stride - len(self.part.vocabulary)))
+            return ours
+        padded = F.pad(ours[None], (0, self.part.vocabulary_stride - len(self.part.vocabulary)))
         return self.peers.gather(padded).transpose(0, 1).flatten(1)[:, : self.spec.vocabulary]

@@ -1,11 +1,18 @@
 """What a checkpoint calls a decoder's tensors, and the table entries that a layer makes of them."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from ..linear import PLAIN, Matrix
 from ..loading.awq import Awq
 from ..loading.source import Source
 from ..loading.weights import Table, whole
+
+
+class ExpertLayout(Enum):
+    ONE_BY_ONE = auto()  # experts.0.gate_proj.weight, and so on
+    FUSED = auto()  # experts.gate_up_proj and experts.down_proj, each [experts, outputs, inputs]
+    FUSED_TRANSPOSED = auto()  # the same as [experts, inputs, outputs]
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,9 @@ class DecoderNames:
     mlp_norm: str = "post_attention_layernorm"
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     mlp_out: str = "mlp.down_proj"
+    delta_net: str = "linear_attn"
+    experts: str = "mlp"
+    expert_layout: ExpertLayout = ExpertLayout.ONE_BY_ONE
     transposed: bool = False  # a layer's matrices are stored [inputs, outputs]
 
 
@@ -39,7 +49,7 @@ class LayerTables:
     awq: Awq | None
 
     def norm(self, ours: str, theirs: str, size: int, bias: bool = False) -> Table:
-        return whole(ours, self._stored(theirs), (size,), bias)
+        return whole(ours, self.stored(theirs), (size,), bias)
 
     def column_parallel(
         self, ours: str, pieces: list[tuple[str, int, range]], bias: bool, gated: bool = False
@@ -47,22 +57,22 @@ class LayerTables:
         """Ranks share the outputs. A piece is a stored matrix, its number of outputs, and this rank's."""
         table = self._matrix(ours, [self._source(name, (size, self.width), rows) for name, size, rows in pieces], gated)
         if bias:
-            table[f"{ours}.bias"] = [Source(f"{self._stored(name)}.bias", (size,), rows) for name, size, rows in pieces]
+            table[f"{ours}.bias"] = [Source(f"{self.stored(name)}.bias", (size,), rows) for name, size, rows in pieces]
         return table
 
     def row_parallel(self, ours: str, theirs: str, inputs: int, columns: range, bias: bool) -> Table:
         """Ranks share the inputs, and add up their products."""
         table = self._matrix(ours, [self._source(theirs, (self.width, inputs), None, columns)])
         if bias:
-            table[f"{ours}.bias"] = [Source(f"{self._stored(theirs)}.bias", (self.width,))]
+            table[f"{ours}.bias"] = [Source(f"{self.stored(theirs)}.bias", (self.width,))]
         return table
 
-    def _stored(self, name: str) -> str:
+    def stored(self, name: str) -> str:
         return f"{self.names.body}{self.names.layers}.{self.index}.{name}"
 
     def _source(self, theirs: str, shape: tuple[int, int], rows: range | None, columns: range | None = None) -> Source:
         transposed = self.names.transposed
-        return Source(f"{self._stored(theirs)}.weight", shape[::-1] if transposed else shape, rows, columns, transposed)
+        return Source(f"{self.stored(theirs)}.weight", shape[::-1] if transposed else shape, rows, columns, transposed)
 
     def _matrix(self, ours: str, sources: list[Source], gated: bool = False) -> Table:
         return {f"{ours}.weight": Matrix(sources, gated, self.awq.method_for(sources) if self.awq else PLAIN)}

@@ -1,22 +1,25 @@
 """What a layer is made of: a mixer, which lets tokens see each other, and a feed-forward part.
 
 A part's *spec* declares one rank's share of it: weights, cached state, working memory and arithmetic. The loader,
-the memory plan and `check` only add these up. `build` makes the part that runs.
+the memory plan and `check` only add these up. `build` makes the part that runs, which reads the
+residual stream and adds to it once.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from vergence_kernels.torch.delta_net import StateSlots
 
 from vergence_kernels.ops import Ops
 from vergence_kernels.torch.paged_attention import PagedBatch
 
 from ..loading.weights import Table, Weights
 from .names import LayerTables
-from .residual import Branch, ResidualStream
+from .residual import ResidualStream
 
 K_SPLITS = 4  # of every sum that ranks share; see vergence_kernels.torch.matmul
 
@@ -27,7 +30,8 @@ class Batch:
     positions: Tensor  # int32 [axes, rows]; after an image these run behind the cache index
     slot_mapping: Tensor  # int32 [rows]: where each row's key and value go
     paged: PagedBatch
-    cos_sin: Tensor | None = None  # float32 [rows, head size]; the decoder fills it in
+    state_slots: StateSlots | None = None  # for a model with recurrent state
+    cos_sin: Tensor | None = None  # float32 [rows, rotary size]; the decoder fills it in
     # A first row, and `[rows, layers, width]` that are added to the stream from there, after each of the first layers.
     deepstack_features: tuple[tuple[int, Tensor], ...] = ()
 
@@ -73,12 +77,22 @@ class KVCacheSpec(NamedTuple):
         return 2 * self.heads * self.head_size * dtype.itemsize
 
 
+class StateSpec(NamedTuple):
+    """What one layer keeps for each request, whatever its length, on one rank. It is float32."""
+
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * torch.float32.itemsize
+
+
 class Mixer(Protocol):
-    def forward(self, stream: ResidualStream, batch: Batch, cache: Tensor) -> Branch: ...
+    def forward(self, stream: ResidualStream, batch: Batch, cache: Tensor) -> None: ...
 
 
 class FeedForward(Protocol):
-    def forward(self, stream: ResidualStream) -> Branch: ...
+    def forward(self, stream: ResidualStream) -> None: ...
 
 
 class PartSpec(Protocol):
@@ -92,7 +106,7 @@ class PartSpec(Protocol):
 
 class MixerSpec(PartSpec, Protocol):
     @property
-    def cache(self) -> KVCacheSpec: ...
+    def cache(self) -> KVCacheSpec | StateSpec: ...
 
     def build(self, weights: Weights, ops: Ops) -> Mixer: ...
 

@@ -67,10 +67,11 @@ class Rotary:
         angles = torch.outer(torch.arange(max_length, device=device).float(), spec.frequencies().to(device))
         self.table = torch.cat((angles.cos(), angles.sin()), dim=1).mul_(spec.amplitude)
         sections = torch.tensor(spec.sections or (spec.size // 2,))
-        axes = torch.repeat_interleave(sections)
         if spec.sections and spec.interleaved:  # the first axis takes whatever the others have no more use for
-            turn, lap = torch.arange(len(axes)) % 3, torch.arange(len(axes)) // 3
+            turn, lap = torch.arange(spec.size // 2) % 3, torch.arange(spec.size // 2) // 3
             axes = torch.where(lap < sections[turn], turn, 0)
+        else:
+            axes = torch.repeat_interleave(sections)
         self.axis_of_column = axes.repeat(2).to(device)
 
     def at(self, positions: Tensor) -> Tensor:

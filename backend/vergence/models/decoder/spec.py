@@ -1,6 +1,6 @@
 """A decoder's shape, as a family reads it from a config, and the typed layers that one rank makes of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,14 +12,36 @@ from ..loading.awq import Awq
 from ..loading.source import Source
 from ..loading.weights import Table, whole
 from .attention import AttentionSpec
+from .delta_net import DeltaNetSpec
+from .experts import ExpertsSpec
 from .mlp import MlpSpec
 from .names import DecoderNames as DecoderNames
 from .names import LayerTables
-from .parts import K_SPLITS, LayerSpec, Placement, StepSize
+from .parts import K_SPLITS, FeedForwardSpec, KVCacheSpec, LayerSpec, MixerSpec, Placement, StateSpec, StepSize
 from .rope import RopeSpec
 
 _VOCABULARY_ALIGNMENT = 16
 _STREAM_COPIES = 14  # float32 rows that a layer holds at once: the stream, its norm, and up to 12 k-splits
+
+
+@dataclass(frozen=True)
+class DeltaNetSizes:
+    layers: frozenset[int]  # those that have one in place of attention
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+
+@dataclass(frozen=True)
+class ExpertSizes:
+    layers: frozenset[int]  # those that have experts in place of an MLP
+    count: int
+    top_k: int
+    width: int
+    normalized: bool
+    shared_width: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,11 +59,15 @@ class DecoderSpec:
     tied: bool
     gated: bool = True
     centered_norm: bool = False  # LayerNorm with a bias, not RMSNorm
+    unit_offset: bool = False  # an RMSNorm multiplies by 1 + weight
     qkv_bias: bool = False
     output_bias: bool = False  # of attention's last product
     mlp_bias: bool = False
     rope: RopeSpec | None = None  # None: learned positions
     head_norm: bool = False  # queries and keys pass an RMSNorm, head by head
+    gated_attention: bool = False
+    delta_net: DeltaNetSizes | None = None
+    experts: ExpertSizes | None = None
     embedding_scale: float = 1.0
     branch_scale: float = 1.0
     logit_scale: float = 1.0
@@ -64,7 +90,12 @@ class Shard:
 
     def token_bytes(self, dtype: torch.dtype) -> int:
         """In the KV cache."""
-        return sum(layer.mixer.cache.token_bytes(dtype) for layer in self.layers)
+        return sum(mixer.cache.token_bytes(dtype) for mixer, _ in self.layers if isinstance(mixer.cache, KVCacheSpec))
+
+    @property
+    def state_bytes(self) -> int:
+        """Of one request's recurrent state, or one snapshot of it."""
+        return sum(mixer.cache.nbytes for mixer, _ in self.layers if isinstance(mixer.cache, StateSpec))
 
     def working_bytes(self, step: StepSize) -> int:
         layers = (sum(part.working_bytes(step) for part in layer) for layer in set(self.layers))
@@ -85,6 +116,8 @@ def shard(spec: DecoderSpec, rank: int, ranks: int, deterministic: bool) -> Shar
         qkv_bias=spec.qkv_bias,
         output_bias=spec.output_bias,
         head_norm_eps=spec.eps if spec.head_norm else None,
+        unit_offset=spec.unit_offset,
+        gated=spec.gated_attention,
         column_group=group,
         placement=placement,
     )
@@ -103,7 +136,27 @@ def shard(spec: DecoderSpec, rank: int, ranks: int, deterministic: bool) -> Shar
     if stride * (ranks - 1) >= spec.vocabulary:
         raise SetupError(f"--tp {ranks} is too many for a vocabulary of {spec.vocabulary} tokens.", "Lower it.")
     vocabulary = range(rank * stride, min((rank + 1) * stride, spec.vocabulary))
-    return Shard(spec.width, (LayerSpec(attention, mlp),) * spec.layers, vocabulary, stride)
+    delta_nets, experts = _delta_nets(spec, placement), _experts(spec, mlp)
+    layers = (LayerSpec(delta_nets.get(index, attention), experts.get(index, mlp)) for index in range(spec.layers))
+    return Shard(spec.width, tuple(layers), vocabulary, stride)
+
+
+def _delta_nets(spec: DecoderSpec, placement: Placement) -> dict[int, MixerSpec]:
+    if (sizes := spec.delta_net) is None:
+        return {}
+    heads = sizes.value_heads, sizes.key_heads, sizes.value_size
+    return dict.fromkeys(
+        sizes.layers, DeltaNetSpec(*heads, 1, placement, spec.width, sizes.key_size, sizes.taps, spec.eps)
+    )
+
+
+def _experts(spec: DecoderSpec, mlp: MlpSpec) -> dict[int, FeedForwardSpec]:
+    if (sizes := spec.experts) is None:
+        return {}
+    each = replace(mlp, hidden=sizes.width)
+    return dict.fromkeys(
+        sizes.layers, ExpertsSpec(each, sizes.count, sizes.top_k, sizes.normalized, sizes.shared_width)
+    )
 
 
 def decoder_table(spec: DecoderSpec, names: DecoderNames, part: Shard) -> Table:

@@ -16,7 +16,10 @@ _STORED_TYPES: dict[Role, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class Source:
-    """A stored tensor, or the part that one rank needs. Rows and columns are ours: counted after any transposition."""
+    """A stored tensor, or the part that one rank needs. Rows and columns are ours: counted after any transposition.
+
+    Those beyond the stored matrix are zeros.
+    """
 
     name: str
     shape: tuple[int, ...]  # as stored
@@ -24,18 +27,24 @@ class Source:
     columns: range | None = None
     transposed: bool = False
     role: Role = "numbers"
+    stacked: bool = False  # it is a matrix for each expert. All of the above is said of each, and they are joined
+    float32: bool = False  # held so, whatever the model's dtype
 
     @property
     def index(self) -> tuple[slice, ...]:
-        spans = (self.columns, self.rows) if self.transposed else (self.rows, self.columns)
-        return tuple(slice(None) if s is None else slice(s.start, s.stop) for s in spans)[: len(self.shape)]
+        spans = [None] * self.stacked + [self.rows, self.columns][:: -1 if self.transposed else 1]
+        return tuple(
+            slice(None) if span is None else slice(min(span.start, size), min(span.stop, size))
+            for span, size in zip(spans, self.shape, strict=False)
+        )
 
     @property
     def our_shape(self) -> tuple[int, ...]:
         """A convolution's kernel becomes a matrix, as does a table that was stored as a batch of one."""
-        shape = self.shape[1:] if len(self.shape) == 3 and self.shape[0] == 1 else self.shape
+        is_batch = self.stacked or (len(self.shape) == 3 and self.shape[0] == 1)
+        count, *shape = self.shape if is_batch else (1, *self.shape)
         rows, *rest = shape[::-1] if self.transposed else shape
-        rows = rows if self.rows is None else len(self.rows)
+        rows = count * (rows if self.rows is None else len(self.rows))
         return (rows, math.prod(rest) if self.columns is None else len(self.columns)) if rest else (rows,)
 
     @property

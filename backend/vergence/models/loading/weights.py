@@ -67,7 +67,11 @@ def expanded_bytes(table: Table, dtype: torch.dtype) -> int:
 def _held_bytes(entry: list[Source] | Matrix, dtype: torch.dtype) -> int:
     if isinstance(entry, Matrix):
         return entry.method.held_bytes(entry, dtype)
-    return sum(source.size for source in entry) * dtype.itemsize
+    return sum(source.size for source in entry) * _held_dtype(entry, dtype).itemsize
+
+
+def _held_dtype(sources: list[Source], dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if sources[0].float32 else dtype
 
 
 def load(table: Table, read: Reader, dtype: torch.dtype, device: torch.device, done: Callable[[int], None]) -> Weights:
@@ -78,7 +82,11 @@ def load(table: Table, read: Reader, dtype: torch.dtype, device: torch.device, d
         stacked = torch.empty(sum(heights), *sources[0].our_shape[1:], dtype=held, device=device)
         for source, target in zip(sources, stacked.split(heights), strict=True):
             values = read(source)
-            target.copy_((values.T if source.transposed else values).reshape(target.shape))
+            values = values.to(device).mT if source.transposed else values  # a GPU transposes faster
+            if values.numel() == target.numel():
+                target.view(values.shape).copy_(values)
+            else:
+                target.zero_()[: len(values), : values.shape[1]] = values
             if held == torch.float16 != values.dtype and target.isinf().any() and not values.isinf().any():
                 raise SetupError(f"{source.name} holds values too large for float16.", "Choose bfloat16 or float32.")
             done(target.numel())
@@ -90,7 +98,7 @@ def load(table: Table, read: Reader, dtype: torch.dtype, device: torch.device, d
         if isinstance(entry, Matrix):
             weights.matrices[name] = entry.method, entry.method.load(entry, stack, dtype)
         else:
-            weights[name] = stack(entry, dtype)
+            weights[name] = stack(entry, _held_dtype(entry, dtype))
     return weights
 
 
