@@ -50,6 +50,15 @@ ADAPTERS = {
     "DoRA": ("smolvlm", {"target_modules": ["q_proj", "down_proj", "patch_embedding"], "use_dora": True}),
     "transposed": ("gpt2", {"target_modules": ["c_attn", "c_proj"]}),
     "transposed DoRA": ("gpt2", {"target_modules": ["c_fc", "c_proj"], "use_dora": True}),
+    "delta nets, and fused experts": (
+        "qwen3_5_moe",
+        {"target_modules": "all-linear", "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    ),
+    "one stack of experts, and the router": (
+        "qwen3_vl_moe",
+        {"target_modules": [], "target_parameters": ["experts.down_proj", "gate.weight"], "use_rslora": True},
+    ),
+    "experts stored one by one": ("qwen3_moe", {"target_modules": ["gate_proj", "up_proj", "down_proj", "gate"]}),
 }
 
 

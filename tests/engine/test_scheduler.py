@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from vergence_kernels.torch.delta_net import CONTINUED, FRESH
 
 from vergence.inputs.prompt import Prompt, Span, View
 from vergence.runtime.loop import Loop
@@ -16,6 +15,7 @@ from vergence.runtime.request import Request
 from vergence.runtime.scheduler import Capacity
 from vergence.sampling import Sampling
 from vergence_kernels import sample_params
+from vergence_kernels.torch.delta_net import CONTINUED, FRESH
 
 
 def following(context):

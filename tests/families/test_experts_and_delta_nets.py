@@ -34,11 +34,8 @@ FAMILIES = ["qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
 PICTURE = noise(230, 170)
 FIRST = ask(PICTURE, "What is this, in a few words?")
 FOLLOW_UP = [*FIRST, turn("assistant", "Noise."), turn("user", "Sure?")]
-CRAMPED = {
-    "block_size": 4,
-    "num_blocks": 48,
-    "max_step_tokens": 23,
-}  # chunks end anywhere, and replies outgrow the cache
+# Chunks end anywhere, and replies outgrow the cache.
+CRAMPED = {"block_size": 4, "num_blocks": 38, "max_step_tokens": 23}
 SHORT = [ask(f"{number}") for number in range(4)]
 
 
@@ -85,7 +82,8 @@ def test_video_and_another_question_about_the_same_picture(hybrid, tiny):
     ours, theirs = {"video": film(frames, rate=4)}, {"frames": frames, "rate": 4}
     ours, theirs = ([{"role": "user", "content": [{"type": "video", **video}]}] for video in (ours, theirs))
     assert_same(hybrid, reference, ours, tokens=3, theirs=theirs)
-    replies = [assert_same(hybrid, reference, ask(noise(300, 200), text), tokens=3) for text in ("What?", "Where?")]
+    questions = [ask(noise(300, 200), text) for text in ("What is in this picture?", "Where?")]
+    replies = [assert_same(hybrid, reference, question, tokens=3) for question in questions]
     assert [reply.cached_tokens for reply in replies] == [0, 48]
 
 

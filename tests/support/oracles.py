@@ -105,6 +105,12 @@ def write_skeleton(name, folder, models):
     skeleton = models / name / "skeleton"
     sources = [skeleton / part for part in _REAL_VITA] if name == "vita-1.5" else [skeleton]
     copy_into(folder, *sources, *[models / "qwen2-vocab"] * (not (skeleton / "tokenizer.model").exists()))
+    if name.startswith("qwen3.5"):  # its vocabulary is not at hand: Qwen2's words, and its own special tokens
+        copy_into(folder, settings := models / "qwen3.5-0.8b/skeleton/tokenizer_config.json")
+        first_special = min(map(int, json.loads(settings.read_text())["added_tokens_decoder"]))
+        words = json.loads((folder / "vocab.json").read_text())
+        words |= {f"[{number}]": number for number in range(len(words), first_special)}
+        (folder / "vocab.json").write_text(json.dumps(words))
 
 
 @dataclass

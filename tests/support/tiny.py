@@ -72,7 +72,8 @@ def qwen(folder, name, vision, images, videos, template=QWEN_TEMPLATE, **text):
     )
     save(getattr(transformers, f"{name}ForConditionalGeneration"), config, folder)
     images = transformers.Qwen2VLImageProcessor(size={"shortest_edge": 3136, "longest_edge": 200_704}, **images)
-    getattr(transformers, f"{name}Processor")(images, words, videos, chat_template=template).save_pretrained(folder)
+    processor = getattr(transformers, f"{name}Processor", transformers.Qwen3VLProcessor)
+    processor(images, words, videos, chat_template=template).save_pretrained(folder)
 
 
 def _qwen2_videos():

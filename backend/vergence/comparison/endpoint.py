@@ -16,7 +16,7 @@ from ..options import Options
 from ..sampling import checkpoint_defaults
 from ..startup import select_device
 from .defaults import differing_defaults
-from .measures import BAND, best, first_difference, log_softmax, penalised, rounding_shift
+from .measures import BAND, best, first_difference, log_softmax, penalised
 from .question import Question, read_question
 from .reference_files import for_reference
 from .reference_side import ReferenceOptions, ReferenceRun, Watch, refuse_untrusted
@@ -172,7 +172,7 @@ def _positions(
             Candidate(n, tokenizer.spelling(n), said if n == token else None, float(theirs[n]))
             for n in dict.fromkeys([*top, token])
         ]
-        margin, shift = float(theirs[top[0]] - theirs[top[1]]), rounding_shift(wide[index], narrow[index])
+        margin, shift = float(theirs[top[0]] - theirs[top[1]]), reference.rounding_shift(index, reference.narrow)
         positions.append(Position(token, None, top[0] == token, margin, shift, candidates))
     return positions, (float(max(errors)), max(position.rounding for position in positions), int(np.argmax(errors)))
 

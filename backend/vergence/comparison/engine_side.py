@@ -51,16 +51,20 @@ class EngineRun:
         self.stages: Stages = {}
         self.views: list[np.ndarray] = []
 
-    def force(self, tokens: list[int]) -> None:
-        engine, model = self._engine, self.model
-        graphs = "graph-captured" if model.loaded[0].graphs else "serving"
-        tokens = [min(token, model.family.decoder.vocabulary - 1) for token in tokens]  # another checkpoint's last
+    def record(self, tokens: list[int]) -> Stages:
+        """Forces a reply, and keeps its stages. Returns the experts that each router chose for each row."""
         self._watch("Recording the engine's stages", [])
-        recorded = Probe(tokens, record=True)
+        recorded = Probe(self._known(tokens), record=True)
         self._run(recorded, len(tokens))
         self._gather(recorded)
         self.paths["recorded"] = self._logits(recorded)
+        return {stage: self.stages.pop(stage) for stage in list(self.stages) if stage.startswith("router.")}
 
+    def force(self, tokens: list[int]) -> None:
+        engine, model, tokens = self._engine, self.model, self._known(tokens)
+        graphs = "graph-captured" if model.loaded[0].graphs else "serving"
+        if "recorded" not in self.paths:
+            self.record(tokens)
         pairs = enumerate(zip(self.token_ids, tokens, strict=False))
         shared = next((index + 1 for index, (ours, theirs) in pairs if ours != theirs), len(tokens))
         self.paths[graphs] = self.free_logits[:shared]
@@ -96,6 +100,10 @@ class EngineRun:
             memory_measure="weights and this request's cache",
             settings=settings | _versions("torch", "triton", "transformers", "vergence"),
         )
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        """Another checkpoint's reply may end with a token that this one does not have."""
+        return [min(token, self.model.family.decoder.vocabulary - 1) for token in tokens]
 
     def _run(self, probe: Probe, length: int, tokens: list[int] | None = None) -> Reply | None:
         """None if the logits stopped being finite. What was recorded until then still says where."""

@@ -9,6 +9,7 @@ from .report import Candidate, Comparison, Position
 
 BAND = Comparison.BAND
 EPSILON = {"float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+FLIP_SHARE = 0.5  # of what reversing all near ties of experts does, counts as noise: a run reverses only some
 _CANDIDATES = 5
 _ROWS_AN_OUTLIER = 256
 

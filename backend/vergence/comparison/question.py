@@ -19,8 +19,6 @@ from ..inputs.text.messages import MediaPart, Turn, media_of, parse_messages
 from ..inputs.text.tokenizer import Tokenizer
 from .report import Comparison, Inputs
 
-USUAL_TOKENS, MOST_TOKENS = Comparison.USUAL_TOKENS, Comparison.MOST_TOKENS
-reply_length = Comparison.reply_length  # LEGACY, as is the line above
 MOST_PIXELS = 256_000_000  # all of a question's pictures are held decoded
 
 

@@ -16,6 +16,8 @@ from .. import machine
 from ..errors import ComparisonError
 from . import reference
 
+Listener = Callable[[dict[str, Any]], dict[str, Any] | None]  # returns an answer, if the event waits for one
+
 _IDLE_SECONDS = 60
 # Loads that one folder as a package, so that the other interpreter sees nothing else of this installation.
 _START = """
@@ -39,7 +41,7 @@ class ReferenceProcess:
         self._process: subprocess.Popen[str] | None = None
         self._jobs = 0
 
-    def run(self, python: str | None, job: dict[str, Any], listen: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
+    def run(self, python: str | None, job: dict[str, Any], listen: Listener) -> dict[str, Any]:
         """`listen` hears each event, and at least two a second. It may raise, to cancel."""
         with self._lock:
             self._jobs += 1
@@ -82,9 +84,7 @@ class ReferenceProcess:
             raise ComparisonError(f"--reference-python {python} cannot be started: {error.strerror}.") from error
         return self._process
 
-    def _converse(
-        self, process: "subprocess.Popen[str]", job: dict[str, Any], listen: Callable[[dict[str, Any]], None]
-    ) -> dict[str, Any]:
+    def _converse(self, process: "subprocess.Popen[str]", job: dict[str, Any], listen: Listener) -> dict[str, Any]:
         assert process.stdin and process.stdout
         try:
             print(json.dumps(job), file=process.stdin, flush=True)
@@ -92,7 +92,8 @@ class ReferenceProcess:
                 event = json.loads(line)
                 if "done" in event or "failed" in event:
                     return event
-                listen(event)
+                if answer := listen(event):
+                    print(json.dumps(answer), file=process.stdin, flush=True)
         except (BrokenPipeError, json.JSONDecodeError):
             process.kill()
         status = process.wait()

@@ -14,6 +14,7 @@ from ..errors import ComparisonError, RequestError
 from ..families import own_code_of
 from ..options import DTYPES, dtype_name
 from .environments import how_to_run
+from .measures import FLIP_SHARE, rounding_shift
 from .question import Question
 from .reference_process import REFERENCE, ReferenceFailed
 from .report import Comparison, Side
@@ -53,9 +54,13 @@ class ReferenceRun:
         dtypes: Dtypes,
         watch: Watch,
         scratch: Path,
+        routes_for: Callable[[list[int]], Stages] = lambda reply: {},
         **settings: Any,
     ) -> None:
-        """`settings` are the job's `device`, `memory`, `vocabulary` and `trust_remote_code`, and any overrides."""
+        """`settings` are the job's `device`, `memory`, `vocabulary` and `trust_remote_code`, and any overrides.
+
+        `routes_for` gives the experts that the other side takes when this reply is forced through it.
+        """
         wide = wider_than(dtypes)
         shown = dtypes if options.dtype == "auto" else (options.dtype, options.dtype)
         self.own_code = own_code_of(checkpoint)
@@ -75,12 +80,17 @@ class ReferenceRun:
         tokens: list[int] = []
         status = "Starting the reference"
 
-        def listen(event: dict[str, Any]) -> None:
+        def listen(event: dict[str, Any]) -> dict[str, Any] | None:
             nonlocal status
+            if "routes_for" in event:
+                routes: dict[str, Any] = routes_for(event["routes_for"])
+                np.savez(file := scratch / "routes.npz", **routes)
+                return {"file": str(file)}
             status = event.get("status", status)
             if "token" in event:
                 tokens.append(event["token"])
             watch(*(("reference", tokens) if "token" in event else (status, [])))
+            return None
 
         try:
             self.facts = REFERENCE.run(options.python, job | settings, listen)
@@ -93,8 +103,15 @@ class ReferenceRun:
         self.name, self.wide_dtype = checkpoint.name, wide
         loaded = {file: dict(np.load(file)) for file in set(self.facts["files"].values())}
         self.shown, self.narrow, self.wide = (loaded[self.facts["files"][role]] for role in job["dtypes"])
+        self.flipped = loaded.get(self.facts["files"].get("flipped"))  # with every near tie of experts reversed
         self.views: list[np.ndarray] = list(dict(np.load(scratch / "views.npz")).values())
         self.forced: list[int] = self.facts["forced"]
+
+    def rounding_shift(self, index: int, *rounded: Stages) -> float:
+        """How far rounding moves the best logits for one token of the reply, in these runs or by a flip of experts."""
+        exact = self.wide["logits"][index]
+        by_flips = FLIP_SHARE * rounding_shift(exact, self.flipped["logits"][index]) if self.flipped else 0.0
+        return max(by_flips, rounding_shift(exact, *(run["logits"][index] for run in rounded)))
 
     def side(self, spell: Callable[[list[int]], list[str]]) -> Side:
         facts = self.facts

@@ -5,7 +5,7 @@ import hashlib
 import io
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -28,6 +28,7 @@ from .reference_files import for_reference
 from .reference_side import ReferenceOptions, ReferenceRun, Watch, refuse_untrusted, wider_than
 from .report import Comparison
 from .sharing import share_settings
+from .two_files import FLIPPED
 from .verdict import Judge
 
 _KEPT_ROWS = 48  # of each stage, in a saved file
@@ -43,11 +44,9 @@ def compare_engine(
     pixels: tuple[int | None, int | None] = (None, None),
     watch: Watch = lambda what, tokens: None,
     *,
-    model: Any = None,
-    lend_memory: Any = None,
+    model: LoadedModel,
+    lend_memory: Callable[[int], AbstractContextManager[int]],
 ) -> Comparison:
-    if model is None:  # LEGACY
-        model, lend_memory = engine._model, engine.lending_memory  # type: ignore[attr-defined]
     penalty, trust = engine.sampling({}).repetition_penalty, model.options.trust_remote_code
     question = read_question(messages, model.family.takes, max_tokens, penalty, model.tokenizer)
     prompt = engine.prepare(question.messages(), min_pixels=pixels[0], max_pixels=pixels[1])
@@ -66,7 +65,7 @@ def compare_engine(
         dtypes = (setup.dtype, setup.vision_dtype if prompt.spans else setup.dtype)
         grant = _grant_memory(model, checkpoint, wider_than(dtypes), lambda size: loan.enter_context(lend_memory(size)))
         settings = grant | {"trust_remote_code": trust, "vocabulary": model.family.decoder.vocabulary}
-        reference = ReferenceRun(checkpoint, options, question, dtypes, watch, Path(folder), **settings)
+        reference = ReferenceRun(checkpoint, options, question, dtypes, watch, Path(folder), ours.record, **settings)
     ours.force(reference.forced)
 
     judge = Judge(ours, reference, question)
@@ -88,10 +87,10 @@ def compare_engine(
         reference=reference.side(model.tokenizer.pieces),
         positions=judge.positions,
         defaults=differing_defaults(reference, question),
-        notes=prompt.notices + moved + unpacked + reference.facts["notes"],
+        notes=prompt.notices + moved + unpacked + judge.notes() + reference.facts["notes"],
         inputs=question.inputs(),
         pixels=_most_different_views(ours, reference) if pixels_differ else [],
-        fingerprints=_kept_rows(ours, prompt),
+        fingerprints=_kept_rows(ours, reference, prompt),
     )
 
 
@@ -140,7 +139,7 @@ def _most_different_views(engine: EngineRun, reference: ReferenceRun) -> list[st
     return encoded
 
 
-def _kept_rows(engine: EngineRun, prompt: Prompt) -> dict[str, list[list[float]]]:
+def _kept_rows(engine: EngineRun, reference: ReferenceRun, prompt: Prompt) -> dict[str, list[list[float]]]:
     """Evenly spread rows of the prompt, which another run of the same question has too."""
     length = len(prompt.token_ids)
     stages = {
@@ -155,6 +154,12 @@ def _kept_rows(engine: EngineRun, prompt: Prompt) -> dict[str, list[list[float]]
         stages[name] = np.frombuffer(hashlib.sha256(exact.astype("<i8").tobytes()).digest(), np.uint8)[None] + 1.0
     if len(first_logits := engine.paths["recorded"][:1]):
         stages["logits"] = fingerprint(torch.from_numpy(first_logits))
+    if (flipped := reference.flipped) and reference.facts["prompt_token_ids"] == prompt.token_ids:
+        for name in [name for name in stages if name.startswith(("decoder.", "logits")) and name in flipped]:
+            change = (flipped[name] - reference.narrow[name])[: len(stages[name])]
+            stages[FLIPPED + name] = stages[name] + (
+                fingerprint(torch.from_numpy(change)) if name == "logits" else change
+            )
     spread = {
         name: rows[np.unique(np.linspace(0, len(rows) - 1, _KEPT_ROWS, dtype=int))] for name, rows in stages.items()
     }

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import ComparisonError
-from .measures import BAND, distance, first_difference
+from .measures import BAND, FLIP_SHARE, distance, first_difference
 from .report import Comparison, Stage
+
+FLIPPED = "flipped."  # before a stage's name: its rows if every near tie of experts had gone the other way
 
 
 def against(first: Comparison, second: Comparison) -> Comparison:
@@ -18,7 +20,8 @@ def against(first: Comparison, second: Comparison) -> Comparison:
     stages, beyond = [], None
     for stage in first.stages:
         if stage.name in first.fingerprints or stage.name in second.fingerprints:
-            noise = max(stage.noise or 0, other_noise.get(stage.name) or 0)
+            by_flips = (FLIP_SHARE * (_apart(one, one, stage.name, FLIPPED) or 0) for one in (first, second))
+            noise = max(stage.noise or 0, other_noise.get(stage.name) or 0, *by_flips)
             stages.append(Stage(stage.name, _apart(first, second, stage.name), noise))
             if beyond is None and (stages[-1].error is None or stages[-1].error > BAND * noise):
                 beyond = stage.name
@@ -54,9 +57,11 @@ def against(first: Comparison, second: Comparison) -> Comparison:
     )
 
 
-def _apart(first: Comparison, second: Comparison, stage: str) -> float | None:
+def _apart(first: Comparison, second: Comparison, stage: str, prefix: str = "") -> float | None:
     try:
-        ours, theirs = (np.array(one.fingerprints[stage], ndmin=2) for one in (first, second))
+        ours, theirs = (
+            np.array(rows, ndmin=2) for rows in (first.fingerprints[prefix + stage], second.fingerprints[stage])
+        )
     except (KeyError, ValueError):
         return None
     return distance(ours, theirs) if ours.shape == theirs.shape else None

@@ -1,13 +1,14 @@
 """Sets the two runs against each other, stage by stage, and says in words what that shows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .engine_side import EngineRun
-from .measures import BAND, EPSILON, distance, first_difference, penalised, position, rounding_shift
+from .measures import BAND, EPSILON, FLIP_SHARE, distance, first_difference, penalised, position
 from .question import Question
+from .reference.routing import margins, router_noise
 from .reference_side import ReferenceRun, describe_views
 from .report import Position, Stage
 
@@ -51,6 +52,16 @@ class Judge:
         finer = "" if self._setup.dtype == self._reference.facts["used"]["decoder"] == "float32" else _FLOAT32
         return "rounding", None, f"{words}. Every stage is within rounding, so neither side is wrong.{finer}"
 
+    def notes(self) -> list[str]:
+        routers = [logits for stage, logits in self._reference.wide.items() if stage.startswith("router.")]
+        if not routers or any(finding.fault for finding in self.findings):
+            return []
+        flips = np.concatenate([margins(logits) < 0 for logits in routers])
+        return [
+            f"transformers was traced with Vergence's choice of experts. In {self._reference.wide_dtype} it would "
+            f"have made {flips.sum():,} of the {len(flips):,} choices otherwise. Each is a near tie, which is rounding."
+        ] * bool(flips.any())
+
     def _close_call(self, index: int) -> str:
         ours, theirs = self._engine.token_ids[index], self._reference.facts["token_ids"][index]
         return (
@@ -71,11 +82,12 @@ class Judge:
 
     def _positions(self) -> list[Position]:
         reference, ours = self._reference, self._engine.paths["recorded"]
-        shown, narrow, wide = (stages["logits"] for stages in (reference.shown, reference.narrow, reference.wide))
+        shown, wide = reference.shown["logits"], reference.wide["logits"]
         if ours.shape[1] != wide.shape[1] or not (np.isfinite(shown).all() and np.isfinite(wide).all()):
             return []
+        rounded = reference.narrow, reference.shown
         return [
-            position(token, row, shown[n], rounding_shift(wide[n], narrow[n], shown[n]), self._tokenizer.spelling)
+            position(token, row, shown[n], reference.rounding_shift(n, *rounded), self._tokenizer.spelling)
             for n, (token, row) in enumerate(zip(reference.forced, ours, strict=False))
         ]
 
@@ -157,8 +169,25 @@ class Judge:
             words = f"The runs part in {_title(name)}: it has {len(ours)} rows here and {len(wide)} there."
             return Finding(Stage(name, None, None), words)
         finding = self._measured(name, ours, shown, narrow, wide)
-        finding.fault = finding.fault or _beyond(finding.stage, _title(name), _REMEDIES[kind])
+        finding.fault = (
+            finding.fault or _beyond(finding.stage, _title(name), _REMEDIES[kind]) or self._wrong_experts(name)
+        )
         return finding
+
+    def _wrong_experts(self, layer: str) -> str:
+        """The reference took the engine's routes, so a wrong choice shows only in its router's logits."""
+        reference, router = self._reference, layer.replace("decoder", "router")
+        if not router.startswith("router.") or router not in reference.wide:
+            return ""
+        logits = reference.wide[router]
+        noise = max(router_noise(logits, reference.narrow[router]), EPSILON[self._setup.dtype] * np.abs(logits).max())
+        row = int(np.argmin(ahead := margins(logits)))
+        if -ahead[row] <= BAND * noise:
+            return ""
+        return (
+            f"The runs part in {_title(layer)}: for token {row + 1}, Vergence passed over an expert that is "
+            f"{-ahead[row]:.2g} ahead, where rounding moves the router's logits by {noise:.2g}. Look at the router."
+        )
 
     def _rows(self, stages: dict[str, np.ndarray], name: str) -> np.ndarray | None:
         if name != "projector" or not self.aligned:
@@ -199,6 +228,10 @@ class Judge:
         for path, ours in self._engine.paths.items():
             failed = len(ours) < len(wide) and (path == "recorded" or path.endswith("batched") or self._engine.failed)
             finding = self._measured("logits", np.full((1, 1), np.nan) if failed else ours, shown, narrow, wide)
+            if path != "recorded" and reference.flipped:  # the routes of these paths are not known
+                by_flips = FLIP_SHARE * distance(reference.flipped["logits"][: len(ours) or None], wide)
+                if (finding.stage.error or 0) > BAND * self._last_noise and self._last_noise < by_flips < math.inf:
+                    finding.stage = replace(finding.stage, noise=by_flips)
             finding.fault = finding.fault or _beyond(finding.stage, "the logits", "Look at the last norm and the head.")
             if finding.fault and path != "recorded":
                 finding.fault = f"Only the {path} path is wrong: every stage agrees when run alone and without graphs."

@@ -1,4 +1,4 @@
-"""Gives each running request its slot, its blocks of the KV cache and any state, and finds the prefixes it can share."""
+"""Gives each running request its slot, its KV blocks and any recurrent state, and finds the prefixes it can share."""
 
 import hashlib
 from array import array

@@ -7,6 +7,7 @@ these are taken where a later prompt is likely to depart. Like a block, each is 
 from dataclasses import dataclass
 
 import numpy as np
+
 from vergence_kernels.torch.delta_net import CONTINUED, FRESH
 
 from .batch import ScheduledChunk
@@ -48,7 +49,7 @@ class StateCache:
         return True
 
     def lay_out(self, chunks: list[ScheduledChunk]) -> np.ndarray:
-        """Each row's source and target. It takes slots for the snapshots that fall in these chunks, if there are any."""
+        """Each row's source and target. A snapshot that falls in these chunks is skipped if no slot is left."""
         sources, targets = [], []
         for request, start, tokens, _, _ in chunks:
             holding = self._holdings[request]

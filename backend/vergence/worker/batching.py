@@ -5,8 +5,8 @@ from typing import Self
 
 import numpy as np
 from torch import Tensor
-from vergence_kernels.torch.delta_net import StateSlots
 
+from vergence_kernels.torch.delta_net import StateSlots
 from vergence_kernels.torch.paged_attention import Extent, PagedBatch
 
 from ..models.decoder.parts import Batch

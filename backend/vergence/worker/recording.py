@@ -11,7 +11,7 @@ from ..inputs.prompt import Item
 from ..models.layers import Recorder
 from ..runtime.protocol import Record, ScheduledBatch
 
-_KEPT_WHOLE = ("pixels", "positions")
+_KEPT_WHOLE = ("pixels", "positions", "router.")
 
 
 class Recording:
@@ -41,7 +41,7 @@ class Recording:
 
         def record(stage: str, rows: Tensor) -> None:
             stages.setdefault(stage, []).append(
-                rows.cpu().numpy().copy() if stage in _KEPT_WHOLE else fingerprint(rows)
+                rows.cpu().numpy().copy() if stage.startswith(_KEPT_WHOLE) else fingerprint(rows)
             )
 
         return record

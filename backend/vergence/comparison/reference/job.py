@@ -15,8 +15,10 @@ from .built_in import BuiltIn
 from .model import Job, ReferenceModel
 from .network import Network
 from .published import own_code
+from .routing import Arrays, Routing, near_ties
 
 Emit = Callable[..., None]
+Ask = Callable[..., dict[str, Any]]  # emits, and waits for the answer
 
 
 class Timer:
@@ -38,7 +40,7 @@ class Timer:
 
 
 @torch.no_grad()
-def run_job(job: Job, emit: Emit) -> dict[str, Any]:
+def run_job(job: Job, emit: Emit, ask: Ask) -> dict[str, Any]:
     """Arrays go to files in the job's `out` folder; all else is returned."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False  # float32 must mean float32
     if job["device"] != "cpu":
@@ -59,16 +61,8 @@ def run_job(job: Job, emit: Emit) -> dict[str, Any]:
     unreadable = (n for n, token in enumerate(forced) if token in placeholders or token >= job["vocabulary"])
     forced = forced[: next(unreadable, len(forced)) + 1]
 
-    files = {role: str(Path(job["out"], "-".join(dtypes) + ".npz")) for role, dtypes in job["dtypes"].items()}
-    widest = tuple(job["dtypes"]["wide"])
-    # The widest comes last, so that the views which are read back afterwards have not been rounded.
-    for dtypes in sorted(set(map(tuple, job["dtypes"].values())), key=lambda one: (one == widest, "float32" in one)):
-        emit(status=f"Tracing the reference in {dtypes[0]}")
-        if job["attention"] == "flash_attention_2" and {"float32", "float64"} & set(dtypes):
-            reference.model.set_attn_implementation("sdpa")
-        with network.running_in(*dtypes):
-            arrays: dict[str, Any] = network.trace(forced, dtypes == widest)
-        np.savez(Path(job["out"], "-".join(dtypes) + ".npz"), **arrays)
+    routes = dict(np.load(ask(routes_for=forced)["file"])) if network.routers else {}
+    files = _traces(job, reference, network, Routing(network.routers, routes), forced, emit)
     np.savez(Path(job["out"], "views.npz"), *reference.views())
     return facts | {
         "prompt_token_ids": reference.prompt_ids,
@@ -85,6 +79,35 @@ def run_job(job: Job, emit: Emit) -> dict[str, Any]:
         },
         "notes": list(dict.fromkeys(reference.notes)),
     }
+
+
+def _traces(
+    job: Job, reference: ReferenceModel, network: Network, routing: Routing, forced: list[int], emit: Emit
+) -> dict[str, str]:
+    """The file for each role. If experts nearly tie, the role `flipped` is the narrow run with all those reversed."""
+    roles = {role: tuple(dtypes) for role, dtypes in job["dtypes"].items()}
+    files = {role: str(Path(job["out"], "-".join(dtypes) + ".npz")) for role, dtypes in roles.items()}
+
+    def trace(role: str, near: dict[str, float]) -> Arrays:
+        """Returns the routers' logits."""
+        dtypes = roles[role]
+        emit(status=f"Tracing the reference in {dtypes[0]}")
+        if job["attention"] == "flash_attention_2" and {"float32", "float64"} & set(dtypes):
+            reference.model.set_attn_implementation("sdpa")
+        if network.routers and dtypes[0] == "float64":  # which the grouped products do not take
+            reference.model.set_experts_implementation("eager")
+        with network.running_in(*dtypes), routing.followed(near) as logits:
+            arrays: dict[str, Any] = network.trace(forced, role == "wide") | logits
+        np.savez(files[role], **arrays)
+        return logits
+
+    # The widest comes last, so that the views which are read back afterwards have not been rounded.
+    narrower = {dtypes: role for role, dtypes in roles.items() if dtypes != roles["wide"]}
+    rounded = [trace(narrower[dtypes], {}) for dtypes in sorted(narrower, key=lambda one: "float32" in one)]
+    if near := near_ties(trace("wide", {}), *rounded):
+        roles["flipped"], files["flipped"] = roles["narrow"], str(Path(job["out"], "flipped.npz"))
+        trace("flipped", near)
+    return files
 
 
 def _reply(job: Job, reference: ReferenceModel, network: Network, emit: Emit) -> dict[str, Any]:

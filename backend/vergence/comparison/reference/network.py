@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from .fingerprint import fingerprint
 from .model import ReferenceModel
+from .routing import is_router
 
 ENCODERS = re.compile(r"visual|vision|connector|projector|^vpm|^resampler|^mlp1|audio_encoder")
 _STACK = re.compile(r"\.(blocks|layers|encoders|h)$")
@@ -29,6 +30,11 @@ class Network:
             if _STACK.search(name) and isinstance(stack, nn.ModuleList | nn.Sequential):
                 kind = "audio" if "audio" in name else "vision" if ENCODERS.search(name) else "decoder"
                 self._blocks |= {f"{kind}.{index}": (f"{name}.{index}.", block) for index, block in enumerate(stack)}
+        self.routers = {
+            stage.replace("decoder", "router"): module
+            for stage, (_, block) in self._blocks.items()
+            for module in filter(is_router, block.modules())
+        }
         self.used: dict[str, str] = {}  # the dtype that each half was last seen to compute in
 
     @contextmanager

@@ -20,6 +20,10 @@ def serve() -> None:
         with writing:
             print(json.dumps(event, default=str), file=answers, flush=True)
 
+    def ask(**event: Any) -> dict[str, Any]:
+        emit(**event)
+        return jobs.get()
+
     def listen() -> None:
         for line in sys.stdin:
             jobs.put(json.loads(line))
@@ -38,7 +42,7 @@ def serve() -> None:
         try:
             from .job import run_job
 
-            emit(done=run_job(job, emit))
+            emit(done=run_job(job, emit, ask))
         except Exception as error:
             emit(failed=f"{type(error).__name__}: {error}")
         busy.clear()

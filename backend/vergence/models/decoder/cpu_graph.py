@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from torch import Tensor
-from vergence_kernels.torch.delta_net import StateSlots
 
 from vergence_kernels.cpu.graph import CpuGraph
+from vergence_kernels.torch.delta_net import StateSlots
 
 from ..layers import Recorder
 from .model import Decoder

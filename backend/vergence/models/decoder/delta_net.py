@@ -4,9 +4,9 @@ import functools
 from dataclasses import dataclass
 
 from torch import Tensor
-from vergence_kernels.torch.delta_net import DeltaNet, DeltaShape
 
 from vergence_kernels.ops import Ops
+from vergence_kernels.torch.delta_net import DeltaNet, DeltaShape
 
 from ..loading.source import Source
 from ..loading.weights import Table, Weights

@@ -1,11 +1,13 @@
 """A mixture of experts as a feed-forward part. Every rank has all the experts, each cut as an MLP would be."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from vergence_kernels.torch.experts import Routing, scratch_bytes
+from torch import Tensor
 
 from vergence_kernels.ops import Ops
+from vergence_kernels.torch.experts import Routing, scratch_bytes
 
 from ..linear import Matrix
 from ..loading.source import Source
@@ -32,12 +34,8 @@ class ExpertsSpec:
         return Routing(self.count, self.top_k, self.normalized, -(-self.shared_hidden // self.each.hidden))
 
     def table(self, layer: LayerTables) -> Table:
-        own, layout, width, hidden = (
-            layer.stored(layer.names.experts),
-            layer.names.expert_layout,
-            self.each.width,
-            self.each.hidden,
-        )
+        own, layout = layer.stored(layer.names.experts), layer.names.expert_layout
+        width, hidden = self.each.width, self.each.hidden
         router = [Source(f"{own}.gate.weight", (self.count, width))]
         if layout is ExpertLayout.ONE_BY_ONE:
             experts = [self._mlp(f"{own}.experts.{index}", hidden) for index in range(self.count)]
@@ -93,13 +91,15 @@ class Experts:
         self.spec, self.ops, self.router = spec, ops, weights.projection("router", ops)
         self.input, self.output = weights.projection("experts_in", ops), weights.projection("experts_out", ops)
 
-    def forward(self, stream: ResidualStream) -> None:
+    def forward(self, stream: ResidualStream, record_routes: Callable[[Tensor], None] | None) -> None:
         routing, each, grouped = self.spec.routing, self.spec.each, self.input.products.experts
         experts = self.input.weight, self.output.weight, each.activation
         if fused := stream.one_row(self.input):
-            fused.experts_add(stream.values, stream.norm, self.router.weight, routing, *experts)
+            logits = fused.experts_add(stream.values, stream.norm, self.router.weight, routing, *experts)
             stream.advance()
         else:
             assert grouped
-            routes = self.ops.route(self.router.logits(x := stream.normed()), routing)
-            stream.add_k_splits(grouped(x, routes, *experts, each.split_bounds))
+            logits = self.router.logits(x := stream.normed())
+            stream.add_k_splits(grouped(x, self.ops.route(logits, routing), *experts, each.split_bounds))
+        if record_routes:
+            record_routes(self.ops.route(logits, routing).ids[:, : routing.top_k])

@@ -67,6 +67,6 @@ class Mlp:
         self.spec = spec
         self.input, self.output = weights.projection("mlp_in", ops), weights.projection("mlp_out", ops)
 
-    def forward(self, stream: ResidualStream) -> None:
+    def forward(self, stream: ResidualStream, record_routes: object) -> None:
         spec = self.spec
         stream.add(stream.project(self.input, spec.activation, spec.gated), self.output, spec.split_bounds)

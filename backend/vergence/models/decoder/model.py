@@ -1,6 +1,7 @@
 """The one decoder. It keeps no request state: the batch and the cache are arguments."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -71,7 +72,7 @@ class Decoder:
         stream = ResidualStream(residual, self.norms, self.ops, self.peers, self.branch_scale)
         for index, (layer, layer_cache) in enumerate(zip(self.layers, cache, strict=True)):
             layer.mixer.forward(stream, batch, layer_cache)
-            layer.feed_forward.forward(stream)
+            layer.feed_forward.forward(stream, record and partial(record, f"router.{index}"))
             if record:
                 record(f"decoder.{index}", stream.values)
             for first, features in batch.deepstack_features:

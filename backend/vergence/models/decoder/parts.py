@@ -6,15 +6,16 @@ residual stream and adds to it once.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from vergence_kernels.torch.delta_net import StateSlots
 
 from vergence_kernels.ops import Ops
+from vergence_kernels.torch.delta_net import StateSlots
 from vergence_kernels.torch.paged_attention import PagedBatch
 
 from ..loading.weights import Table, Weights
@@ -92,7 +93,7 @@ class Mixer(Protocol):
 
 
 class FeedForward(Protocol):
-    def forward(self, stream: ResidualStream) -> None: ...
+    def forward(self, stream: ResidualStream, record_routes: Callable[[Tensor], None] | None) -> None: ...
 
 
 class PartSpec(Protocol):
