@@ -272,6 +272,8 @@ def test_an_endpoint_that_refuses_extensions_is_measured_without_them(vergence):
     ("flags", "words"),
     [
         (("--rows", "decode,speed"), "no row 'speed'"),
+        (("--rows", "decode,follow_up", "--reference-rows", "follow_up"), "no row 'follow_up' here. It has: decode"),
+        (("--reference-rows", "decode", "--no-reference"), "needs transformers' side"),
         (("--compile", "some"), "none, decode, all"),
         (("--endpoint-key", "k"), "need --endpoint"),
         (("--endpoint", "nowhere"), "must be an address"),

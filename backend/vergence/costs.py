@@ -50,7 +50,8 @@ class Costs:
 
     def step(self, context: float, requests: int = 1) -> Cost:
         """Of one more token for each request, which has `context` tokens behind it."""
-        flop = self._part.flop(round(context) + 1) - self._part.flop(round(context)) + self._head_flop
+        shorter, longer = (self._part.flop(round(context) + change) for change in (-1, 1))
+        flop = (longer - shorter) / 2 + self._head_flop  # the slope of a prompt's cost
         cached = context * self._kv_bytes + 2 * self._part.state_bytes  # recurrent state is also written back
         return Cost(self._read_for(requests) + requests * cached, requests * flop)
 

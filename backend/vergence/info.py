@@ -85,7 +85,7 @@ class Stats:
     running: int
     kv_blocks: Mapping[str, int]  # "used", "cached" and "free"
     encoder_cache_tokens: int
-    memory_held: int  # bytes of weights and KV cache, on each rank
+    memory_held: int  # bytes of weights, KV cache and recurrent state, on each rank
     preemptions: int
     encoded_views: int
     failed_requests: int

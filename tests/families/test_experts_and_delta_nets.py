@@ -1,21 +1,16 @@
-"""Qwen3.5 and the mixtures of experts, on tiny random weights against transformers, and at their published shapes."""
+"""Qwen3.5 and the mixtures of experts, on tiny random weights against transformers."""
 
 import functools
-import json
-import math
 import random
-import re
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from conftest import published_files
-from support.checkpoints import in_transformers, of_level, rewrite, tensors_of, write_sparse
+from support.checkpoints import in_transformers, of_level, rewrite, tensors_of
 from support.determinism import differing_requests, results_alone
 from support.forks import forked_ranks  # noqa: F401
-from support.oracles import copy_into
 from support.recordings import film
 from support.reference import Reference, assert_same
 from support.requests import Started, ask, assert_no_block_lost, noise, run, turn
@@ -191,23 +186,3 @@ def test_a_step_costs_only_the_chosen_experts_and_the_state(hybrid):
     expert, state = 3 * 96 * 40 * size, 2 * 6 * (16 * 24 + 3 * (2 * 16 + 24)) * 4
     every = costs.step(0, 1000).bytes - 1000 * 2 * state
     assert every - costs.step(0).bytes == pytest.approx(3 * (6 - 2) * expert - 2 * state, rel=0.1)
-
-
-PUBLISHED = ["llama3.2-1b", "qwen3-0.6b", "qwen3-vl-30b-a3b", "qwen3.5-0.8b", "qwen3.5-9b", "qwen3.5-35b-a3b"]
-
-
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_at_the_published_shapes_every_number_is_used_once_or_named_as_unused(tmp_path, name):
-    copy_into(tmp_path, published_files() / name / "skeleton")
-    listed = json.loads((published_files() / name / "tensor_shapes.json").read_text())
-    write_sparse(tmp_path / "model.safetensors", listed)
-    checkpoint = Checkpoint(str(tmp_path))
-    family = family_of(checkpoint).fitted_to(checkpoint)
-    used = {name: shape for name, shape in listed.items() if not re.match(r"mtp\.", name)}
-    assert set(family.stored(checkpoint)) == set(used)
-    sources = [
-        one for table in family.tables(shard(family.decoder, 0, 1, False)) for of in table.values() for one in of
-    ]
-    assert {source.name: list(source.shape) for source in sources} == used
-    assert len(set(sources)) == len(sources)
-    assert sum(source.size for source in sources) == sum(map(math.prod, used.values()))

@@ -3,29 +3,41 @@
 import json
 import math
 import os
+import shutil
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from support import oracles
+from support.checkpoints import of_level, write_sparse
 from support.conversations import Prompts
 from support.recordings import film, numbered
 from support.requests import ask, noise, turn
-from vergence import RequestError
+from support.tiny import edit_json
+from support.tools import TOOLS, decoded
+from vergence import Options, RequestError, SetupError
 from vergence.checkpoint import Checkpoint
+from vergence.costs import Costs
 from vergence.families import family_of
 from vergence.inputs.media.views import plan_video
 from vergence.inputs.vision import PixelRange
 from vergence.models.decoder.spec import shard
 from vergence.models.encoders.patches import buckets
+from vergence.models.loading.weights import held_bytes
+from vergence.runtime.protocol import Hardware, Loaded
+from vergence.startup import decide
+from vergence_ckpt import check
 
 pytestmark = pytest.mark.slow
 VIEW = 448 * 448
 TENSOR_LISTS = {
     **{name: f"{name}/tensor_shapes.json" for name in ("qwen2-vl-2b", "qwen2-vl-7b", "qwen2.5-vl-3b", "qwen3-vl-2b")},
+    **{name: f"{name}/tensor_shapes.json" for name in ("llama3.2-1b", "qwen3-0.6b", "qwen3-vl-30b-a3b")},
+    **{name: f"{name}/tensor_shapes.json" for name in ("qwen3.5-0.8b", "qwen3.5-9b", "qwen3.5-35b-a3b")},
     **{f"resaved-{name}": f"{name}/tensor_shapes.json" for name in ("qwen2-vl-7b", "qwen2.5-vl-3b")},
     **{name: f"{name}/oracle/real_shapes.json" for name in ("minicpm-v-2", "minicpm-v-2.6")},
     "internvl2-8b": "internvl2-8b/tensor_shapes.json",
@@ -64,11 +76,67 @@ def test_every_stored_number_is_used_exactly_once(skeleton, name):
         s for table in family.tables(shard(family.decoder, 0, 1, False)) for group in table.values() for s in group
     ]
     listed = json.loads(Path(os.environ["VERGENCE_TEST_MODELS"], TENSOR_LISTS[name]).read_text())
+    assert [name for name in listed if not family.reads(name)] == [name for name in listed if name.startswith("mtp.")]
+    listed = {name: shape for name, shape in listed.items() if family.reads(name)}
     assert {source.name: list(source.shape) for source in sources} == listed
+    assert len(set(sources)) == len(sources)
     rows = Counter((source.name, row) for source in sources if len(source.shape) == 2 for row in source.rows or [None])
     assert max(rows.values()) == 1
     spare = 2 * family.decoder.spare_rows * family.decoder.width
     assert sum(math.prod(source.our_shape) for source in sources) + spare == sum(map(math.prod, listed.values()))
+
+
+@pytest.mark.parametrize(
+    ("name", "weight_bytes", "token_bytes", "state_bytes"),
+    [
+        ("qwen3.5-9b", 15_873_369_088, 32_768, 50.3e6),
+        ("qwen3.5-35b-a3b", 5_892_859_136, 20_480, 62.9e6),
+        ("qwen3-vl-30b-a3b", 6_083_735_552, 98_304, 0),
+    ],
+)
+def test_on_80_gb_the_plan_fits_and_a_token_costs_its_experts_and_its_state(
+    skeleton, name, weight_bytes, token_bytes, state_bytes
+):
+    family = family_of(checkpoint := Checkpoint(str(skeleton(name))))
+    card = Hardware("H100", 79 << 30, 78 << 30, ["bfloat16"], 1, why_not_triton=None)
+    decisions = decide(Options(random_weights=True), checkpoint, family, "cuda", [card])
+    memory, table = decisions.memory, family.tables(shard(family.decoder, 0, 1, False))[0]
+    assert memory.used <= memory.budget and memory.max_length > 8192
+    assert state_bytes <= memory.state_bytes <= 1.08 * state_bytes  # the matrices, and the convolution's inputs
+    loaded = [Loaded({}, True, held_bytes(table, torch.bfloat16))]
+    costs = Costs(SimpleNamespace(family=family, decisions=decisions, device=None, loaded=loaded))
+    expected = weight_bytes + 1000 * token_bytes + 2 * memory.state_bytes
+    assert costs.step(1000).bytes == pytest.approx(expected, rel=1e-4)
+
+
+def test_check_names_the_drafter_of_a_published_qwen3_5_as_unused(skeleton, tmp_path):
+    folder = shutil.copytree(skeleton("qwen3.5-35b-a3b"), tmp_path / "model")
+    listed = json.loads(Path(os.environ["VERGENCE_TEST_MODELS"], TENSOR_LISTS["qwen3.5-35b-a3b"]).read_text())
+    write_sparse(folder / "model.safetensors", listed)
+    assert not of_level(report := check(str(folder)), "error")
+    assert "leaves 785 tensors named mtp.* unused" in str(report)
+
+
+def test_a_tokenizer_that_would_load_without_its_words_is_refused(skeleton, tmp_path):
+    folder = shutil.copytree(
+        skeleton("qwen3.5-9b"), tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer.json")
+    )
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="Qwen3_5Tokenizer")
+    with pytest.raises(SetupError, match=r"no tokenizer\.json"):
+        Prompts(folder)
+
+
+def test_qwen3_5_thinks_calls_tools_and_ends_as_published(reader):
+    tokenizer, prepare = reader("qwen3.5-9b")
+    assert tokenizer.stop_ids == {248044, 248046}
+    prompt = prepare(first := ask(noise(64, 64), "Where?"), tools=TOOLS)
+    later = prepare([*first, turn("assistant", "Here."), turn("user", "Sure?")], tools=TOOLS)
+    assert later.token_ids[: prompt.last_turn] == prompt.token_ids[: prompt.last_turn]
+    assert tokenizer.decode(prompt.token_ids[prompt.last_turn :], False) == "<|im_start|>assistant\n<think>\n"
+    reply = "Hm.\n</think>\n\n<tool_call>\n<function=f>\n<parameter=x>\ny\n</parameter>\n</function>\n</tool_call>"
+    (parser := prompt.reply_format.parser()).push(tokenizer.decode(tokenizer.encode_rendered(reply)))
+    assert (parser.reasoning, decoded(parser.tool_calls)) == ("Hm.", [("f", {"x": "y"})])
+    assert prompt.box_reader.read('[{"bbox_2d": [0, 250, 500, 1000]}]')[0].box == (0, 16, 32, 64)
 
 
 def test_the_resaved_qwen3_names_the_tensors_of_its_index(skeleton):

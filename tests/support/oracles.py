@@ -105,12 +105,21 @@ def write_skeleton(name, folder, models):
     skeleton = models / name / "skeleton"
     sources = [skeleton / part for part in _REAL_VITA] if name == "vita-1.5" else [skeleton]
     copy_into(folder, *sources, *[models / "qwen2-vocab"] * (not (skeleton / "tokenizer.model").exists()))
-    if name.startswith("qwen3.5"):  # its vocabulary is not at hand: Qwen2's words, and its own special tokens
-        copy_into(folder, settings := models / "qwen3.5-0.8b/skeleton/tokenizer_config.json")
-        first_special = min(map(int, json.loads(settings.read_text())["added_tokens_decoder"]))
-        words = json.loads((folder / "vocab.json").read_text())
-        words |= {f"[{number}]": number for number in range(len(words), first_special)}
-        (folder / "vocab.json").write_text(json.dumps(words))
+    if name.startswith("qwen3.5"):
+        _write_qwen3_5_tokenizer(folder, models)
+
+
+def _write_qwen3_5_tokenizer(folder, models):
+    """Its vocabulary is not at hand, so this has Qwen2's words, and the published special tokens at their ids."""
+    copy_into(folder, settings := models / "qwen3.5-0.8b/skeleton/tokenizer_config.json")
+    added = [token | {"id": int(n)} for n, token in json.loads(settings.read_text())["added_tokens_decoder"].items()]
+    words = json.loads((folder / "vocab.json").read_text())
+    words |= {f"[{number}]": number for number in range(len(words), added[0]["id"])}
+    merges = [line for line in (folder / "merges.txt").read_text().splitlines() if not line.startswith("#version")]
+    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    tokenizer = {"version": "1.0", "added_tokens": added, "pre_tokenizer": by_bytes, "decoder": by_bytes}
+    tokenizer["model"] = {"type": "BPE", "vocab": words, "merges": merges}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
 
 @dataclass

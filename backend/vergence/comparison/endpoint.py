@@ -59,7 +59,7 @@ def compare_endpoint(
         copy = for_reference(checkpoint, Path(folder, "checkpoint"), options.trust_remote_code)
 
         def forcing(ids: list[int]) -> ReferenceRun:
-            given = settings | {"forced_ids": _with_its_end(ids, answer, question)}
+            given: dict[str, Any] = settings | {"forced_ids": _with_its_end(ids, answer, question)}
             return ReferenceRun(copy, reference_options, question, (dtype, dtype), watch, Path(folder), **given)
 
         reference = forcing(ids := answer.token_ids or tokenizer.encode(answer.text))

@@ -22,7 +22,7 @@ log = logging.getLogger("vergence")
 _SECONDS_A_ROW = {True: 2.0, False: 8.0}  # by whether it is on a GPU
 _STARTS = ("ready", "first_start")
 _THROUGH_HTTP = ("http", "text_http")
-_OF_TRANSFORMERS = ("decode", "first_token", "small_first_token", "batch", "large_first_token", "large_memory")
+OF_TRANSFORMERS = ("decode", "first_token", "small_first_token", "batch", "large_first_token", "large_memory")
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Run:
     repeats: int | None
     on_gpu: bool = True
 
-    def of_engine(self, options: Options, with_reference: bool, compiled_rows: tuple[str, ...]) -> None:
+    def of_engine(self, options: Options, reference_rows: list[str], compiled_rows: tuple[str, ...]) -> None:
         with Engine.from_options(options) as engine:
             info = engine.info
             self.on_gpu = info.device_type == "cuda"
@@ -59,9 +59,9 @@ class Run:
         if any(row in rows for row in (*_THROUGH_HTTP, *_STARTS)):
             with self._guard("The server's rows"):
                 self._of_own_servers(ours, rows)
-        if with_reference and any(row in rows for row in _OF_TRANSFORMERS):
+        if theirs := [row for row in rows if row in reference_rows]:
             with self._guard("transformers' side", ours=False):
-                self._of_transformers(engine, workload, rows, compiled_rows)
+                self._of_transformers(engine, workload, theirs, compiled_rows)
 
     def of_endpoint(self, options: Options, url: str, key: str | None, name: str | None) -> None:
         """`options` only choose the requests: those that the engine would get for that model and device."""

@@ -24,6 +24,7 @@ def bench(
     options: Options,
     rows: Annotated[str | None, Option(help=f"Only these, with commas between: {', '.join(ROWS)}.")] = None,
     reference: Annotated[bool, Option(help="Also measure transformers.")] = True,
+    reference_rows: Annotated[str | None, Option(help="Measure transformers in only these of the rows.")] = None,
     compiled: Annotated[
         str, Option("--compile", help="The rows for which transformers is also compiled on a GPU: none, decode or all.")
     ] = "decode",
@@ -37,9 +38,9 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Measure speed and memory, beside transformers and the hardware's limit. Exit status 1 if a row failed."""
-    only = [] if rows is None else [name.strip() for name in rows.split(",")]
-    if unknown := [name for name in only if name not in ROWS]:
-        raise RequestError(f"There is no row {unknown[0]!r}. The rows are: {', '.join(ROWS)}.")
+    only, theirs = _named(rows), _named(reference_rows)
+    if theirs and (endpoint or not reference):
+        raise RequestError("--reference-rows needs transformers' side.")
     if compiled not in _COMPILED_ROWS:
         raise RequestError(f"Unknown --compile {compiled!r}. Choose one of: {', '.join(_COMPILED_ROWS)}.")
     if compiled == "all" and (endpoint or not reference or options.device == "cpu"):
@@ -53,12 +54,16 @@ def bench(
         raise RequestError("--endpoint takes only --model and --device, with --revision, to choose the requests.")
 
     from ..bench.endpoint_side import KEY_VARIABLE
-    from ..bench.run import Run
+    from ..bench.run import OF_TRANSFORMERS, Run
+
+    measured = [row for row in OF_TRANSFORMERS if row in (only or ROWS)]
+    if lacking := [row for row in theirs if row not in measured]:
+        raise RequestError(f"transformers has no row {lacking[0]!r} here. It has: {', '.join(measured) or 'none'}.")
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that our server is cleared away
     run = Run(report := Report(save), only, repeats)
     if endpoint is None:
-        run.of_engine(options, reference, _COMPILED_ROWS[compiled])
+        run.of_engine(options, (theirs or measured) if reference else [], _COMPILED_ROWS[compiled])
     else:
         run.of_endpoint(options, endpoint, endpoint_key or os.environ.get(KEY_VARIABLE), endpoint_model)
     report.save()
@@ -67,3 +72,10 @@ def bench(
     else:
         print_table(report.to_json())
     raise typer.Exit(int(report.failed))
+
+
+def _named(rows: str | None) -> list[str]:
+    names = [] if rows is None else [name.strip() for name in rows.split(",")]
+    if unknown := [name for name in names if name not in ROWS]:
+        raise RequestError(f"There is no row {unknown[0]!r}. The rows are: {', '.join(ROWS)}.")
+    return names

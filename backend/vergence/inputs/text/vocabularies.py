@@ -91,6 +91,8 @@ class LibraryVocabulary:
             except Exception as error:  # the Rust side raises bare Exceptions
                 cause = f"The tokenizer of {checkpoint.name} does not load: {one_line(error)}"
                 raise SetupError(cause, COPY_TOKENIZER) from error
+        if backend.get_vocab_size(with_added_tokens=False) <= 1:  # its class does not read the files that there are
+            raise SetupError(f"{checkpoint.name} has no tokenizer.json, which its tokenizer needs.", COPY_TOKENIZER)
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True

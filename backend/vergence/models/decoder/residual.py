@@ -24,7 +24,8 @@ class ResidualStream:
     ) -> None:
         """`norms` are one for each part in turn, and then the final one."""
         self.values, self._norms, self._ops, self._peers, self._scale = values, iter(norms), ops, peers, branch_scale
-        self.advance()
+        self.norm = next(self._norms)
+        self._normed: Tensor | None = None
         self._fusable = len(values) == 1 and peers.ranks == 1 and not self.norm.centered
 
     def normed(self) -> Tensor:
@@ -57,7 +58,7 @@ class ResidualStream:
     def advance(self) -> None:
         """Ends a part that has added to `values` itself."""
         self.norm = next(self._norms)
-        self._normed: Tensor | None = None
+        self._normed = None
 
     def add_to_rows(self, first: int, features: Tensor) -> None:
         rows = slice(first, first + len(features))

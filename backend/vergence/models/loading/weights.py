@@ -1,5 +1,7 @@
 """Tables from a checkpoint's tensors to ours. The loader, the memory plan and the checks all read the same table."""
 
+import functools
+import math
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,6 +19,8 @@ from .source import Source
 
 Table = dict[str, list[Source] | Matrix]  # each of our tensors is its sources, one below the other
 Reader = Callable[[Source], Tensor]
+
+_MAPPED_NUMBERS = 2**26
 
 
 class Weights(dict[str, Tensor]):
@@ -103,10 +107,20 @@ def load(table: Table, read: Reader, dtype: torch.dtype, device: torch.device, d
 
 
 def file_reader(stored: Mapping[str, StoredTensor]) -> Reader:
+    """A file is mapped anew now and then, so that read pages do not pile up.
+
+    Not each time: its header takes milliseconds, and experts that are stored one by one are some 30,000 tensors.
+    """
+    opened, touched = functools.cache(functools.partial(safe_open, framework="pt")), 0
+
     def read(source: Source) -> Tensor:
+        nonlocal touched
         tensor = stored[source.name]
-        with safe_open(tensor.file, "pt") as file:  # mapped anew each time, so that read pages do not pile up
-            return file.get_slice(tensor.name)[source.index]
+        values = opened(tensor.file).get_slice(tensor.name)[source.index]
+        if (touched := touched + math.prod(tensor.shape)) > _MAPPED_NUMBERS:
+            opened.cache_clear()
+            touched = 0
+        return values
 
     return read
 
