@@ -15,10 +15,12 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
+from vergence_kernels.torch.delta_net import DeltaNet, DeltaShape, StateSlots
+from vergence_kernels.torch.experts import Routes
 from vergence_kernels.torch.packed_attention import Packing
 from vergence_kernels.torch.paged_attention import Extent, Grouping, PagedBatch
 from vergence_kernels.torch.quantized import Quantized
-from vergence_kernels.triton import launch, matmul, packed_attention, paged_attention, quantized
+from vergence_kernels.triton import delta_chunks, experts, launch, matmul, packed_attention, paged_attention, quantized
 
 # Multiprocessors, and the most shared memory that one program may have.
 GPUS = {
@@ -29,6 +31,7 @@ GPUS = {
     100: (148, 232_448),  # B200
     120: (170, 101_376),  # RTX 5090
 }
+WITHOUT_A_PIPELINE = {"merge_parts", "_convolve", "_prepare", "_gated_norm", "_group", "_weigh"}  # far from any limit
 
 
 def launch_largest_tiles():
@@ -45,6 +48,12 @@ def launch_largest_tiles():
     paged_attention.paged_attention(qkv, 12, cache, prefill, Grouping(6))
     paged_attention.fixed_order_attention(qkv, 12, cache, decode, Grouping(6))
     packed_attention.packed_attention(*empty(9, 3, 16, 128).unbind(1), Packing.of([9], torch.device("cpu")))
+    paged_attention.paged_attention(empty(9, 16, 256), 12, empty(2, 32, 2, 256), prefill, Grouping(6))
+    shape, floats = DeltaShape(1, 2, 128, 128, 4, Grouping(2)), empty(9, 4, dtype=torch.float32)
+    net, states = DeltaNet(shape, empty(512, 4), floats, floats, floats, 1e-6), floats.new_empty(1, *shape.state)
+    delta_chunks.launch_chunks(empty(9, 772), net, states, StateSlots(table, table), prefill, empty(9, 256))
+    routes = Routes(empty(65, 2, dtype=torch.int32), floats)
+    experts.one_split(empty(65, 256), routes, empty(2048, 256), empty(1024, 256), "silu", ())
 
 
 def shared_memory(capability):
@@ -52,7 +61,7 @@ def shared_memory(capability):
     taken = []
 
     def compile_only(kernel, *arguments, warmup, **options):
-        if kernel is not paged_attention.merge_parts:  # which holds no tile
+        if kernel.__name__ not in WITHOUT_A_PIPELINE:
             compiled = run(kernel, *arguments, warmup=True, **options)
             taken.append((f"{kernel.__module__}.{kernel.__name__}", compiled.metadata.shared))
 
@@ -65,7 +74,7 @@ def shared_memory(capability):
         )
     )
     launch.INTERPRETER = launch.Gpu(divmod(capability, 10), *GPUS[capability])
-    for module in (launch, matmul, paged_attention, quantized):
+    for module in (delta_chunks, experts, launch, matmul, paged_attention, quantized):
         for function in vars(module).values():
             getattr(function, "cache_clear", lambda: None)()
     launch_largest_tiles()
