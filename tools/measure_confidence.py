@@ -53,7 +53,7 @@ def read_receipts(seeds: range) -> Iterator[dict[str, Any]]:
                 "finished": reply.parsed is not None,
                 "tokens": [engine.tokenizer.token_bytes(token).hex() for token in reply.token_ids],
                 "raw": [entry.logprob for entry in reply.logprobs],
-                "allowed": list(among_allowed(prompt.matcher.deep_copy(), reply.token_ids, probe.logits)),
+                "allowed": list(among_allowed(prompt.matcher.result().deep_copy(), reply.token_ids, probe.logits)),
             }
 
 

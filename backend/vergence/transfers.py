@@ -4,11 +4,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_SMALL = 2**17  # bytes that are copied in less time than it takes to look for a better way
+
+
+def staging_array(rows: int, columns: int) -> np.ndarray:
+    """An empty int32 array that a GPU can read where it lies. It must not change until an upload of it has ended."""
+    return torch.empty(rows, columns, dtype=torch.int32, pin_memory=torch.cuda.is_initialized()).numpy()
+
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:
     """`array` in memory from which a copy to `device` does not block."""
     tensor = torch.from_numpy(array)
-    if device.type != "cuda":
+    if device.type != "cuda" or (array.nbytes > _SMALL and tensor.is_pinned()):
         return tensor
     pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
     np.copyto(pinned.numpy(), array)  # PyTorch's copy would wake all its threads
@@ -16,6 +23,8 @@ def staged(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    if device.type == "cuda" and array.nbytes > _SMALL and torch.cuda.current_stream(device).query():
+        return torch.from_numpy(array).to(device)  # there is nothing to wait for, and the driver's copy is faster
     return staged(array, device).to(device, non_blocking=True)
 
 

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from support.conversations import Prompts
 from support.tiny import edit_json
-from vergence.structured.library import compiled, serialised
+from vergence.structured.library import compile_matcher, serialised
 from vergence.structured.schemas import enforceable
 from vergence.structured.vocabulary import grammar_vocabulary
 
@@ -26,13 +26,16 @@ def assert_masks_fit(tokenizer):
     size = tokenizer.size + 45  # as if the embeddings were padded
     vocabulary, chance = grammar_vocabulary(tokenizer, size), np.random.default_rng(0)
     top = {"lark_grammar": vocabulary.header + "start: @answer"}
-    start = compiled(serialised(top, enforceable(SCHEMA, "schema") | {"name": "answer"}), vocabulary.tokens)
+    start = compile_matcher(
+        serialised(top, enforceable(SCHEMA, "schema") | {"name": "answer"}), vocabulary.tokens
+    ).result()
     for _ in range(8):
         matcher, stream, text = start.deep_copy(), tokenizer.text_stream(), ""
         while not matcher.is_stopped():
             allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
             assert allowed.max() < tokenizer.size and not np.isin(allowed, list(tokenizer.control_ids)).any()
-            assert matcher.consume_token(token := int(chance.choice(allowed)))
+            token = int(chance.choice(allowed))
+            assert matcher.consume_token(token)
             text += stream.push(token)
         jsonschema.validate(json.loads(text), SCHEMA)
         assert set(np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))) == tokenizer.stop_ids

@@ -237,15 +237,23 @@ def test_a_grammar_that_would_compile_for_minutes_is_refused(qwen):
 
 
 def test_other_requests_are_served_while_a_grammar_compiles(qwen, monkeypatch):
-    library, go_on, replies = llguidance(), threading.Event(), []
+    library, go_on, replies, schema = llguidance(), threading.Event(), [], ORDER | {"title": "Not seen before"}
     real = library.LLParserLimits
     monkeypatch.setattr(library, "LLParserLimits", lambda **options: go_on.wait(30) and real(**options))
-    (slow := threading.Thread(target=lambda: replies.append(qwen.chat("Hi", schema=ORDER)))).start()
+    (slow := threading.Thread(target=lambda: replies.append(qwen.chat("Hi", schema=schema)))).start()
     eventually(lambda: qwen._preparation.compiler.compiling)
     assert qwen.chat("Hi", max_tokens=2).token_ids and not replies
     go_on.set()
     slow.join()
-    jsonschema.validate(replies[0].parsed, ORDER)
+
+    go_on.clear()  # the schema is now known to be sound, so its requests are queued while it compiles
+    kept, dropped = qwen.stream("Hi", schema=schema), qwen.stream("Hi", schema=schema)
+    dropped.close()
+    assert qwen.chat("Hi", max_tokens=2).token_ids
+    assert (qwen.stats().waiting, qwen.stats().running) == (1, 0)
+    go_on.set()
+    for reply in (*replies, last(kept)):
+        jsonschema.validate(reply.parsed, ORDER)
 
 
 def test_a_schema_file_is_read_as_editors_save_it(tmp_path):

@@ -69,12 +69,12 @@ class Writer:
         return self._compiler.constrain(self.prompts("Hi", **options), answer, checked, lease)
 
     def allows(self, text, **options):
-        matcher = self.prepare(**options).matcher
+        matcher = self.prepare(**options).matcher.result()
         return matcher.consume_tokens(self.tokenizer.encode(text)) and matcher.is_accepting()
 
     def babble(self, prompt, chance):
         """Random allowed tokens, with a liking for those that bring things to an end."""
-        matcher, ids = prompt.matcher.deep_copy(), []
+        matcher, ids = prompt.matcher.result().deep_copy(), []
         texts = [self.tokenizer.decode([token], False) for token in range(320)]
         weights = np.array([12 if text in '",]}1[{' or len(text) > 1 else 1 for text in texts])
         while not (matcher.is_accepting() and (matcher.is_stopped() or chance.random() < 0.6)):

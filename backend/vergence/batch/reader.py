@@ -1,7 +1,6 @@
 """Reads items with one engine, and keeps it full.
 
-Each item has a thread, which prepares it and then sleeps until its whole reply is there. Decoding, resizing and
-hashing release the GIL, so they run on all cores beside the engine's thread.
+Each item has a thread, which has it prepared and then sleeps until its whole reply is there.
 """
 
 import json
@@ -15,13 +14,15 @@ from itertools import islice
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from .. import machine
 from ..engine import Engine
 from ..errors import Cancelled, EngineError, MediaError, OutOfService, Overloaded, RequestError, VergenceError, one_line
+from ..inputs.prompt import Prompt
 from ..options import Options
 from ..preparation import PREPARE_KEYWORDS
 from ..replies import Reply, TokenLogprob
+from ..sampling import Sampling
 from .items import FileItem, Item, Question, Task
+from .read_ahead import ReadAhead
 from .records import Record
 
 log = logging.getLogger("vergence")
@@ -43,8 +44,7 @@ class Reader:
         self._engine, self._task, self._stamps = engine, _with_first_pixels(task, engine), stamps
         self._concurrency = concurrency or default_concurrency(engine.info.options, engine.info.device_type != "cpu")
         self._threads = ThreadPoolExecutor(self._concurrency, "vergence-batch")
-        # More at once would only make each take longer, while the engine waits for the first.
-        self._preparing = threading.Semaphore(max(2, machine.cpus() - 2))
+        self._read_ahead = ReadAhead(engine)
         self._stopped = threading.Event()
         self._on_stop: set[Callable[[], None]] = set()
         asked, drawn = _sorted(self._task.settings)
@@ -127,16 +127,17 @@ class Reader:
     def _ask(self, item: Item, more_tokens_than: int | None) -> Record | None:
         """With `more_tokens_than`: at the engine's highest resolution, or None if that shows no more."""
         engine = self._engine
+
+        def prepare() -> tuple[Prompt, Sampling, list[str]]:
+            question = item.question(self._task)
+            asked, drawn = _sorted(question.settings)
+            if more_tokens_than is not None:
+                asked.pop("max_pixels", None)
+            sampling, notices = engine.sampling(drawn), self._on_the_model(question)
+            return engine.prepare(question.messages, lease=lease, **asked), sampling, notices
+
         with engine.host_memory.lease() as lease, self._stoppable(lease.cancel):
-            with self._preparing:
-                lease.check()
-                question = item.question(self._task)
-                asked, drawn = _sorted(question.settings)
-                if more_tokens_than is not None:
-                    asked.pop("max_pixels", None)
-                sampling, notices = engine.sampling(drawn), self._on_the_model(question)
-                prompt = engine.prepare(question.messages, lease=lease, **asked)
-                del question  # a request's media, which the lease does not cover
+            prompt, sampling, notices = self._read_ahead.run(prepare, lease)
             if more_tokens_than is not None and prompt.image_tokens <= more_tokens_than:
                 return None
             with engine.submit(prompt, sampling, streamed=False) as stream, self._stoppable(stream.close):

@@ -46,6 +46,7 @@ class Loop:
         self._in_flight: deque[Planned] = deque()
         self._at_hand: Planned | None = None  # the step being launched or collected
         self._open: set[Request] = set()
+        self._awaiting_grammar: set[Request] = set()
         self._mask_filler = MaskFiller()
         self._lock = threading.Lock()  # over `_open` and `_refusing`
         self._refusing = self._stopping = False
@@ -65,7 +66,7 @@ class Loop:
         with self._lock:
             self.check_room()
             self._open.add(request)
-            self._inbox.put(lambda: self.scheduler.waiting.append(request))
+            self._inbox.put(functools.partial(self._enqueue, request))
 
     def cancel(self, request: Request) -> None:
         # No lock here: the garbage collector calls this, on any thread and at any moment.
@@ -134,6 +135,18 @@ class Loop:
         if self._in_flight and self.executor.ready():
             self._collect()
 
+    def _enqueue(self, request: Request) -> None:
+        """The scheduler gets a request only when its grammar has compiled, so that no step waits for that."""
+        if request.finished:
+            return
+        if request.grammar and not request.grammar.done():
+            self._awaiting_grammar.add(request)
+            request.grammar.add_done_callback(lambda _: self._inbox.put(functools.partial(self._enqueue, request)))
+            return
+        self._awaiting_grammar.discard(request)
+        self.scheduler.waiting.append(request)
+        request.matcher = request.grammar and request.grammar.result().deep_copy()
+
     def _masks(self, planned: Planned) -> Masks:
         """A mask follows from the token before it, so the earlier step is read first, while this one runs."""
         if not planned.masked:
@@ -196,7 +209,10 @@ class Loop:
         """Everything is released before the caller hears of it."""
         if request.finished:
             return
-        self.scheduler.remove(request)
+        if request in self._awaiting_grammar:
+            self._awaiting_grammar.remove(request)
+        else:
+            self.scheduler.remove(request)
         request.finish()
         with self._lock:
             self._open.discard(request)
@@ -250,7 +266,7 @@ class Loop:
         while not self._inbox.empty():
             with suppress(Exception):  # a resize that cannot be done any more
                 self._read_inbox(wait=0)
-        for request in [*self.scheduler.running, *self.scheduler.waiting]:
+        for request in [*self.scheduler.running, *self.scheduler.waiting, *self._awaiting_grammar]:
             self._end(request, OutOfService(message))
 
 

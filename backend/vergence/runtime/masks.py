@@ -7,6 +7,7 @@ import numpy as np
 from vergence_kernels.sample_params import mask_words
 
 from ..structured.library import llguidance
+from ..transfers import staging_array
 from .request import Request
 
 
@@ -20,7 +21,7 @@ class MaskFiller:
     def fill(self, requests: list[Request]) -> np.ndarray:
         """A row for each. The array is used again, so the step that had it before must have ended."""
         if len(self._masks) < len(requests):
-            self._masks = np.empty((len(requests), mask_words(requests[0].sampling.rules.vocabulary)), np.int32)
+            self._masks = staging_array(2 * len(requests), mask_words(requests[0].sampling.rules.vocabulary))
         masks = self._masks[: len(requests)]
         if matchers := [(request.matcher, row) for row, request in enumerate(requests) if request.matcher]:
             library = llguidance()

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -55,7 +56,7 @@ class Request:
         """
         self.prompt, self.sampling, self.probe = prompt, sampling, probe
         self.mailbox = Mailbox()
-        self.tokens = [max(token, 0) for token in prompt.token_ids]  # and then the reply's
+        self.tokens = [token if token > 0 else 0 for token in prompt.token_ids]  # and then the reply's
         self.prompt_length = len(self.tokens)
         self.position_lag = self.prompt_length - 1 - int(prompt.positions.max())
         self.scores = None if sampling.prompt_logprobs is None else PromptScores(prompt, sampling.prompt_logprobs)
@@ -65,7 +66,8 @@ class Request:
         self.finished = False
 
         constrained = prompt if isinstance(prompt, ConstrainedPrompt) else None
-        self.matcher = constrained.matcher.deep_copy() if constrained else None
+        self.grammar = constrained.matcher if constrained else None  # it may still be compiling
+        self.matcher: Any = None  # this reply's copy, once it has compiled
         self.unmatched: list[int] = []  # tokens of the reply that the matcher has yet to take
         self.bans_tokens = sampling.rules.bans_tokens or sampling.min_tokens > 0
         self.needs_masks = self.bans_tokens or constrained is not None
@@ -186,7 +188,7 @@ class Request:
     def finish(self) -> None:
         """A reply that nobody reads keeps its request alive, which should not keep the pixels."""
         self.finished, self.prompt = True, Prompt([], self.prompt.positions[:, :0])
-        self.matcher, self.bans_tokens = None, False
+        self.grammar, self.matcher, self.bans_tokens = None, None, False
         self.unmatched.clear()
 
     def _piece(self, text: str, token_ids: list[int], logprob: TokenLogprob | None, last: bool = False) -> Piece:

@@ -1,11 +1,16 @@
-"""Compiles a request's grammar, on the thread that prepares it and with the GIL released.
+"""Compiles a request's grammar, with the GIL released.
 
-Nothing is cached: a usual schema takes a millisecond or two, and replies that share a compiled grammar share a lock.
+Each prompt gets a compilation of its own, since replies that share one also share a lock, and their masks would come
+one after another. Only the verdict is kept: a grammar that has compiled before does so again in the background.
 """
 
+import functools
+import hashlib
 import json
 import threading
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,18 +20,19 @@ from ..inputs.host_memory import Lease
 from ..inputs.prompt import Prompt
 from ..inputs.text.tokenizer import Tokenizer
 from .constraint import Constraint, JsonConstraint
-from .library import Grammar, compiled, fault_of, refusal, serialised
+from .library import Grammar, compile_matcher, fault_of, refusal, serialised
 from .schemas import Schema, as_written, enforceable, plain_schema
 from .trial import SHORT_REGEX, fault_in_trial
 from .vocabulary import GrammarVocabulary, grammar_vocabulary
 
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _GRAMMAR_BYTES, _CHARACTER_BYTES = 2**18, 256  # of the host's memory, once compiled
+_REMEMBERED = 16  # grammars
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConstrainedPrompt(Prompt):
-    matcher: Any  # an LLMatcher before the reply's first token; each reply takes a copy
+    matcher: "Future[Any]"  # an LLMatcher before the reply's first token; each reply takes a copy
     answer: Constraint | None  # None if the grammar binds only tool calls
     grammar_bytes: int
 
@@ -47,6 +53,7 @@ class GrammarCompiler:
         self._vocabulary: GrammarVocabulary | None = None
         self._building = threading.Lock()
         self._under_way: set[Lease] = set()
+        self._sound: deque[bytes] = deque(maxlen=_REMEMBERED)  # hashes of grammars that have compiled
 
     @property
     def compiling(self) -> int:
@@ -83,15 +90,17 @@ class GrammarCompiler:
         with self._working(lease, keep=(size := _bytes_for(text))):
             if whole and len(whole.lark) > SHORT_REGEX and (fault := fault_in_trial(text)):  # a tool's patterns
                 raise refusal("grammar", fault, "tools")
-            matcher = compiled(text, vocabulary.tokens)
-        constrained = ConstrainedPrompt(**vars(prompt), matcher=matcher, answer=answer, grammar_bytes=size)
-        if matcher.is_error():
-            raise refusal("grammar", matcher.get_error(), constrained.param)
+            matcher = compile_matcher(text, vocabulary.tokens)
+            constrained = ConstrainedPrompt(**vars(prompt), matcher=matcher, answer=answer, grammar_bytes=size)
+            if (digest := hashlib.sha256(text.encode()).digest()) not in self._sound:
+                if matcher.result().is_error():
+                    raise refusal("grammar", matcher.result().get_error(), constrained.param)
+                self._sound.append(digest)
         return constrained
 
     def _json(self, schema: Schema, param: str, lease: Lease) -> Grammar:
-        with self._working(lease, scratch=_bytes_for(json.dumps(schema))):
-            return enforceable(schema, param)
+        with self._working(lease, scratch=_bytes_for(text := json.dumps(schema))):
+            return _enforceable(text, param)
 
     def _arguments(self, schema: Any, param: str, strict: bool, lease: Lease) -> Grammar:
         """Only a strict tool's schema has to be enforced."""
@@ -110,6 +119,11 @@ class GrammarCompiler:
                 yield
         finally:
             self._under_way.discard(lease)
+
+
+@functools.lru_cache(_REMEMBERED)
+def _enforceable(schema: str, param: str) -> Grammar:
+    return enforceable(json.loads(schema), param)
 
 
 def _bytes_for(grammar: str) -> int:

@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +13,9 @@ Grammar = dict[str, Any]  # in llguidance's form: a "json_schema" or a "lark_gra
 
 _QUOTED = 200  # characters from each end of the library's message
 _STACK_BYTES = 2**29  # of addresses; only what is touched takes memory
+_LONG_GRAMMAR = 20_000  # characters
 _starting = threading.Lock()
+_threads = ThreadPoolExecutor(thread_name_prefix="vergence-grammar")
 
 
 def llguidance() -> ModuleType:
@@ -33,16 +35,19 @@ def serialised(*grammars: Grammar) -> str:
 
 def fault_of(grammar: Grammar) -> str:
     """Why it cannot be enforced, or ""."""
-    return _on_deep_stack(llguidance().LLMatcher.validate_grammar, serialised(grammar))
+    return _on_deep_stack(llguidance().LLMatcher.validate_grammar, serialised(grammar)).result()
 
 
-def compiled(text: str, tokens: Any) -> Any:
+def compile_matcher(text: str, tokens: Any) -> "Future[Any]":
     """An LLMatcher, which may be in error. Its first mask has been tried, which shows some faults early."""
     library = llguidance()
-    limits = library.LLParserLimits(verbose_errors=False)
-    matcher = _on_deep_stack(library.LLMatcher, tokens, text, log_level=0, limits=limits)
-    matcher.compute_bitmask()
-    return matcher
+
+    def build(text: str) -> Any:
+        matcher = library.LLMatcher(tokens, text, log_level=0, limits=library.LLParserLimits(verbose_errors=False))
+        matcher.compute_bitmask()
+        return matcher
+
+    return _on_deep_stack(build, text)
 
 
 def refusal(what: str, fault: str, param: str) -> RequestError:
@@ -53,13 +58,13 @@ def refusal(what: str, fault: str, param: str) -> RequestError:
     return RequestError(f"The {what}{'' if what == param else f' in {param}'} cannot be enforced: {cause}.", param)
 
 
-def _on_deep_stack(work: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def _on_deep_stack(work: Callable[[str], Any], grammar: str) -> "Future[Any]":
     """llguidance follows references by recursion, and a long chain would overflow a usual stack and end the process."""
-    with ThreadPoolExecutor(1, "vergence-grammar") as thread:
-        with _starting:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                done = thread.submit(work, *arguments, **keywords)
-            finally:
-                threading.stack_size(usual)
-        return done.result()
+    # A thread keeps what it has touched of its stack, so a long grammar gets one that ends with it.
+    threads = ThreadPoolExecutor(1, "vergence-grammar") if len(grammar) > _LONG_GRAMMAR else _threads
+    with _starting:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            return threads.submit(work, grammar)
+        finally:
+            threading.stack_size(usual)

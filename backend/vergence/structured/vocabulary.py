@@ -10,9 +10,9 @@ from .library import llguidance
 # tokenizer would have chosen. It finds them by byte-pair merging within these pieces, without calling back into Python.
 _PIECES = r"</?[\w|]+>|[^\r\n\p{L}\p{N}<]?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}<]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+|<"
 _SAMPLE = "total_price Street name Größe 发票号码"
-# The mask of each of these classes of tokens is worked out once. Those up to 3 and 6 characters, which llguidance
-# does not have by itself, halve the slowest masks: the ones near a string's maxLength.
-_SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (3, 6, 10, 30, ""))]
+# The mask of each of these classes of tokens is worked out once. Those up to 3, 6 and 16 characters, which
+# llguidance lacks, halve the slowest masks: the ones near a string's maxLength.
+_SLICES = [r"[\x20\x0A\x0D\x09]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (3, 6, 10, 16, 30, ""))]
 _SPECIAL_MARK = b"\xff"  # llguidance's, and in no valid UTF-8
 
 

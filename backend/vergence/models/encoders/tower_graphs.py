@@ -30,7 +30,7 @@ class PatchBatch:
     """What a tower's blocks work on."""
 
     residual: Tensor  # [rows, width]; the blocks overwrite it
-    cos_sin: Tensor | None
+    places: Tensor | None  # [rows, 2]: each patch's row and column, for rotary positions
     views: Packing
     windows: Packing
 
@@ -44,7 +44,7 @@ class TowerGraphs:
         most = self._sizes[-1]
         self._residual, self._result = like.new_zeros(2, most, spec.width)
         self._tapped = {block: torch.zeros_like(self._result) for block in spec.tapped_blocks}
-        self._cos_sin = like.new_zeros(most, spec.width // spec.heads, dtype=torch.float32) if spec.rotary else None
+        self._places = like.new_zeros(most, 2, dtype=torch.int64) if spec.rotary else None
         self._view_starts = like.new_zeros(_MOST_VIEWS + 1, dtype=torch.int32)
         self._window_starts = like.new_zeros(self._most_windows(most) + 1, dtype=torch.int32)
         capture = Capturer()  # the smaller graphs fit in the memory of the largest, if that comes first
@@ -65,8 +65,8 @@ class TowerGraphs:
         """
         rows = len(batch.residual)
         self._residual[:rows] = batch.residual
-        if self._cos_sin is not None and batch.cos_sin is not None:
-            self._cos_sin[:rows] = batch.cos_sin
+        if self._places is not None and batch.places is not None:
+            self._places[:rows] = batch.places
         _fill(self._view_starts, batch.views)
         if self._spec.window:
             _fill(self._window_starts, batch.windows)
@@ -89,8 +89,8 @@ class TowerGraphs:
         if self._spec.window:
             count = self._most_windows(size)
             windows = Packing([self._spec.window_rows] * count, self._window_starts[: count + 1])
-        cos_sin = None if self._cos_sin is None else self._cos_sin[:size]
-        blocks = self._run_blocks(PatchBatch(self._residual[:size], cos_sin, views, windows), after_block)
+        places = None if self._places is None else self._places[:size]
+        blocks = self._run_blocks(PatchBatch(self._residual[:size], places, views, windows), after_block)
         return self._result[:size].copy_(finish(blocks))  # one for all sizes, so no graph keeps memory of its own
 
     def _keep_tapped(self, index: int, residual: Tensor) -> None:

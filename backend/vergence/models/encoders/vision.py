@@ -96,6 +96,7 @@ class Tower:
 
     def run_blocks(self, batch: PatchBatch, after_block: AfterBlock) -> Encoding:
         spec, ops, heads, residual = self.spec, self.ops, self.spec.heads, batch.residual
+        cos_sin = None if batch.places is None else self._rotation(batch.places)
         x = torch.empty_like(residual)
         for rows, normed in zip(residual.split(CHUNK), x.split(CHUNK), strict=True):
             ops.add_norm(rows, self.first_norm, out=normed)
@@ -103,8 +104,8 @@ class Tower:
         for index, block in enumerate(self.blocks):
             # `x` is rebound at each stage, so that no more than two whole-image tensors live beside the residual.
             x = block.qkv.bulk(x).unflatten(1, (3 * heads, -1))
-            if batch.cos_sin is not None:
-                ops.rotate_and_cache(x, heads, batch.cos_sin)
+            if cos_sin is not None:
+                ops.rotate_and_cache(x, heads, cos_sin)
             packing = batch.views if index in spec.whole_view_blocks else batch.windows
             x = (yield from attend(ops, x.split(heads, dim=1), packing, index, len(self.blocks))).flatten(1)
             for start in range(0, len(x), CHUNK):
@@ -124,7 +125,7 @@ class Tower:
         whole = windows = Packing.of(lengths, self.device)
         if spec.window:
             windows = Packing.of([rows for order in orders for rows in order.windows], self.device)
-        return PatchBatch(residual, self._rotation(torch.cat(places)) if spec.rotary else None, whole, windows)
+        return PatchBatch(residual, _joined(places) if spec.rotary else None, whole, windows)
 
     def _embed(self, view: Tensor, order: PatchOrder, out: Tensor, record: Recorder | None) -> Tensor:
         """Fills `out`, and returns the patches' places."""
@@ -135,7 +136,7 @@ class Tower:
             if record:  # so that every stage has the same rows
                 record("pixels", torch.zeros(1, self.patches.weight.shape[1]))
         for rows, pixels, at in zip(*(t.split(CHUNK) for t in (out, order.pixels(view), places)), strict=True):
-            values = ((pixels.float() * spec.scale - self.mean) / self.std).expand(-1, -1, spec.frames or 1, -1)
+            values = pixels.float().mul_(spec.scale).sub_(self.mean).div_(self.std).expand(-1, -1, spec.frames or 1, -1)
             if record:
                 record("pixels", values.flatten(1))
             rows.copy_(self.ops.bulk_linear(values.to(rows.dtype).flatten(1), *self.patches))
@@ -146,3 +147,7 @@ class Tower:
     def _rotation(self, places: Tensor) -> Tensor:
         angles = (places[:, :, None] * self.frequencies).flatten(1)
         return torch.cat((angles.cos(), angles.sin()), dim=1)
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
