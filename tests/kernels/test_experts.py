@@ -11,6 +11,7 @@ from vergence_kernels.triton import experts as experts_triton
 from vergence_kernels.triton import matmul
 from vergence_kernels.triton import matvec as matvec_triton
 from vergence_kernels.triton.norm import add_norm
+from vergence_kernels.triton.precompile import in_parallel
 
 ROUTING, WIDTH, HIDDEN = sized((Routing(4, 2, True, 1), 40, 20), (Routing(32, 8, True, 1), 2048, 512))
 
@@ -82,3 +83,14 @@ def test_kernels_that_overlap_in_a_graph_follow_each_layers_own_routes(rows):
     for _ in range(20):
         graph.replay()
         assert torch.equal(residual, expected)
+
+
+@needs_gpu
+def test_no_kernel_runs_while_others_are_being_compiled():
+    """It would follow routes that nothing wrote."""
+    _, arguments = one_row(ROUTING, WIDTH, HIDDEN, torch.bfloat16)
+    matvec_triton.experts_add(residual := randn(1, WIDTH, dtype=torch.float32), *arguments)
+    before = residual.clone()
+    with in_parallel(residual.device, lambda _: None):
+        matvec_triton.experts_add(residual, *arguments)
+    assert torch.equal(residual, before)

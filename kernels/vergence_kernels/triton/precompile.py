@@ -10,14 +10,17 @@ from typing import Any
 import torch
 import triton
 
+_HOOKED = threading.Lock()  # the hooks are the whole process's
+
 
 @contextmanager
 def in_parallel(device: torch.device, progress: Callable[[float], None]) -> Iterator[None]:
-    """Inside, this thread skips each launch of a kernel that is not compiled yet, and a pool compiles it.
+    """Inside, this thread launches no Triton kernel, and a pool compiles those that are not compiled yet.
 
-    What such a run computes is therefore garbage. Leaving waits for the pool.
+    What such a run computes is therefore garbage. A compiled kernel is skipped too, since it might follow indices
+    that a skipped one never wrote. Leaving waits for the pool.
     """
-    owner, earlier = threading.get_ident(), triton.knobs.runtime.jit_cache_hook
+    owner = threading.get_ident()
     jobs: dict[str, Future[None]] = {}
 
     def build(kernel: Any, specialization: str) -> None:
@@ -31,13 +34,18 @@ def in_parallel(device: torch.device, progress: Callable[[float], None]) -> Iter
             jobs[specialization] = pool.submit(build, call["fn"].jit_function, specialization)
         return True
 
-    pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "vergence-compile")
-    triton.knobs.runtime.jit_cache_hook = intercept
-    try:
-        yield
-        for done, job in enumerate(jobs.values(), 1):
-            job.result()
-            progress(done / len(jobs))
-    finally:
-        triton.knobs.runtime.jit_cache_hook = earlier
-        pool.shutdown(cancel_futures=True)
+    def without_launch(kernel: Any, *arguments: Any, warmup: bool, **options: Any) -> Any:
+        return run(kernel, *arguments, warmup=warmup or threading.get_ident() == owner, **options)
+
+    with _HOOKED:
+        pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "vergence-compile")
+        earlier, triton.knobs.runtime.jit_cache_hook = triton.knobs.runtime.jit_cache_hook, intercept
+        run, triton.JITFunction.run = triton.JITFunction.run, without_launch
+        try:
+            yield
+            for done, job in enumerate(jobs.values(), 1):
+                job.result()
+                progress(done / len(jobs))
+        finally:
+            triton.knobs.runtime.jit_cache_hook, triton.JITFunction.run = earlier, run
+            pool.shutdown(cancel_futures=True)
