@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from support.requests import ask, noise
 from support.tiny import edit_json
-from vergence.inputs import processor as prompt
+from vergence.inputs.native import NativeProcessor
 from vergence.inputs.text.tokenizer import Tokenizer
 from vergence.models.decoder.model import Decoder
 
@@ -44,7 +44,7 @@ def engine(start, tiny):
 )
 def test_a_doubled_opening_token_or_a_stray_newline(engine, monkeypatch, right, wrong):
     render = Tokenizer.render
-    monkeypatch.setattr(Tokenizer, "render", lambda *arguments: render(*arguments).replace(right, wrong))
+    monkeypatch.setattr(Tokenizer, "render", lambda *given, **named: render(*given, **named).replace(right, wrong))
     assert_placed(engine, "tokens", "The prompts differ from token")
 
 
@@ -65,14 +65,16 @@ def test_the_wrong_mean(engine):
 
 
 def test_wrong_positions_after_the_second_image(engine, monkeypatch):
-    spread = prompt._spread_over_axes
+    right = NativeProcessor.positions
 
-    def by_the_width_alone(positions, spans, side):
-        spread(positions, spans, side)
-        rows, columns = (length // side for length in spans[-1].item.pixels.shape[:2])
-        positions[:, spans[-1].stop :] -= rows - columns
+    def by_the_width_alone(processor, length, placeholders):
+        positions = right(processor, length, placeholders)
+        for start, second in placeholders[1:]:
+            columns, rows = second.grid
+            positions[:, start + second.length :] -= rows - columns
+        return positions
 
-    monkeypatch.setattr(prompt, "_spread_over_axes", by_the_width_alone)
+    monkeypatch.setattr(NativeProcessor, "positions", by_the_width_alone)
     assert_placed(engine, "positions", "after each image")
 
 

@@ -6,7 +6,6 @@ import random
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,7 +19,6 @@ from support.tiny import edit_json
 from vergence import Probe
 from vergence.inputs.native import NativeProcessor
 from vergence.inputs.prompt import Prompt, Span
-from vergence.inputs.text.streaming import TextStream
 
 pytestmark = pytest.mark.slow
 TOLERANCE = {"minicpm-v-2": 1e-4, "minicpm-v-2.6": 1e-4, "internvl2-8b": 1e-4, "vita-1.5": 1e-3}
@@ -141,13 +139,11 @@ def test_every_case_on_two_ranks(start, oracle, name):
     ],
 )
 def test_from_the_recorded_ids_without_any_file_of_the_publisher(
-    start, oracle_weights, tmp_path, monkeypatch, name, key
+    start, qwen, oracle_weights, tmp_path, monkeypatch, name, key
 ):
     oracles.write_own_files(name, tmp_path)
     os.link(oracle_weights(name), tmp_path / "model.safetensors")
-    silent = SimpleNamespace(stop_ids=frozenset(), notices={}, encode=lambda text: [], decode=lambda ids: "")
-    silent.text_stream = lambda *_, **__: TextStream(silent.decode, ())
-    monkeypatch.setattr("vergence.launch.Tokenizer", lambda *_: silent)
+    monkeypatch.setattr("vergence.launch.Tokenizer", lambda *_: qwen.tokenizer)  # any will do, as the ids are given
     case = oracles.cases(name)[key]
     with start(tmp_path) as engine:
         vision = engine._model.family.vision

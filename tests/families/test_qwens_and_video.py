@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from support.determinism import differing_requests, results_alone
+from support.forks import forked_ranks  # noqa: F401
 from support.recordings import film
 from support.reference import Reference, assert_same
 from support.requests import CAT, ask, noise, run
@@ -81,6 +82,7 @@ def test_a_long_video_loses_frames_with_a_notice_and_one_too_long_in_time_is_ref
             engine.chat(about_video(clip(400, (30, 30)), 1)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", QWENS[1:])
 def test_equal_bits_on_uneven_ranks_and_the_logits_of_transformers(start, tiny, family):
     ours, theirs = about_video(clip(6), 2)

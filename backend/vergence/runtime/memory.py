@@ -39,7 +39,7 @@ _STATE_SHARE = 0.5  # the most that more than the least may take, of what the la
 
 # In bytes.
 _FLOAT32 = _INT32 = 4
-_LOGIT_BYTES = 3 * _FLOAT32  # for each request and token id: the head's output, the gathered logit and the score
+_LOGIT_BYTES = 2 * _FLOAT32  # for each request and token id: the logit and the score. Ranks also gather a copy
 _SELECTION_BYTES = 32 << 10  # for each request: the sampler's candidates
 _SORTING_BYTES = 48  # for each token id of the one row that PyTorch sorts: values, 64-bit indices, weights and sums
 _SAMPLER_STATE_BYTES = _INT32 + _FLOAT32 + 1 / 8  # for each request and token id: a count, a bias, a bit of a mask
@@ -245,7 +245,8 @@ class Planner:
             return max(part.working_bytes(step) for part in self.parts)
 
         tokens = min(self.step_tokens, request_slots * length)
-        sampling = request_slots * (_LOGIT_BYTES * spec.vocabulary + _SELECTION_BYTES)
+        logit_bytes = _LOGIT_BYTES + (_FLOAT32 if len(self.parts) > 1 else 0)
+        sampling = request_slots * (logit_bytes * spec.vocabulary + _SELECTION_BYTES)
         lasting = int(_SAMPLER_STATE_BYTES * request_slots * spec.vocabulary) + _LIBRARY_WORKSPACES * self.on_gpu
         lasting += _FLOAT32 * length * (spec.rope.size if spec.rope else 0)  # the rotary table
         if self.fused:  # the CUDA graphs' pool

@@ -21,7 +21,8 @@ from .parts import K_SPLITS, FeedForwardSpec, KVCacheSpec, LayerSpec, MixerSpec,
 from .rope import RopeSpec
 
 _VOCABULARY_ALIGNMENT = 16
-_STREAM_COPIES = 14  # float32 rows that a layer holds at once: the stream, its norm, and up to 12 k-splits
+_STREAM_COPIES = 2 + K_SPLITS  # float32 rows that a layer holds at once: the stream, its norm, and a product's parts
+_GATHERED_COPIES = 2 * K_SPLITS  # more, for the parts of all ranks
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Shard:
     """One rank's share of a decoder."""
 
     width: int
+    ranks: int
     layers: tuple[LayerSpec, ...]
     vocabulary: range
     vocabulary_stride: int  # the last rank's share is padded to this for the gather
@@ -99,7 +101,8 @@ class Shard:
 
     def working_bytes(self, step: StepSize) -> int:
         layers = (sum(part.working_bytes(step) for part in layer) for layer in set(self.layers))
-        return step.tokens * _STREAM_COPIES * 4 * self.width + max(layers)
+        copies = _STREAM_COPIES + (_GATHERED_COPIES if self.ranks > 1 else 0)
+        return step.tokens * copies * 4 * self.width + max(layers)
 
     def flop(self, tokens: int) -> int:
         """Of the layers, for a prompt of so many tokens."""
@@ -138,7 +141,7 @@ def shard(spec: DecoderSpec, rank: int, ranks: int, deterministic: bool) -> Shar
     vocabulary = range(rank * stride, min((rank + 1) * stride, spec.vocabulary))
     delta_nets, experts = _delta_nets(spec, placement), _experts(spec, mlp)
     layers = (LayerSpec(delta_nets.get(index, attention), experts.get(index, mlp)) for index in range(spec.layers))
-    return Shard(spec.width, tuple(layers), vocabulary, stride)
+    return Shard(spec.width, ranks, tuple(layers), vocabulary, stride)
 
 
 def _delta_nets(spec: DecoderSpec, placement: Placement) -> dict[int, MixerSpec]:
