@@ -26,8 +26,8 @@ from vergence_demo.bench.rows import ROWS
 from vergence_demo.bench.workload import Workload
 
 ON_CPU = ("--device", "cpu", "--gpu-memory", "2GiB", "--repeats", 1)
-TEXT_ROWS = ["text", "text_top_p", "text_penalty", "text_logprobs", "text_schema", "text_threads"]
-TEXT_ROWS += ["wide_text", "wide_top_p"]
+TEXT_ROWS = ["text", "text_top_p", "text_penalty", "text_logprobs", "text_schema", "text_max_length"]
+TEXT_ROWS += ["text_threads", "wide_text", "wide_top_p"]
 
 
 @pytest.fixture(autouse=True)
@@ -88,7 +88,7 @@ def test_text_rows_send_what_their_titles_say(vergence, tiny, monkeypatch):
         ((0.7, 0.8, 0), 0, 0, True, 3),
         ((0.7, 0.8, 20), 1.5, 0, True, 3),
         ("greedy", 0, 5, True, 3),
-        ("schema", 0, 0, True, 3),
+        ("schema", 0, 0, True, 6),
         ("greedy", 0, 0, False, 3),
         ("greedy", 0, 0, True, 5),
         ((0.7, 0.8, 0), 0, 0, True, 5),

@@ -7,6 +7,7 @@ import pytest
 from support.determinism import differing_requests, results_alone
 from support.forks import forked_ranks  # noqa: F401
 from support.requests import Started, assert_no_block_lost, run
+from support.schemas import random_schema
 from support.workloads import mixed_requests
 
 pytestmark = pytest.mark.slow
@@ -77,6 +78,16 @@ def test_a_token_that_was_computed_after_the_stop_reaches_nobody(plain, overlapp
     expected = results_alone(plain, requests)
     assert {reply.finish_reason for reply, _ in expected} == {"stop"}
     assert differing_requests(overlapping, requests, expected, random.Random(1)) == []
+
+
+def test_masks_follow_the_tokens_while_the_next_step_is_planned(plain, overlapping):
+    chance = random.Random(2)
+    asked = [{"schema": random_schema(chance), "min_tokens": 3 * (n % 2)} if n % 4 else {} for n in range(12)]
+    asked = [one | {"temperature": 1, "seed": n, "max_tokens": 70, "logprobs": True} for n, one in enumerate(asked)]
+    streams = [overlapping.stream(f"Question {n}", **one) for n, one in enumerate(asked)]
+    for n, (stream, one) in enumerate(zip(streams, asked, strict=True)):
+        reply, expected = list(stream)[-1].reply, plain.chat(f"Question {n}", **one)
+        assert (reply.logprobs, reply.confidence) == (expected.logprobs, expected.confidence)
 
 
 def test_cancelling_with_a_step_in_flight_spares_the_others(plain, overlapping):

@@ -102,8 +102,10 @@ class CacheManager:
                 for at, item, time in request.prompt.spans:
                     items.setdefault(at // size, []).append((at, item.key, time))
             last = hashes[-1] if hashes else hashlib.sha256(request.salt.encode()).digest()
-            for index in range(len(hashes), blocks):
-                content = last + array("i", request.tokens[index * size : (index + 1) * size]).tobytes()
+            first, step = len(hashes), 4 * size
+            tokens = array("i", request.tokens[first * size : blocks * size]).tobytes()
+            for index, at in enumerate(range(0, len(tokens), step), first):
+                content = last + tokens[at : at + step]
                 last = hashlib.sha256(content + repr(items[index]).encode() if index in items else content).digest()
                 hashes.append(last)
         return hashes[:blocks]

@@ -44,6 +44,7 @@ class Loop:
         self._most_open, self._advice = capacity.request_slots + max_queue, not_finite_advice
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._in_flight: deque[Planned] = deque()
+        self._planned_ahead: Planned | None = None  # the next step, if it was planned while masks were filled
         self._at_hand: Planned | None = None  # the step being launched or collected
         self._open: set[Request] = set()
         self._awaiting_grammar: set[Request] = set()
@@ -121,7 +122,8 @@ class Loop:
     def _turn(self) -> None:
         self._at_hand = None
         self._read_inbox(wait=0)
-        planned = self._at_hand = self.scheduler.plan(steps_in_flight=bool(self._in_flight))
+        planned = self._at_hand = self._planned_ahead or self.scheduler.plan(steps_in_flight=bool(self._in_flight))
+        self._planned_ahead = None
         if planned:
             self._in_flight.append(planned)
             self.executor.launch(planned.step)
@@ -148,13 +150,19 @@ class Loop:
         request.matcher = request.grammar and request.grammar.result().deep_copy()
 
     def _masks(self, planned: Planned) -> Masks:
-        """A mask follows from the token before it, so the earlier step is read first, while this one runs."""
+        """A mask follows from the token before it, so the earlier step is read first, while this one runs.
+
+        The device would wait for whatever this thread does besides, so that is done while the masks are filled.
+        """
         if not planned.masked:
             return Masks(None)
-        while len(self._in_flight) > 1:
-            self._collect()
+        earlier = self._receive() if len(self._in_flight) > 1 else None
+        with self._mask_filler.filling(planned.masked) as rows:
+            if earlier:
+                self._deliver(*earlier)
+                self._planned_ahead = self.scheduler.plan(steps_in_flight=True)
         self._at_hand = planned
-        return Masks(self._mask_filler.fill(planned.masked))
+        return Masks(rows)
 
     def _read_inbox(self, wait: float) -> None:
         with suppress(Empty):
@@ -164,13 +172,26 @@ class Loop:
             self._inbox.get()()
 
     def _collect(self) -> None:
+        self._deliver(*self._receive())
+
+    def _receive(self) -> tuple[Planned, StepOutput, list[int]]:
+        """The oldest step in flight and its tokens, which the grammars may now take."""
         planned = self._at_hand = self._in_flight.popleft()
         output = self.executor.collect()
+        tokens = [] if output.sampled is None else output.sampled[:, sample_params.TOKEN].tolist()
+        if planned.masked:
+            for request, token in zip(
+                (chunk.request for chunk in planned.chunks if chunk.samples), tokens, strict=True
+            ):
+                if request.matcher and token != sample_params.NOT_FINITE:
+                    request.unmatched.append(token)
+        return planned, output, tokens
+
+    def _deliver(self, planned: Planned, output: StepOutput, tokens: list[int]) -> None:
         _deliver_records(planned, output)
         _deliver_scores(planned, output)
         self._fail_unencoded(output)
         cache, size, place = self.scheduler.cache, self.scheduler.capacity.block_size, -1
-        tokens = [] if output.sampled is None else output.sampled[:, sample_params.TOKEN].tolist()
         logprobs, logits = _Logprobs(output.sampled), iter(output.logits)
         for request, start, count, samples, _ in planned.chunks:
             place += samples
@@ -191,7 +212,7 @@ class Loop:
                 if request.sampling.confidence:
                     request.allowed_logprobs.append(logprobs.among_allowed[place])
                 if last := request.accept(tokens[place], logprob):
-                    self._end(request, last)
+                    self._end(request, self._mask_filler.fault_of(request) or last)
 
     def _fail_unencoded(self, output: StepOutput) -> None:
         for key in output.unencoded:
@@ -225,6 +246,7 @@ class Loop:
 
     def _reset(self) -> None:
         self._in_flight.clear()
+        self._planned_ahead = None
         while True:
             self.scheduler.reset(self._most_blocks)
             try:

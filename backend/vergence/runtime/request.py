@@ -12,13 +12,11 @@ import numpy as np
 
 from vergence_kernels.sample_params import NONE, SampleParams, pack_draw
 
-from ..errors import RequestError
 from ..inputs.prompt import Prompt
 from ..inputs.text.streaming import TextStream
 from ..replies import Mailbox, Piece, Reply, TokenLogprob
 from ..sampling import Sampling
 from ..structured.compiler import ConstrainedPrompt
-from ..structured.library import refusal
 from .prompt_scores import PromptScores
 from .protocol import SlotSetup
 
@@ -158,7 +156,7 @@ class Request:
             self.bans_tokens, self.needs_masks = False, self.matcher is not None
         return self._rules.banned(self.tokens, self.prompt_length, self._stop_ids)
 
-    def accept(self, token: int, logprob: TokenLogprob | None = None) -> Piece | RequestError | None:
+    def accept(self, token: int, logprob: TokenLogprob | None = None) -> Piece | None:
         """Takes a drawn token. Returns the last piece, if that ends the reply; an earlier one goes to the reader."""
         self.tokens.append(token)
         if len(self.tokens) == self.prompt_length + 1:
@@ -169,12 +167,8 @@ class Request:
         is_stop = token in self._stop_ids
         text = "" if is_stop else self._text.push(token)
         if is_stop or self._text.stopped or len(self.tokens) >= self._most_tokens:
-            if isinstance(self.prompt, ConstrainedPrompt) and self.matcher and self.matcher.is_error():
-                return refusal("grammar", self.matcher.get_error(), self.prompt.param)  # it outgrew llguidance's limits
             piece = self._piece(text + self._text.flush(), [token], logprob, last=True)
             return replace(piece, reply=self._reply("stop" if is_stop or self._text.stopped else "length"))
-        if self.matcher:
-            self.unmatched.append(token)
         if self._streamed:
             self.mailbox.put(self._piece(text, [token], logprob))
         else:

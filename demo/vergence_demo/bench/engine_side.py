@@ -19,7 +19,7 @@ from vergence import Batch, ContextOverflow, Engine, Prompt, Reply, SetupError, 
 
 from .rows import ROWS
 from .trials import WARM_UP_TOKENS, Trial
-from .workload import GREEDY, LOGPROBS, PENALTY, SCHEMA, TOP_P, Messages, Workload
+from .workload import BOUNDED_STRINGS, GREEDY, LOGPROBS, PENALTY, SCHEMA, TOP_P, Messages, Workload
 
 
 class Load(NamedTuple):
@@ -54,6 +54,7 @@ class EngineSide:
             ("text_penalty", work.text_batch, PENALTY),
             ("text_logprobs", work.text_batch, LOGPROBS),
             ("text_schema", work.text_batch, SCHEMA),
+            ("text_max_length", work.text_batch, BOUNDED_STRINGS),
             ("wide_text", work.wide_batch, GREEDY),
             ("wide_top_p", work.wide_batch, TOP_P),
         ):

@@ -25,6 +25,7 @@ ROWS = {
     "text_penalty": Row("{text_batch} text requests, top-p, top-k and a penalty", "tok/s", "text"),
     "text_logprobs": Row("{text_batch} text requests, five top logprobs", "tok/s", "text"),
     "text_schema": Row("{text_batch} text requests under a JSON Schema", "tok/s", "text"),
+    "text_max_length": Row("the same, with strings that run into their maxLength", "tok/s", "text"),
     "text_threads": Row("{text_batch} text requests, a thread each", "tok/s", "text"),
     "wide_text": Row("{wide_batch} text requests, greedy", "tok/s"),
     "wide_top_p": Row("{wide_batch} text requests, top-p", "tok/s", "wide_text"),

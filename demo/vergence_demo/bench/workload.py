@@ -28,18 +28,24 @@ def _object(**fields: Any) -> dict[str, Any]:
     return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
 
-# No reply can end within the row's tokens, and bounded values take even random weights through every kind of field.
-_WORDS = {"type": "string", "maxLength": 40}
-_ITEM = _object(
-    name=_WORDS,
-    quantity={"type": "integer", "minimum": 1, "maximum": 99},
-    price={"type": "string", "pattern": r"^[0-9]{1,3}\.[0-9]{2}$"},
-    category={"enum": ["food", "drink", "household", "other"]},
-    taxed={"type": "boolean"},
-)
-_ITEMS = {"type": "array", "minItems": 64, "items": _ITEM}
-_RECEIPT = _object(shop=_WORDS, date={"type": "string", "format": "date"}, items=_ITEMS)
-SCHEMA = GREEDY | {"schema": _RECEIPT, "confidence": False}
+# Random weights never end a string by themselves, so only values with bounds take them from field to field.
+_ITEM = {
+    "code": {"type": "string", "pattern": r"^[A-Z]{3}-[0-9]{4}$"},
+    "quantity": {"type": "integer", "minimum": 1, "maximum": 99},
+    "price": {"type": "string", "pattern": r"^[0-9]{1,3}\.[0-9]{2}$"},
+    "category": {"enum": ["food", "drink", "household", "other"]},
+    "taxed": {"type": "boolean"},
+}
+
+
+def _receipt(items: int, **more_fields: Any) -> dict[str, Any]:
+    rows = {"type": "array", "minItems": items, "maxItems": items, "items": _object(**more_fields, **_ITEM)}
+    schema = _object(date={"type": "string", "format": "date"}, items=rows, note={"type": "string"})
+    return GREEDY | {"schema": schema, "confidence": False}
+
+
+SCHEMA = _receipt(4)  # some 200 tokens of fields, and then free text
+BOUNDED_STRINGS = _receipt(64, name={"type": "string", "maxLength": 40})  # the slowest masks are near a maxLength
 
 _TEXT = (
     "the picture and list each thing that you can see in it with its color size and place "

@@ -109,7 +109,8 @@ def choose_tile(rows: int, columns: int, depth: int, dtype: torch.dtype, device:
     elif rows > 16:
         tiles = [Tile(rows, 32, 64, 4, 6), Tile(rows, 32, 64, 4, 3)]
         if is_hopper_or_newer(device):  # its fast product takes 64 rows. One deep pipeline for each multiprocessor
-            tiles.insert(0, Tile(64, power_of_two(share), 128, 4, 6 if depth > 512 else 4))
+            deep = Tile(64, power_of_two(share), 128, 4, 6 if depth > 512 else 4)
+            tiles.insert(0, Tile(64, 64, 64, 4, 8) if share > 32 and depth > 2048 else deep)
     else:
         tiles = [Tile(rows, 16, 128, 2, 6), Tile(rows, 32, 64, 4, 3)]
     return first_that_fits(device, {t: t.stages * (t.rows + t.columns) * t.depth * dtype.itemsize for t in tiles})

@@ -16,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..torch.matmul import FEW_ROWS
 from ..torch.paged_attention import PARTIAL_RESULTS, Grouping, PagedBatch
 from .launch import await_inputs, first_that_fits, gpu, overlapped, power_of_two
 from .split_kv import FLOOR, common_peak, keys_of, locate, merge_parts, share_of, store_result
@@ -186,15 +187,16 @@ def _decode(
 
 @functools.cache
 def choose_tile(decodes: int, fixed_order: bool, columns: int, dtype: torch.dtype, device: torch.device) -> Tile:
-    """`decodes` is 0 for a prefill, and 2 for more than one. Measured on Hopper GPUs."""
+    """`decodes` is 0 for a prefill. Measured on Hopper GPUs."""
     if dtype == torch.float32:
         return Tile(16, 64, 4, 1)
     if fixed_order:  # decode keeps prefill's tile though most rows are empty: another would sum in another order
         tiles = Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2)
     elif decodes == 1:  # its parts have a tile or so each, which leaves nothing to pipeline
         tiles = Tile(16, 64, 4, 1), Tile(16, 32, 4, 1), Tile(16, 16, 4, 1)
-    elif decodes:
-        tiles = Tile(16, 64, 2 if columns <= 128 else 4, 2), Tile(16, 32, 4, 2), Tile(16, 16, 4, 2)
+    elif decodes:  # until there are enough sequences to fill the GPU, shorter tiles spread them better
+        first = Tile(16, 32 if decodes <= FEW_ROWS else 64, 2, 2) if columns <= 128 else Tile(16, 64, 4, 2)
+        tiles = first, Tile(16, 32, 4, 2), Tile(16, 16, 4, 2)
     else:
         tiles = Tile(128, 64, 8, 3), Tile(128, 64, 8, 2), Tile(64, 32, 4, 2)
     tile = first_that_fits(device, {t: (t.rows + 2 * t.stages * t.keys) * columns * dtype.itemsize for t in tiles})
@@ -260,7 +262,7 @@ def _settings(
 ) -> dict[str, Any]:
     _, heads, size = out.shape
     fixed_order |= qkv.dtype == torch.float32  # summing each tile apart keeps float32's accuracy in long contexts
-    tile = choose_tile(min(batch.decodes, 2) if decoding else 0, fixed_order, power_of_two(size), qkv.dtype, qkv.device)
+    tile = choose_tile(batch.decodes if decoding else 0, fixed_order, power_of_two(size), qkv.dtype, qkv.device)
     return {
         "scale": math.log2(math.e) / math.sqrt(size),
         "Q_STRIDE": qkv.stride(0),
