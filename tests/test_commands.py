@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -134,8 +135,7 @@ def test_each_of_two_ranks_holds_at_most_60_percent_of_the_decoder(model, determ
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_answers(source, tiny, tmp_path, monkeypatch):
+def test_an_installed_copy_answers(tiny, tmp_path, monkeypatch):
     """The new environment borrows this one's libraries, but not its editable link to the checkout."""
 
     def call(*command, cwd=tmp_path):
@@ -144,19 +144,21 @@ def test_an_installed_copy_answers(source, tiny, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     copy, environment = tmp_path / "copy", tmp_path / "environment"
     shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "dist"))
-    if source == "wheel":
-        call(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, copy)
-        (requirement,) = tmp_path.glob("*.whl")
-    else:
-        for step in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.org", "commit", "-m."]):
-            call("git", *step, cwd=copy)
-        requirement = f"git+{copy.as_uri()}"
+    call(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, copy)
+    for step in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.org", "commit", "-m."]):
+        call("git", *step, cwd=copy)
     call(sys.executable, "-m", "venv", "--without-pip", environment)
-    call(sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "--no-deps", requirement)
+    python = environment / "bin/python"
+    call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", f"git+{copy.as_uri()}")
     shutil.rmtree(copy)
     (packages,) = environment.glob("lib/*/site-packages")
+    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:  # so what holds for this copy holds for the wheel
+        built = {name: wheel.read(name) for name in wheel.namelist() if not name.endswith("/RECORD")}
+    installed = [file for file in packages.glob("vergence*/**/*.*") if file.suffix != ".pyc"]
+    assert {file.name for file in installed} - {Path(name).name for name in built} == {"direct_url.json"}
+    assert [name for name, content in built.items() if (packages / name).read_bytes() != content] == []
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    where = call(environment / "bin/python", "-c", "import vergence_kernels; print(vergence_kernels.__file__)")
+    where = call(python, "-c", "import vergence_kernels; print(vergence_kernels.__file__)")
     assert Path(where.strip()).is_relative_to(environment)
 
     command, flags = environment / "bin/vergence", ("--model", tiny("smolvlm"), "--max-new-tokens", 8)

@@ -73,7 +73,8 @@ def test_real_gpt2(start, dtype, tp):
 @pytest.mark.real_weights
 def test_real_smolvlm_in_bfloat16_parts_from_float32_by_rounding(start):
     questions = ("Describe this image.", "Tell a long story about this.", "Describe every detail, at length.")
-    with start(SMOLVLM, dtype="bfloat16", max_pixels=512 * 512) as engine:
+    # Most CPUs only emulate bfloat16, in which the tower would take minutes.
+    with start(SMOLVLM, dtype="bfloat16", vision_dtype="float32", max_pixels=512 * 512) as engine:
         for question in questions:  # which close call tips over depends on the CPU
             comparison = assert_healthy(engine.compare(ask(CAT, question), max_tokens=96, reference_dtype="float32"))
             if comparison.parting is not None:

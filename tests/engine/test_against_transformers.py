@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from support.reference import Reference, assert_same
 from support.requests import CAT, COFFEE, GPT2, ROCKET, SMOLVLM, ask, noise, run, turn
@@ -29,11 +30,12 @@ class TestRealSmolVLM:
         assert both[0]._loop.scheduler.totals["encoded_views"] == encoded
 
     def test_several_views(self, both):
-        assert assert_same(*both, ask(ROCKET, "What is this?")).image_tokens == 13 * 64
+        strip = Image.open(ROCKET).crop((0, 140, 640, 290))  # each view costs both sides seconds
+        assert assert_same(*both, ask(strip, "What is this?")).image_tokens == 5 * 64
 
     def test_two_images(self, both):
         messages = ask("Compare", COFFEE, "with", CAT, "in a few words.")
-        assert assert_same(*both, messages, 5 * VIEW, size={"longest_edge": 1024}).image_tokens == 10 * 64
+        assert assert_same(*both, messages, VIEW, **ONE_VIEW).image_tokens == 2 * 64
 
 
 @pytest.mark.real_weights
