@@ -5,14 +5,13 @@ import torch
 import torch.nn.functional as F
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
-from support.accuracy import DTYPES, ON_GPU, each_dtype, needs_gpu, sized
+from support.accuracy import DTYPES, ON_GPU, each_width, needs_gpu, sized
 from support.recurrent import PUBLISHED, RAGGED, Recurrent, Span, lay_out, rows_of, with_snapshots
 from vergence_kernels.torch import delta_net
 from vergence_kernels.torch.delta_net import FRESH
 from vergence_kernels.triton import delta_net as delta_net_triton
 
 SHAPE = sized(RAGGED, PUBLISHED)
-each_16_bit_dtype = pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 
 
 def by_transformers(case):
@@ -40,31 +39,32 @@ def assert_as_transformers(case, kernel, steps, **options):
     assert ours.max() <= 4 * theirs.max()
 
 
-@each_dtype
+@each_width
 def test_token_by_token(dtype):
     middle, end = sized((5, 11), (40, 60))
     case = Recurrent(SHAPE, end, dtype)
     case.assert_accurate(delta_net_triton.delta_net, with_snapshots(middle, end), token_by_token=True, padding=1)
 
 
-@each_16_bit_dtype
-@pytest.mark.parametrize(("shape", "middle", "end"), [(RAGGED, 64, 135), *[(PUBLISHED, 601, 1300)] * ON_GPU])
+@pytest.mark.parametrize(
+    ("dtype", "shape", "middle", "end"),
+    [(torch.float16, RAGGED, 64, 135), *[(torch.bfloat16, PUBLISHED, 601, 1300)] * ON_GPU],
+)
 def test_chunks(dtype, shape, middle, end):
     assert_as_transformers(
         Recurrent(shape, end, dtype), delta_net_triton.delta_net, with_snapshots(middle, end), padding=3
     )
 
 
-@each_16_bit_dtype
-def test_chunks_of_nearly_equal_tokens_written_at_full_strength(dtype):
+def test_chunks_of_nearly_equal_tokens_written_at_full_strength():
     """As in a picture's plain background. A chunk's triangular matrix is then all ones, and its powers overflow."""
-    case = Recurrent(SHAPE, 130, dtype)
+    case = Recurrent(SHAPE, 130, DTYPES[-1])
     case.projected = case.projected[:1] + 0.05 * case.projected
     case.projected[:, -2 * SHAPE.value_heads : -SHAPE.value_heads] = 6
     assert_as_transformers(case, delta_net_triton.delta_net, [[Span(0, 130, FRESH, {})]])
 
 
-@each_dtype
+@each_width
 @pytest.mark.parametrize("kernel", [delta_net_triton.recurrent_delta_net, *[delta_net.delta_net] * (not ON_GPU)])
 def test_bits_do_not_depend_on_the_chunk_the_batch_or_the_shard(dtype, kernel, one_thread):
     middle, end = sized((4, 9), (70, 150))

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support.accuracy import ON_GPU, assert_as_accurate, each_dtype, needs_gpu, randn, sized
+from support.accuracy import ON_GPU, assert_as_accurate, each_width, needs_gpu, randn, sized
 from support.mixtures import ROUTINGS, Mixture, assert_routes, exact_routes
 from vergence_kernels.torch import experts, matvec
 from vergence_kernels.torch.experts import Routing
@@ -21,7 +21,7 @@ def test_route(routing):
     assert_routes(experts_triton.route, routing, sized(4, 1301))
 
 
-@each_dtype
+@each_width
 @pytest.mark.parametrize("rows", [2, sized(70, 1301)])
 def test_experts(dtype, rows):
     Mixture(ROUTING, rows, WIDTH, HIDDEN, dtype).assert_accurate(experts_triton.one_split, (0, HIDDEN))
@@ -31,7 +31,7 @@ def test_k_splits_of_experts_that_fill_no_tile():
     Mixture(Routing(3, 2, False), 5, 136, 139, torch.float16).assert_accurate(experts_triton.experts, (0, 9, 9, 139))
 
 
-@each_dtype
+@each_width
 @pytest.mark.parametrize("kernel", [experts_triton.experts, *[experts.experts] * (not ON_GPU)])
 def test_bits_do_not_depend_on_the_batch_or_the_shard(dtype, kernel, one_thread, tensor_cores):
     Mixture(ROUTING, sized(21, 300), WIDTH, HIDDEN, dtype).assert_same_bits_however_cut(kernel)
@@ -44,7 +44,7 @@ def one_row(routing, width, hidden, dtype):
     return mixture, (Norm(norm, None, 1e-6, False, True), router, routing, mixture.inputs, mixture.outputs, "silu")
 
 
-@each_dtype
+@each_width
 @pytest.mark.parametrize(("routing", "hidden"), [(ROUTING, HIDDEN), (Routing(4, 2, False), sized(3, 768))], ids=str)
 def test_experts_add(dtype, routing, hidden):
     width = sized(13, WIDTH)

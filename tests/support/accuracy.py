@@ -8,6 +8,8 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 # The interpreter's bfloat16 products are not to be trusted.
 DTYPES = [torch.float32, torch.float16, *([torch.bfloat16] if ON_GPU else [])]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
+# For kernels that are slow to compile, and treat the 16-bit dtypes alike.
+each_width = pytest.mark.parametrize("dtype", [DTYPES[0], DTYPES[-1]], ids=str)
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
 
 

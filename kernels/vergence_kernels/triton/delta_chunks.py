@@ -227,11 +227,12 @@ def _scan(
     out += (first_row * HEADS + head) * VALUE_SIZE
     source = tl.load(sources + first_row)
     state = states + source.to(tl.int64) * SLOT_STRIDE
-    before = tl.load(state + cell, is_cell & (source >= 0), 0.0)
+    after = tl.load(state + cell, is_cell & (source >= 0), 0.0)
     dtype: tl.constexpr = mixed.dtype.element_ty
     start, stop = 0, 0
     while stop < tokens:
-        stop, after = _next_stop(targets + first_row, stop, tokens), before
+        stop = _next_stop(targets + first_row, stop, tokens)
+        before = tl.zeros_like(after)  # were it `after` itself, the compiler would take it for unchanged by the loop
         for at in range(start, stop, CHUNK):
             token = (at + step)[:, None]
             is_key, is_value = (token < stop) & (in_key[None, :] < KEY_SIZE), (token < stop) & (in_value < VALUE_SIZE)
@@ -258,6 +259,7 @@ def _scan(
                     *(projected + first_row * WIDTH, stop, state + KEY_SIZE * VALUE_SIZE, source >= 0),
                     *(saved + KEY_SIZE * VALUE_SIZE, firsts, KEY_SIZE, VALUE_SIZE, TAPS, WIDTH, HEAD_BLOCK),
                 )
+        after = before
 
 
 @triton.jit(do_not_specialize=["first_row", "rows"])

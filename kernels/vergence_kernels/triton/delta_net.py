@@ -29,7 +29,8 @@ def _vectors(start: tl.tensor, inside: tl.tensor, STEP: tl.constexpr, COUNT: tl.
 @triton.jit
 def _convolve(earlier: tl.tuple, latest: tl.tensor, taps: tl.tuple) -> tuple[tl.tensor, tl.tuple]:
     """The activated result, and the inputs that are `earlier` for the next token."""
-    inputs, later = earlier + (latest.to(tl.float32),), ()  # noqa: RUF005 (Triton has no starred tuples)
+    inputs = earlier + (latest.to(tl.float32),)  # noqa: RUF005 (Triton has no starred tuples)
+    later = ()  # type: tl.tuple
     total = inputs[0] * taps[0]
     for tap in tl.static_range(1, len(taps)):
         total = tl.fma(inputs[tap], taps[tap], total)
@@ -146,7 +147,9 @@ def recurrent_delta_net(
 
 def _launch(projected: Tensor, net: DeltaNet, states: Tensor, slots: StateSlots, out: Tensor, rows: int) -> None:
     launch(
-        *(_recur, (net.shape.value_heads, rows), head_settings(net.shape, states)),
+        _recur,
+        (net.shape.value_heads, rows),
+        head_settings(net.shape, states),
         *(projected, net.convolution, net.a_log, net.dt_bias, net.norm_weight, states, *slots, out, rows, net.eps),
         enable_fp_fusion=False,  # which product joins a sum must not depend on a rank's head count
         **THREADS,
