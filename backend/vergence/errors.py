@@ -43,7 +43,7 @@ class ContextOverflow(RequestError):
 
 
 class MediaError(RequestError):
-    """An image, a video or a recording cannot be used. `number` counts its `kind` from 1, and `index` all from 0."""
+    """A file cannot be used. `number` counts its `kind` from 1, pages too; `index` counts the media parts from 0."""
 
     def __init__(self, kind: str, number: int, index: int, phrase: str, param: str | None = None) -> None:
         super().__init__(f"{kind.title()} {number} {phrase}", param)

@@ -24,7 +24,7 @@ def with_pages(turns: list[Turn], access: Access, lease: Lease) -> list[Turn]:
             return [part]
         sources = [part.source]
         if part.kind == "image":
-            with about("image", counts["image"] + 1, counts.total()):
+            with about("image", counts["image"] + 1, place):
                 sources = [*open_pages(part.source, part.pages, access, lease)]
                 file = first.document.file if isinstance(first := sources[0], Page) else first
                 if (size := size + (0 if isinstance(file, Image.Image) else file.size)) > limits.REQUEST_MEDIA_BYTES:

@@ -170,14 +170,14 @@ class InputProcessor:
     def _wanted(self, parts: list[MediaPart], options: ChatOptions) -> list[Wanted]:
         wanted, numbers, least, most = [], Counter[str](), options.min_pixels, options.max_pixels
         share = self.video_tokens(sum(part.kind == "video" for part in parts))
-        for index, part in enumerate(parts):
+        for part in parts:
             numbers[part.kind] += 1
             pixels, phrases = PixelRange(0, 0), list[str]()
             if part.kind != "audio":
-                with about(part.kind, numbers[part.kind], index):
+                with about(part.kind, numbers[part.kind], part.place):
                     pixels, phrases = self.pixel_range(part.min_pixels or least, part.max_pixels or most)
             tokens, fps = (share, options.fps) if part.kind == "video" else (0, None)
-            wanted.append(Wanted(part.kind, numbers[part.kind], index, part.source, pixels, tokens, phrases, fps))
+            wanted.append(Wanted(part.kind, numbers[part.kind], part.place, part.source, pixels, tokens, phrases, fps))
         return wanted
 
     def _describe(self, part: MediaPart, file: Pending) -> MediaInfo:

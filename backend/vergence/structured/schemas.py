@@ -1,6 +1,7 @@
 """A JSON Schema on its way to a grammar: its limits, its whitespace, and the keys that a reply may have."""
 
 import difflib
+import io
 import json
 import logging
 import os
@@ -33,18 +34,19 @@ _RESTRICTING = {
 _ANNOTATION = re.compile(r"([$_@]|x-).*|id|title|description|default|examples|definitions|deprecated|(read|write)Only")
 
 
-def read_schema(path: str | os.PathLike[str]) -> Schema:
-    """The checked JSON Schema in a file, where it may be wrapped as OpenAI's `response_format`."""
+def read_schema(path: str | os.PathLike[str] | bytes) -> Schema:
+    """The checked JSON Schema in a file, or in its bytes, where it may be wrapped as OpenAI's `response_format`."""
+    name = "The schema" if isinstance(path, bytes) else f"The schema {path}"
     try:
-        with Path(path).open("rb") as file:
+        with io.BytesIO(path) if isinstance(path, bytes) else Path(path).open("rb") as file:
             data = file.read(limits.SCHEMA_FILE_BYTES + 1)
         if len(data) > limits.SCHEMA_FILE_BYTES:
-            raise TooLarge(f"The schema {path} is larger than {limits.in_units(limits.SCHEMA_FILE_BYTES)}.", "schema")
+            raise TooLarge(f"{name} is larger than {limits.in_units(limits.SCHEMA_FILE_BYTES)}.", "schema")
         schema = _unwrapped(json.loads(data))
     except OSError as error:
-        raise RequestError(f"The schema {path} cannot be read: {error.strerror}.", "schema") from error
+        raise RequestError(f"{name} cannot be read: {error.strerror}.", "schema") from error
     except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-        raise RequestError(f"The schema {path} is not JSON: {one_line(error)}.", "schema") from error
+        raise RequestError(f"{name} is not JSON: {one_line(error)}.", "schema") from error
     check_schema(schema)
     for key in dict.fromkeys(key for node in _subschemas(schema) for key in _unknown_keywords(node)):
         for meant in difflib.get_close_matches(key, _RESTRICTING, 1, cutoff=0.85):
