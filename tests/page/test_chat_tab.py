@@ -178,7 +178,7 @@ def test_a_phone_needs_no_sideways_scrolling(arrive, tap, picture):
     for part in (".words", "table", ".footnote"):
         box = visitor.page.locator(f"#conversation {part}").bounding_box()
         assert 0 <= box["x"] < box["x"] + box["width"] <= 390
-    for tab in ("Chat", "Compare", "Checkpoints"):
+    for tab in ("Chat", "Batch", "Compare", "Checkpoints"):
         visitor.tab(tab)
         assert visitor.page.evaluate("document.documentElement.scrollWidth") == 390
 

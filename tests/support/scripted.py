@@ -2,12 +2,14 @@
 
 import asyncio
 import base64
+import json
+import math
 import threading
 import time
 from dataclasses import replace
 
 from support.requests import ROOT
-from vergence import Comparison, Piece, Reply
+from vergence import Comparison, Piece, Record, Reply, TokenLogprob
 
 TOKENS_A_SECOND = 500
 
@@ -16,7 +18,8 @@ class Tap:
     def __init__(self, engine):
         self._tokenizer, self._submit = engine.tokenizer, engine.submit
         self.prompts, self.samplings = [], []
-        self.script = None  # the tokens of every later reply. At an `Event` among them, it waits until that is set
+        # The tokens of every later reply, each as text or with its probability. At an `Event`, it waits for that.
+        self.script = None
 
     @property
     def last_text(self):
@@ -47,10 +50,11 @@ class _Recital:
                 await asyncio.sleep(0.01)
             if self._is_closed:
                 break
-            if isinstance(token, str):
+            if not isinstance(token, threading.Event):
+                token, chance = (token, 1) if isinstance(token, str) else token
                 await asyncio.sleep(start + len(said) / TOKENS_A_SECOND - time.monotonic())
                 said.append(token)
-                yield Piece(token, [0])
+                yield Piece(token, [0], [TokenLogprob(0, math.log(chance), [])])
         reason, seconds = "cancelled" if self._is_closed else "stop", time.monotonic() - start
         facts = ([], prompt.notices, prompt.image_tokens, 0, 0, seconds)
         yield Piece("", reply=Reply("".join(said), [0] * len(said), prompt.token_ids, reason, *facts))
@@ -71,3 +75,12 @@ class Referee:
         result = Comparison.load(ROOT / "tests" / "comparison" / "version_1.json")
         inputs = replace(result.inputs, turns=[{"role": "user", "text": "[image]" * len(images) + text}], images=images)
         return replace(result, summary=f"The verdict on {text}", inputs=inputs)
+
+
+def doubt(monkeypatch, value):
+    """The engine's confidence is 0.25 in each field that has this value, and 0.99 in the others."""
+
+    def confidence(text, *_):
+        return {at: 0.25 if one == value else 0.99 for at, one in Record("", json=json.loads(text)).fields().items()}
+
+    monkeypatch.setattr("vergence.results.field_confidence", confidence)

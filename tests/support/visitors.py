@@ -112,5 +112,11 @@ class Visitor:
     def import_json(self, path):
         self.page.get_by_label("Import a conversation").set_input_files(path)
 
+    def name_fields(self, **types):
+        self.button("Fields").click()
+        for number, (name, kind) in enumerate(types.items(), 1):
+            self.page.get_by_role("textbox", name=f"Name of field {number}").press_sequentially(name)
+            self.page.get_by_role("combobox", name=f"Type of field {number}").select_option(kind)
+
     def said(self):
         return self.page.locator("#conversation .words")

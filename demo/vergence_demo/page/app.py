@@ -20,6 +20,7 @@ from vergence import VergenceError
 
 from ..host import Host
 from ..site import Site
+from .batch.tab import BatchTab
 from .changes import Changes
 from .chat.tab import ChatTab
 from .checkpoints.tab import CheckpointsTab
@@ -85,11 +86,13 @@ def _lay_out(shared: Shared) -> None:
     with gr.Tabs():
         with gr.Tab("Chat", id="chat") as chat:
             ChatTab(shared, changes)
+        with gr.Tab("Batch", id="batch") as batch:
+            BatchTab(shared)
         with gr.Tab("Compare", id="compare") as compare:
             CompareTab(shared)
         with gr.Tab("Checkpoints", id="checkpoints") as checkpoints:
             CheckpointsTab(shared, changes)
-    for tab in (chat, compare, checkpoints):
+    for tab in (chat, batch, compare, checkpoints):
         tab.select(None, js=script(f"main.rememberTab('{tab.id}')"))
     shared.blocks.load(None, js=script("main.recallTab()"))
 

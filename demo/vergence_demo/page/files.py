@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import IO, Annotated, Literal
+from typing import IO, Annotated, Any, Literal
 from urllib.parse import quote
 
 from PIL import Image
@@ -21,7 +21,7 @@ from pydantic import BaseModel, StringConstraints
 from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response
 
-from vergence import Lease, RequestError, TooLarge, limits, media_kind, read_picture
+from vergence import Lease, RequestError, TooLarge, count_pages, limits, media_kind, read_picture
 
 from .visitors import Visitor
 
@@ -29,7 +29,8 @@ KEPT_SECONDS = 24 * 3600
 MEDIA_BYTES = max(limits.MEDIA_BYTES.values())
 JSON_BYTES = limits.REQUEST_MEDIA_BYTES * 3 // 2  # a request's media, in base64
 _SWEEP_SECONDS = 300
-_THUMBNAIL_SIDE = 720
+_THUMBNAIL_SIDE, _LARGE_SIDE = 720, 2000
+Size = tuple[int, int]
 FileId = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
 
 
@@ -39,6 +40,8 @@ class File(BaseModel, frozen=True):
     name: str
     id: FileId | None = None
     kind: Literal["image", "audio", "video"] = "image"
+    page_count: int | None = None  # of a document
+    pages: str = ""  # those to use, as typed; all if empty
 
 
 class Files:
@@ -48,8 +51,30 @@ class Files:
     def path(self, visitor: Visitor, file: File) -> Path:
         return self._folder / visitor.id / str(file.id)
 
-    def thumbnail(self, visitor: Visitor, file: File) -> Path:
-        return self.path(visitor, file).with_suffix(".jpg")
+    def part(self, visitor: Visitor, file: File) -> dict[str, Any]:
+        """For one of the engine's messages."""
+        pages = {"pages": file.pages} if file.pages.strip() else {}
+        return {"type": file.kind, file.kind: self.path(visitor, file)} | pages
+
+    def records(self, visitor: Visitor, job: str) -> Path:
+        """Where a batch job writes."""
+        return self._folder / visitor.id / f"{job}.jsonl"
+
+    def thumbnail(self, visitor: Visitor, file: File, page: int = 1, large: bool = False) -> Path:
+        return self.path(visitor, file).with_suffix(f".{page}{'.large' * large}.jpg")
+
+    def draw_thumbnail(self, visitor: Visitor, file: File, lease: Lease, page: int = 1, large: bool = False) -> Size:
+        """Decodes the picture as the engine would, and returns its upright size."""
+        held = lease.kept
+        with named(file):
+            picture, _ = read_picture(self.path(visitor, file), lease, page)
+        size = picture.size
+        picture = picture.resize(fitted(size, _LARGE_SIDE if large else _THUMBNAIL_SIDE), reducing_gap=2)
+        lease.release(lease.kept - held)
+        with closing(_Writer(self._folder / visitor.id)) as writer:  # so that no other request reads half of it
+            writer.write(encoded(picture))
+            writer.finish(self.thumbnail(visitor, file, page, large).name)
+        return size
 
     def has(self, visitor: Visitor, file: File) -> bool:
         return self.path(visitor, file).is_file()
@@ -57,8 +82,8 @@ class Files:
     def url(self, file: File) -> str:
         return f"{self._prefix}/page/files/{file.id}/{quote(file.name, safe='', errors='replace')}"
 
-    def thumbnail_url(self, file: File) -> str:
-        return f"{self._prefix}/page/thumbnails/{file.id}"
+    def thumbnail_url(self, file: File, page: int = 1, large: bool = False) -> str:
+        return f"{self._prefix}/page/thumbnails/{file.id}?page={page}{'&large=1' * large}"
 
     def add(self, visitor: Visitor, name: str, chunks: Iterable[bytes]) -> File:
         with closing(_Writer(self._folder / visitor.id)) as writer:
@@ -75,18 +100,12 @@ class Files:
             return File(name=name, id=writer.finish())
 
     def as_media(self, visitor: Visitor, file: File, lease: Lease) -> File:
-        """Tells its kind by content. A picture is decoded as the engine would, and gets a thumbnail."""
+        """Tells its kind by content. A picture, or a document's first page, must be readable, and gets a thumbnail."""
         path = self.path(visitor, file)
-        file = file.model_copy(update={"kind": media_kind(path)})
-        if file.kind == "image":
-            held = lease.kept
-            with named(file):
-                picture, _ = read_picture(path, lease)
-            small = picture.resize(fitted(picture.size, _THUMBNAIL_SIDE), reducing_gap=2)
-            del picture
-            lease.release(lease.kept - held)
-            self.thumbnail(visitor, file).write_bytes(encoded(small))
-        return file
+        if (kind := media_kind(path)) != "image":
+            return file.model_copy(update={"kind": kind})
+        self.draw_thumbnail(visitor, file, lease)
+        return file.model_copy(update={"page_count": count_pages(path, lease)})
 
     @contextmanager
     def expiring(self) -> Iterator[None]:
@@ -121,9 +140,9 @@ class _Writer:
         self._hash.update(chunk)
         return self._file.tell()
 
-    def finish(self) -> str:
+    def finish(self, name: str = "") -> str:
         self._file.close()
-        return self._path.replace(self._path.with_name(self._hash.hexdigest()[:32])).name
+        return self._path.replace(self._path.with_name(name or self._hash.hexdigest()[:32])).name
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)
@@ -156,7 +175,7 @@ def too_large(most: int) -> str:
     return f"is larger than the limit of {limits.in_units(most)}."
 
 
-def fitted(size: tuple[int, int], side: int = _THUMBNAIL_SIDE) -> tuple[int, int]:
+def fitted(size: Size, side: int = _THUMBNAIL_SIDE) -> Size:
     scale = min(1, side / max(size))
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 

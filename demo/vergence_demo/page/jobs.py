@@ -1,9 +1,10 @@
-"""Work that outlasts the request that started it: a reply, a comparison, a checkpoint's check or copy."""
+"""Work that outlasts the request that started it: a reply, a batch, a comparison, a checkpoint's check or copy."""
 
 import asyncio
 import logging
 import threading
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -13,7 +14,6 @@ from vergence import Cancelled, VergenceError
 
 log = logging.getLogger("vergence")
 
-KEPT_SECONDS = 3600  # after a job has ended
 _WATCH_SECONDS = 0.5
 Result = TypeVar("Result")
 Kind = TypeVar("Kind", bound="Job")
@@ -21,6 +21,8 @@ Kind = TypeVar("Kind", bound="Job")
 
 class Job(ABC):
     patience: ClassVar[float] = float("inf")  # it is stopped when no page has asked for its news for so many seconds
+    kept_seconds: ClassVar[float] = 3600  # after it has ended
+    is_live: ClassVar[bool] = True  # its page polls as fast as it changes
 
     def __init__(self) -> None:
         self.stopped = threading.Event()
@@ -66,7 +68,7 @@ class Jobs:
 
         async def keep() -> None:
             await job.supervise()
-            asyncio.get_running_loop().call_later(KEPT_SECONDS, self.forget, owner, name)
+            asyncio.get_running_loop().call_later(job.kept_seconds, self._expire, owner, name, weakref.ref(job))
 
         if self._jobs.setdefault((owner, name), job) is job:
             self._tasks.add(task := asyncio.create_task(keep()))
@@ -85,7 +87,7 @@ class Jobs:
         }
 
     def is_busy(self, owner: str) -> bool:
-        return any(whose == owner and not job.has_ended for (whose, _), job in self._jobs.copy().items())
+        return any(job.is_live and not job.has_ended for job in self.of(owner, Job).values())  # type: ignore[type-abstract]
 
     def stop(self, owner: str, name: str) -> None:
         if job := self._jobs.get((owner, name)):
@@ -93,6 +95,10 @@ class Jobs:
 
     def forget(self, owner: str, name: str) -> None:
         self._jobs.pop((owner, name), None)
+
+    def _expire(self, owner: str, name: str, ended: weakref.ref[Job]) -> None:
+        if self._jobs.get((owner, name)) is ended():  # another may have taken its name
+            self.forget(owner, name)
 
 
 async def on_thread(work: Callable[[], Result]) -> Result:

@@ -10,6 +10,7 @@ _CONTROLS = {
     "max_pixels": "“Most tokens for an image”",
     "min_pixels": "“Fewest tokens for an image”",
     "max_tokens": "“Longest reply”",
+    "reread_below": "“Read doubtful items again”",
     "--dtype": "“Language model's dtype”",
     "--vision-dtype": "“Vision tower's dtype”",
     "--attention": "“Attention”",

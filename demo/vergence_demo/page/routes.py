@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,12 @@ from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 
+from vergence import RequestError
+
 from . import examples
 from .controls import Numbers
 from .files import MEDIA_BYTES, File, FileId, response_with
+from .formats import Format
 from .news import News, Poll
 from .shared import Shared
 from .status import model_facts, status_line
@@ -44,26 +48,38 @@ def add_common_routes(shared: Shared, news: News) -> None:
     async def read_controls(typed: dict[str, str]) -> Any:
         return Numbers(host.engine, typed).describe()
 
+    @routes.post("/format")
+    def check_format(format: Format) -> Any:
+        try:
+            format.read()
+        except RequestError as error:
+            return {"refusal": str(error)}
+        return {}
+
     @routes.post("/jobs/{name}/stop")
     async def stop(visitor: Caller, name: str) -> None:
         shared.jobs.stop(visitor.id, name)
 
     @routes.post("/files")
-    async def upload(visitor: Caller, request: Request, name: str) -> File:
+    async def upload(visitor: Caller, request: Request, name: str, unread: bool = False) -> File:
+        """A batch job's files stay `unread` until it comes to them."""
         file = await files.receive(visitor, name, request, MEDIA_BYTES)
-        return await shared.within_budget(request, lambda lease: files.as_media(visitor, file, lease))
+        return file if unread else await shared.within_budget(request, partial(files.as_media, visitor, file))
 
     @routes.get("/files/{id}/{name:path}")
     async def download(visitor: Caller, id: FileId, name: str) -> Response:
         return response_with(files.path(visitor, File(name=name, id=id)), name)
 
     @routes.get("/thumbnails/{id}")
-    async def thumbnail(visitor: Caller, id: FileId) -> Response:
-        return response_with(path := files.thumbnail(visitor, File(name="", id=id)), path.name)
+    async def thumbnail(visitor: Caller, request: Request, id: FileId, page: int = 1, large: bool = False) -> Response:
+        path = files.thumbnail(visitor, file := File(name="The file", id=id), page, large)
+        if files.has(visitor, file) and not path.is_file():
+            await shared.within_budget(request, lambda lease: files.draw_thumbnail(visitor, file, lease, page, large))
+        return response_with(path, path.name)
 
-    @routes.get("/examples/{name}")
+    @routes.get("/examples/{name:path}")
     async def example(name: str) -> Response:
-        if name not in examples.WITH_PICTURES or not examples.FOLDER.is_dir():
+        if name not in (*examples.WITH_PICTURES, *examples.RECEIPTS) or not examples.FOLDER.is_dir():
             raise HTTPException(404)
         return FileResponse(examples.FOLDER / name)
 

@@ -5,7 +5,8 @@ from typing import Any
 from vergence import EngineInfo, limits
 
 from . import files
-from .examples import examples_for
+from .examples import batch_example_for, examples_for
+from .formats import FIELD_TYPES
 from .markup import escaped
 from .shared import Shared
 
@@ -46,7 +47,10 @@ def model_facts(shared: Shared) -> dict[str, Any]:
         "takes": model.takes,
         "invitation": words if model.takes else "Write something",
         "examples": examples_for(model),
+        "batch_example": batch_example_for(model),
         "speech": {"why_mute": model.why_mute} if model.has_voice else None,
+        "thinking": {"by_default": model.thinks_by_default} if model.thinking_switch else None,
+        "field_types": list(FIELD_TYPES),
         "is_reloading": shared.host.paused,
         "most_files": limits.IMAGES,
         "largest_file": {"bytes": files.MEDIA_BYTES, "refusal": files.too_large(files.MEDIA_BYTES)},

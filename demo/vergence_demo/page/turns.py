@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -10,6 +11,8 @@ from vergence import ContextOverflow, EngineInfo, MediaError, RequestError, limi
 
 from .controls import LABELS
 from .files import File, Files
+from .findings import Boxes
+from .formats import Asked
 from .visitors import Visitor
 
 _KINDS = {"image": "a picture", "video": "a video", "audio": "a recording"}
@@ -20,6 +23,11 @@ class Answer(BaseModel):
     facts: str = ""  # set once the reply has ended
     notices: list[str] = []
     speech: File | None = None
+    reasoning: str = ""
+    is_json: bool = False
+    confidence: dict[str, float] | None = None  # of JSON that was finished
+    doubts: list[tuple[int, int, float]] = []  # where each doubtful token starts and stops in the text; its probability
+    boxes: list[Boxes] = []
 
 
 class Turn(BaseModel):
@@ -28,10 +36,9 @@ class Turn(BaseModel):
     reply: Answer = Answer()
 
 
-class Conversation(BaseModel):
+class Conversation(Asked):
     turns: list[Turn] = Field(min_length=1, max_length=limits.MESSAGES)
     system: str = ""
-    numbers: dict[str, str] = {}  # as typed
     speak: bool = True
 
 
@@ -58,7 +65,7 @@ class Transcript:
 
     def messages(self, first: int = 0) -> list[dict[str, Any]]:
         """From turn `first` on, and without the last reply."""
-        return messages_of(self.turns[first:], self._system, self._part)[:-1]
+        return messages_of(self.turns[first:], self._system, partial(self._files.part, self._visitor))[:-1]
 
     @contextmanager
     def in_page_terms(self, first: int = 0) -> Iterator[None]:
@@ -70,13 +77,13 @@ class Transcript:
         except ContextOverflow as error:
             remedy = "Shorten the text."
             if error.image_tokens + error.video_tokens > error.text_tokens:
-                remedy = f"Lower “{LABELS['most_tokens']}”, or remove a file."
+                has_documents = any(file.page_count for file in self.files(first))
+                remedy = (
+                    f"Lower “{LABELS['most_tokens']}”, or {'use fewer pages' if has_documents else 'remove a file'}."
+                )
             elif error.audio_tokens > error.text_tokens:
                 remedy = "Send a shorter recording."
             raise RequestError(f"{error.cause} {remedy}") from error
-
-    def _part(self, file: File) -> dict[str, Any]:
-        return {"type": file.kind, file.kind: self._files.path(self._visitor, file)}
 
 
 def messages_of(turns: list[Turn], system: str, part: Callable[[File], Any]) -> list[dict[str, Any]]:
@@ -84,5 +91,6 @@ def messages_of(turns: list[Turn], system: str, part: Callable[[File], Any]) -> 
     for turn in turns:
         words = [{"type": "text", "text": turn.text}] if turn.text else []
         messages.append({"role": "user", "content": [*map(part, turn.files), *words]})
-        messages.append({"role": "assistant", "content": turn.reply.text})
+        thinking = {"reasoning_content": turn.reply.reasoning} if turn.reply.reasoning else {}
+        messages.append({"role": "assistant", "content": turn.reply.text} | thinking)
     return messages

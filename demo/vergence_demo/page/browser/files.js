@@ -1,4 +1,4 @@
-// A message's files. Each is stored as {name, id, kind}; until the server has it, as {name, upload}; or with a `problem`.
+// A message's files. Each is stored as files.py's `File`; until the server has it, as {name, upload}; or with a `problem`.
 
 import { Unreachable, address, call, isOnline, model, refresh, topic } from "./server.js";
 import { browserStore } from "./store.js";
@@ -10,10 +10,10 @@ const uploads = new Map();
 const lanes = [Promise.resolve(), Promise.resolve()]; // a browser has six connections, and the news needs one
 
 /** Returns a stand-in for the file at once, which is replaced wherever it is stored when the upload ends. */
-export function upload(blob, name = blob.name) {
+export function upload(blob, name = blob.name, unread = false) {
   const [key, abort] = [newId(), new AbortController()];
   const ended = lanes.shift().then(async () => {
-    const file = await send(blob, name, abort.signal).catch((error) => ({ name, problem: error.message }));
+    const file = await send(blob, name, unread, abort.signal).catch((error) => ({ name, problem: error.message }));
     uploads.delete(key);
     browserStore.rewrite((part) => (part?.upload === key ? file : part));
     refresh();
@@ -23,12 +23,17 @@ export function upload(blob, name = blob.name) {
   return { name, upload: key };
 }
 
-async function send(blob, name, signal) {
+export async function uploadExample(name, unread = false) {
+  const response = await fetch(address(`examples/${name}`)).catch(() => Promise.reject(new Unreachable()));
+  return upload(await response.blob(), name, unread);
+}
+
+async function send(blob, name, unread, signal) {
   if (blob.size > model()?.largest_file.bytes) throw new Error(`${name} ${model().largest_file.refusal}`);
   await blob.slice(0, 1).arrayBuffer().catch(() => Promise.reject(new Error(`${name} cannot be read. Is it a folder?`)));
   for (let failures = 0; failures < TRIES && !signal.aborted; failures += isOnline) {
     try {
-      return await call(`files?name=${encodeURIComponent(name)}`, blob, signal);
+      return await call(`files?name=${encodeURIComponent(name)}&unread=${unread}`, blob, signal);
     } catch (error) {
       if (!(error instanceof Unreachable)) throw error;
     }
@@ -49,7 +54,7 @@ export function problemWith(file) {
 }
 
 export const urlOf = ({ id, name }) => address(`files/${id}/${encodeURIComponent(name)}`);
-export const thumbnailOf = ({ id }) => address(`thumbnails/${id}`);
+export const thumbnailOf = ({ id }, page = 1) => address(`thumbnails/${id}?page=${page}`);
 
 export function download(file) {
   Object.assign(document.createElement("a"), { href: urlOf(file), download: file.name }).click();

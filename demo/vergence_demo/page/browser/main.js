@@ -1,13 +1,19 @@
 // Starts the page's scripts, and joins them to Gradio's components.
 
+import "../batch/batch.js";
 import "../chat/chat.js";
 import "../compare/compare.js";
 import { defineControls } from "./controls.js";
+import { defineFormats } from "./formats.js";
 import { isOnline, model, refresh } from "./server.js";
 import { browserStore, tabStore } from "./store.js";
 import { onRedraw, showTab } from "./views.js";
 
-export const start = defineControls; // once each tab has named its numbers
+/** Once each tab has said where its settings are stored. */
+export function start() {
+  defineControls();
+  defineFormats();
+}
 
 let release;
 onRedraw(() => {
@@ -20,7 +26,7 @@ addEventListener("beforeunload", (event) => browserStore.isSaved || event.preven
 
 export { refresh };
 
-/** The value of one of Gradio's fields, as `remembered` in widgets.py keeps it. */
+/** The value of one of Gradio's fields, as `remember` in widgets.py keeps it. */
 export const recall = (name, otherwise) => browserStore.get("fields")?.[name] ?? otherwise;
 
 export function remember(name, value) {

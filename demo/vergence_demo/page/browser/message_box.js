@@ -26,7 +26,7 @@ function iconButton(name, label, classes = "") {
 /** A subclass gives the draft's `key`, the `place` of its notes, `send()`, and perhaps `isBusy` and `stop()`. */
 export class MessageBox extends View {
   actions = {
-    attach: () => this.querySelector("input").click(),
+    attach: () => this.querySelector("[type=file]").click(),
     remove: (index) => this.#remove(Number(index)),
     camera: () => this.#capture(Camera),
     record: () => this.#capture(Microphone),
@@ -57,10 +57,17 @@ export class MessageBox extends View {
       if (!event.clipboardData.getData("text/plain")) event.preventDefault();
       this.attach(event.clipboardData.files);
     });
-    this.querySelector("input").addEventListener("change", ({ target }) => {
+    this.querySelector(".thumbnails").addEventListener("input", ({ target: { dataset, value } }) => {
+      this.draft = { files: this.draft.files.with(dataset.index, { ...this.draft.files[dataset.index], pages: value }) };
+    });
+    this.querySelector("[type=file]").addEventListener("change", ({ target }) => {
       this.attach(target.files);
       target.value = "";
     });
+  }
+
+  drop({ files }) {
+    this.attach(files);
   }
 
   attach(blobs) {
@@ -81,6 +88,7 @@ export class MessageBox extends View {
     show(this.querySelector(".sources"), html`${sources}`);
     show(this.querySelector(".sending"), this.stop ? sending : "");
     show(this.querySelector(".thumbnails"), html`${files.map(chip)}`);
+    this.querySelectorAll(".chip input").forEach((pages) => fill(pages, files[pages.dataset.index].pages ?? ""));
     this.field.placeholder = model()?.invitation ?? "";
     fill(this.field, text);
   }
@@ -110,7 +118,9 @@ function chip(file, index) {
   const state = isUploading(file) ? "uploading" : "thumbnail-item";
   const sign = { audio: "♪", video: "▶" }[file.kind] ?? "…";
   const picture = !problem && file.kind === "image" ? html`<img src="${thumbnailOf(file)}" alt="">` : html`<i>${problem ? "!" : sign}</i>`;
-  return html`<div class="chip ${state} ${problem && "bad"}">${picture}${problem ? html`<span>${problem}</span>` : nameOf(file)}<button
+  const pages = !problem && file.page_count > 1 && html`<label>pages <input data-index="${index}" placeholder="1-${file.page_count}"
+    aria-label="Pages of ${file.name}" title="Such as 1-3,7" autocomplete="off"></label>`;
+  return html`<div class="chip ${state} ${problem && "bad"}">${picture}${problem ? html`<span>${problem}</span>` : nameOf(file)}${pages}<button
     name="remove" value="${index}" aria-label="Remove file ${file.name}" title="Remove file">×</button></div>`;
 }
 
@@ -119,7 +129,7 @@ for (const type of ["dragover", "drop"]) {
   document.addEventListener(type, (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault();
-    const box = [...document.querySelectorAll(".message-box")].find((one) => one.offsetParent);
-    if (type === "drop") box?.attach(event.dataTransfer.files);
+    const box = [...document.querySelectorAll(".message-box, batch-files")].find((one) => one.offsetParent);
+    if (type === "drop") box?.drop(event.dataTransfer);
   });
 }

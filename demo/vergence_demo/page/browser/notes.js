@@ -10,6 +10,8 @@ export function note(place, title, words, kind = "bad") {
   redraw();
 }
 
+export const hasNote = (place) => Boolean(notes.get(place));
+
 export function banner({ kind = "", title, words }, buttons) {
   return html`<div class="banner note ${kind}" role="alert"><span><strong>${title}.</strong> ${words}</span>${buttons}</div>`;
 }

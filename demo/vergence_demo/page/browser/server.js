@@ -9,7 +9,9 @@ const UNREACHABLE = "The server cannot be reached.";
 
 export const address = (route) => new URL(`../../${route}`, import.meta.url).href;
 export class Refusal extends Error {}
-export class Unreachable extends Refusal {}
+export class Unreachable extends Refusal {
+  message = UNREACHABLE;
+}
 export let isOnline = true;
 
 /** Posts JSON or a file. Whatever goes wrong is a `Refusal`, with a sentence for the visitor. */
@@ -22,7 +24,7 @@ export async function call(route, body = {}, signal = undefined) {
     answer = await response.json();
   } catch {
     if (response?.status === 413) throw new Refusal("It is larger than the proxy before the server allows.");
-    throw new Unreachable(UNREACHABLE);
+    throw new Unreachable();
   }
   if (!response.ok) throw new Refusal(answer.refusal ?? `The server answered with status ${response.status}.`);
   return answer;

@@ -61,7 +61,7 @@ export function html(strings, ...values) {
 
 const drawn = new WeakMap();
 
-/** Changes only the nodes that differ, so that the focus, a selection and a playing video all outlast it. */
+/** Changes only the nodes that differ, so that the focus, a selection, an unfolded part and a playing video outlast it. */
 export function show(element, markup) {
   if (drawn.get(element) === String(markup)) return;
   drawn.set(element, String(markup));
@@ -77,7 +77,7 @@ function patch(parent, wanted) {
     else if (old.nodeName !== node.nodeName) old.replaceWith(node);
     else if (node.nodeType !== Node.ELEMENT_NODE) old.data === node.data || (old.data = node.data);
     else {
-      for (const { name } of [...old.attributes]) node.hasAttribute(name) || old.removeAttribute(name);
+      for (const { name } of [...old.attributes]) node.hasAttribute(name) || name === "open" || old.removeAttribute(name);
       for (const { name, value } of node.attributes) old.getAttribute(name) === value || old.setAttribute(name, value);
       if (!(old instanceof View)) patch(old, node);
     }

@@ -1,6 +1,7 @@
 // The Chat tab's smaller elements: the message box, the list of conversations, the settings, Export and Import.
 
 import { download } from "../browser/files.js";
+import { formatOf } from "../browser/formats.js";
 import { MessageBox } from "../browser/message_box.js";
 import { banner, dismissal, note } from "../browser/notes.js";
 import { call, model } from "../browser/server.js";
@@ -152,21 +153,34 @@ async function exportAs(form) {
 }
 
 class ChatTools extends View {
-  actions = { export: exportAs };
+  actions = {
+    export: exportAs,
+    format: () => {
+      this.querySelector("reply-format").toggleAttribute("hidden");
+      redraw();
+    },
+  };
 
   setUp() {
-    this.innerHTML = html`<button name="export" value="markdown" class="plain">Export Markdown</button><button name="export"
+    this.innerHTML = html`<button name="format"></button><reply-format scope="chat" hidden></reply-format><thinking-switch
+      scope="chat" hidden></thinking-switch><button name="export" value="markdown" class="plain">Export Markdown</button><button name="export"
       value="json" class="plain">Export JSON</button><label id="speak" hidden><input type="checkbox"> Speak replies <span
       class="hint"></span></label><p class="hint" id="keeping"></p>`;
-    this.addEventListener("change", ({ target }) => chats.update(chats.current().id, { speak: target.checked }));
+    this.querySelector("#speak").addEventListener("change", ({ target }) => chats.update(chats.current().id, { speak: target.checked }));
   }
 
   draw() {
     const { speech, keeping } = model() ?? {};
     const isMute = Boolean(speech?.why_mute);
+    const isJson = formatOf(chats.current()).mode !== "text";
+    Object.assign(this.querySelector("[name=format]"), {
+      textContent: isJson ? "Schema: on" : "Schema",
+      className: isJson ? "plain primary" : "plain",
+      ariaExpanded: String(!this.querySelector("reply-format").hidden),
+    });
     this.querySelector("#speak").hidden = !speech;
     this.querySelector("#speak span").textContent = speech?.why_mute ?? "";
-    Object.assign(this.querySelector("input"), { checked: !isMute && (chats.current().speak ?? true), disabled: isMute });
+    Object.assign(this.querySelector("#speak input"), { checked: !isMute && (chats.current().speak ?? true), disabled: isMute });
     this.querySelector("#keeping").textContent = keeping ?? "";
   }
 }

@@ -1,13 +1,14 @@
 // This browser's conversations, and all that can be done to one. Nothing here draws.
 //
-//   chat/ID    {id, title, changed, turns: [{text, files, reply}], pending, system, speak, numbers}
+//   chat/ID    {id, title, changed, turns: [{text, files, reply}], pending, system, speak, think, format, numbers}
 //   draft/ID   {text, files, editing: {turn, aside}}; `aside` is what the box held before the edit
 //
-// A reply is {id, text, facts, notices, speech}; it has `facts` once it has ended. A message waits in `pending`
+// A reply is turns.py's `Answer` with an id; it has `facts` once it has ended. A message waits in `pending`
 // until the engine accepts it, so a refusal changes no turn.
 
 import { Numbers } from "../browser/controls.js";
 import { problemWith, uploaded } from "../browser/files.js";
+import { askers } from "../browser/formats.js";
 import { EMPTY, isEmpty } from "../browser/message_box.js";
 import { note } from "../browser/notes.js";
 import { call, refresh, topic } from "../browser/server.js";
@@ -17,7 +18,7 @@ import { speaker } from "./speaker.js";
 
 const CUT_OFF = "Cut off, because the server restarted or no longer has this reply";
 const sentHere = new Set(); // only the tab that asked for a reply plays its speech
-export const rendered = new Map(); // a reply's id: {text, html}, as the server last drew it
+export const rendered = new Map(); // a reply's id: {facts, html}, as the server last drew it
 
 const load = (id) => browserStore.get(`chat/${id}`) ?? { id, turns: [] };
 const draftOf = (id) => browserStore.get(`draft/${id}`) ?? EMPTY;
@@ -30,7 +31,10 @@ export function update(id, changes) {
 export const current = () => load(tabStore.get("chat"));
 export const currentDraft = () => draftOf(current().id);
 export const numbers = new Numbers("chat", () => current().numbers, (all) => update(current().id, { numbers: all }));
-export const settings = () => ({ system: current().system, speak: current().speak, numbers: numbers.typed });
+askers.set("chat", { load: current, save: (changes) => update(current().id, changes) });
+
+const settingsOf = ({ system, speak, think, format, numbers }) => ({ system, speak, think, format, numbers });
+export const settings = () => ({ ...settingsOf(current()), numbers: numbers.typed });
 
 /** The turns as they stand on the page. */
 export function turnsOf({ turns, pending }) {
@@ -69,8 +73,8 @@ export function add(conversation) {
 
 /** The settings and what is in the box come along. */
 export function startNew() {
-  const { id, system, speak, numbers } = current();
-  const [fresh, { editing, ...draft }] = [add({ system, speak, numbers }), draftOf(id)];
+  const { id } = current();
+  const [fresh, { editing, ...draft }] = [add(settingsOf(current())), draftOf(id)];
   setDraft(fresh, editing?.aside ?? draft);
   if (!editing) setDraft(id, EMPTY);
   open(fresh);
@@ -190,6 +194,8 @@ export function stop(id = current().id) {
   call(`jobs/${reply.id}/stop`).then(refresh, () => {}); // a reply that nobody follows ends by itself
 }
 
+const lengthOf = ({ text, reasoning = "" }) => text.length + reasoning.length;
+
 /** Copies the server's news into each reply that is under way, whichever conversation is open. */
 function followReplies() {
   for (const { id, pending } of browserStore.all("chat/")) {
@@ -201,10 +207,10 @@ function followReplies() {
       continue;
     }
     if (pending) accept(id);
-    if (news) rendered.set(reply.id, { text: news.reply.text, html: news.html });
+    if (news) rendered.set(reply.id, { facts: news.reply.facts, html: news.html });
     if (news && sentHere.has(reply.id)) speaker.follow(reply.id, news.playlist);
     const [{ turns }, heard] = [load(id), news?.reply ?? { facts: CUT_OFF }];
-    if (!heard.facts && heard.text.length <= reply.text.length) continue; // another tab may be ahead of this one
+    if (!heard.facts && lengthOf(heard) <= lengthOf(reply)) continue; // another tab may be ahead of this one
     update(id, { turns: turns.with(-1, { ...turns.at(-1), reply: { ...reply, ...heard } }) });
   }
 }

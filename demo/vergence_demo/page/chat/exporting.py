@@ -5,6 +5,7 @@ import json
 import mimetypes
 import secrets
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -30,7 +31,9 @@ def to_markdown(conversation: Titled) -> bytes:
         files = [f"Attached: {file.name}" for file in turn.files]
         sections.append("\n\n".join(["## You", *files, with_fence_closed(turn.text)]))
         facts = " ".join([f"{(turn.reply.facts or 'Still being written').rstrip('.')}.", *turn.reply.notices])
-        sections.append(f"## Model\n\n{with_fence_closed(turn.reply.text)}\n\n*{facts}*")
+        thinking = "".join(f"> {line}\n" for line in turn.reply.reasoning.strip().splitlines())
+        text = f"````json\n{turn.reply.text}\n````" if turn.reply.is_json else with_fence_closed(turn.reply.text)
+        sections.append("\n\n".join(filter(None, ["## Model", thinking.rstrip(), text, f"*{facts}*"])))
     return ("\n\n".join(sections) + "\n").encode(errors="replace")
 
 
@@ -46,9 +49,15 @@ def to_request(
     held = [file for turn in turns for file in turn.files]
     numbers = Numbers(engine, conversation.numbers)
     pixels, settings = numbers.pixels(), numbers.sampling()
+    settings |= (thinking := conversation.thinking(engine.info.model))
     try:
-        parts = messages_of(turns, conversation.system, lambda f: {"type": f.kind, f.kind: files.path(visitor, f)})
-        engine.prepare(parts, **pixels, lease=lease)
+        if (schema := conversation.format.read()) is not None:
+            settings["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+    except RequestError as error:
+        warnings.append(f"The reply format is left out. {error}")
+    try:
+        parts = messages_of(turns, conversation.system, partial(files.part, visitor))
+        engine.prepare(parts, **pixels, **thinking, lease=lease)
     except RequestError as error:
         cause = error.cause if isinstance(error, ContextOverflow) else error
         warnings.append(f"Import will open it, but this server's API would refuse it as it is. {cause}")
@@ -78,7 +87,10 @@ def _part(file: File, content: str) -> dict[str, Any]:
             "input_audio": {"data": content, "format": PurePath(file.name).suffix[1:].lower()},
         }
     form = mimetypes.guess_type(file.name)[0] or "application/octet-stream"
-    return {"type": f"{file.kind}_url", f"{file.kind}_url": {"url": f"data:{form};base64,{content}"}}
+    url = f"data:{form};base64,{content}"
+    if file.page_count:
+        return {"type": "file", "file": {"file_data": url} | ({"pages": file.pages} if file.pages.strip() else {})}
+    return {"type": f"{file.kind}_url", f"{file.kind}_url": {"url": url}}
 
 
 def _base64(path: Path) -> Iterator[bytes]:

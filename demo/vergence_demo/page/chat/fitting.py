@@ -6,7 +6,6 @@ from typing import Any
 
 from vergence import Engine, Lease, Prompt, RequestError
 
-from ..markup import in_page_words
 from ..turns import Transcript
 
 _REPLY_ROOM = 256  # old turns give way until this much of the context is left
@@ -19,12 +18,13 @@ class Fitted:
     has_room: bool  # for a reply of some length
 
 
-def fit(engine: Engine, transcript: Transcript, pixels: dict[str, Any], lease: Lease) -> Fitted:
+def fit(engine: Engine, transcript: Transcript, asked: dict[str, Any], lease: Lease) -> Fitted:
+    """`asked` are keywords of `Engine.prepare`."""
     longest, last = engine.info.max_length - min(_REPLY_ROOM, engine.info.max_length // 4), len(transcript.turns) - 1
 
     def prepared(dropped: int) -> Prompt:
         with transcript.in_page_terms(dropped):
-            return engine.prepare(transcript.messages(dropped), **pixels, lease=lease)
+            return engine.prepare(transcript.messages(dropped), **asked, lease=lease)
 
     def if_it_fits(dropped: int, keep: bool = False) -> Prompt | None:
         try:
@@ -48,9 +48,9 @@ def no_longer_fit(dropped: int) -> str:
 
 def _notices(prompt: Prompt, transcript: Transcript, dropped: int) -> list[str]:
     """Those of the last turn's files, by name. The earlier turns have shown theirs."""
-    files, of_media = transcript.turns[-1].files, {notice for media in prompt.media for notice in media.notices}
-    own = zip(files, prompt.media[len(prompt.media) - len(files) :], strict=True)
-    notices = [f"{file.name} {in_page_words(phrase)}" for file, media in own for phrase in media.phrases]
+    files, of_media = transcript.files(dropped), {notice for media in prompt.media for notice in media.notices}
+    own = [media for media in prompt.media if media.part >= len(files) - len(transcript.turns[-1].files)]
+    notices = list(dict.fromkeys(f"{files[one.part].name} {phrase}" for one in own for phrase in one.phrases))
     notices += [notice for notice in prompt.notices if notice not in of_media] + transcript.notices
     if dropped:
         notices.append(f"{no_longer_fit(dropped)} within the limits, so the model was not shown that part.")

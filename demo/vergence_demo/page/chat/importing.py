@@ -6,12 +6,13 @@ import mimetypes
 from contextlib import suppress
 from typing import Any, Literal
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, TypeAdapter, ValidationError
 
 from vergence import Engine, Lease, RequestError
 
 from ..controls import SAMPLING
 from ..files import File, Files
+from ..formats import Asked, Format
 from ..turns import Answer, Turn
 from ..visitors import Visitor
 from .exporting import FORMAT, VERSION
@@ -20,22 +21,25 @@ _PARSING_BYTES = 6  # for each of the file's: itself, its text, the values, and 
 
 
 class _Source(BaseModel):
-    url: str = ""
+    url: str = Field("", validation_alias=AliasChoices("url", "file_data"))
+    pages: str | int = ""
     data: str = ""
     format: str = ""
 
 
 class _Part(BaseModel):
-    type: Literal["text", "image_url", "video_url", "input_audio"]
+    type: Literal["text", "image_url", "video_url", "input_audio", "file"]
     text: str = ""
     image_url: _Source = _Source()
     video_url: _Source = _Source()
     input_audio: _Source = _Source()
+    file: _Source = _Source()
 
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: list[_Part] | str
+    reasoning_content: str | None = None
 
     @property
     def parts(self) -> list[_Part]:
@@ -45,6 +49,8 @@ class _Message(BaseModel):
 class _Body(BaseModel, extra="allow"):
     messages: list[_Message]
     mm_processor_kwargs: dict[str, int | None] | None = None
+    response_format: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
 
 
 class Importer:
@@ -71,14 +77,18 @@ class Importer:
             elif files or (message.role == "assistant" and not turns):
                 raise RequestError(f"{file.name} is not a chat: the user speaks first, and only the user has files.")
             elif message.role == "assistant":
-                turns[-1].reply = Answer(text="\n\n".join(filter(None, [turns[-1].reply.text, text])), facts="Imported")
+                text = "\n\n".join(filter(None, [turns[-1].reply.text, text]))
+                turns[-1].reply = Answer(text=text, reasoning=message.reasoning_content or "", facts="Imported")
             else:
                 system.append(text)
         if not turns:
             raise RequestError(f"{file.name} holds no message of a user's.")
-        title, numbers = str(label.get("title", "")), self._numbers(body, engine)
-        return {"title": title, "system": "\n\n".join(system), "turns": turns, "numbers": numbers} | {
-            "warnings": self._warnings
+        return {
+            "title": str(label.get("title", "")),
+            "system": "\n\n".join(system),
+            "turns": turns,
+            **self._asked(body, engine).model_dump(),
+            "warnings": self._warnings,
         }
 
     def _file(self, part: _Part) -> File:
@@ -92,14 +102,21 @@ class Importer:
             if not (source.data or header.startswith("data:")):
                 raise RequestError(f"{name} is an address, not a file. Attach it by way of Edit.")
             file = self._files.add(self._visitor, name, [base64.b64decode(source.data or content)])
-            return self._files.as_media(self._visitor, file, self._lease)
+            return self._files.as_media(
+                self._visitor, file.model_copy(update={"pages": str(source.pages)}), self._lease
+            )
         except ValueError as error:
             self._warnings.append(str(error) if isinstance(error, RequestError) else f"{name} is damaged.")
             return File(name=name)
 
-    def _numbers(self, body: _Body, engine: Engine) -> dict[str, str]:
-        """As if they had been typed."""
+    def _asked(self, body: _Body, engine: Engine) -> Asked:
+        """As if it had been typed."""
         given = {name: value for name, value in (body.model_extra or {}).items() if value is not None}
+        variables, form = dict(body.chat_template_kwargs or {}), Format()
+        think = variables.pop("enable_thinking", None)
+        given |= {f"chat_template_kwargs.{name}": value for name, value in variables.items()}
+        if body.response_format and body.response_format.get("type") != "text":
+            form = Format(mode="schema", text=json.dumps(body.response_format, indent=2, ensure_ascii=False))
         if "max_completion_tokens" in given:
             given["max_tokens"] = given.pop("max_completion_tokens")
         if unused := [name for name in given if name not in (*SAMPLING, "model", "stream", "metadata")]:
@@ -109,7 +126,7 @@ class Importer:
         for name, key in (("most_tokens", "max_pixels"), ("fewest_tokens", "min_pixels")):
             if vision and (count := pixels.get(key)):
                 numbers[name] = str(count // vision.token_pixels)
-        return numbers
+        return Asked(format=form, think=None if think is None else bool(think), numbers=numbers)
 
 
 def _parsed(content: bytes, name: str) -> tuple[_Body, dict[str, Any]]:

@@ -18,8 +18,8 @@ from .answering import Answering
 from .engine_panel import EnginePanel
 from .exporting import Titled, to_markdown, to_request
 from .importing import Importer
-from .markdown import to_html
 from .preview.panel import Preview
+from .view import render
 
 _TALK = """
 <div id="conversation"><chat-list></chat-list><chat-transcript role="log" aria-label="Conversation" tabindex="0">
@@ -36,7 +36,7 @@ class ChatTab:
         shared.topics["reply"] = self._news
         routes = {
             "/replies/{name}": self._answer,
-            "/markdown": _render,
+            "/markdown": self._render,
             "/export/{form}": self._export,
             "/import": self._import,
             "/preview/picture": preview.picture,
@@ -51,6 +51,9 @@ class ChatTab:
     def _news(self, visitor: Visitor, name: str) -> dict[str, Any] | None:
         job = self._shared.jobs.follow(visitor.id, name, Answering)
         return job.news() if job else None
+
+    def _render(self, visitor: Caller, replies: list[Answer]) -> dict[str, list[str]]:
+        return {"html": [render(reply, self._shared.files, visitor) for reply in replies]}
 
     async def _export(
         self, visitor: Caller, request: Request, form: Literal["markdown", "json"], conversation: Titled
@@ -85,7 +88,3 @@ def _lay_out(engine: EnginePanel) -> None:
                 elements("<system-prompt></system-prompt>" + number_controls("chat", *SAMPLING))
             with gr.Accordion("Model and attention", elem_id="engine"):
                 engine.lay_out_rest()
-
-
-def _render(replies: list[Answer]) -> dict[str, list[str]]:
-    return {"html": [to_html(reply.text) for reply in replies]}

@@ -1,6 +1,6 @@
 // Draws the open conversation.
 
-import { isUploading, problemWith, thumbnailOf, upload, urlOf } from "../browser/files.js";
+import { isUploading, problemWith, thumbnailOf, uploadExample, urlOf } from "../browser/files.js";
 import { note } from "../browser/notes.js";
 import { Query, address, isOnline, model } from "../browser/server.js";
 import { View, html, redraw, show, trusted } from "../browser/views.js";
@@ -11,6 +11,7 @@ const NEAR_THE_END = 8; // pixels
 
 class Transcript extends View {
   #markdown = new Query("markdown");
+  #doubted = new Set(); // the replies that show their doubtful words
   #last;
   #follows = true; // the end stays in view, until the visitor scrolls away from it
 
@@ -20,6 +21,10 @@ class Transcript extends View {
     undo: () => this.#toBox(chats.undo),
     retry: chats.retry,
     copy: (turn, button) => copy(chats.turnsOf(chats.current())[turn].reply.text, button),
+    doubt: (id) => {
+      if (!this.#doubted.delete(id)) this.#doubted.add(id);
+      redraw();
+    },
     compare: (turn) => compareTurn(chats.turnsOf(chats.current()).slice(0, Number(turn) + 1), chats.settings()),
     example: (index) => this.#toBox(tryExample, model().examples[index]),
   };
@@ -61,10 +66,10 @@ class Transcript extends View {
 
   /** The server turns Markdown into HTML: with the news while a reply runs, and on request for a stored one. */
   #renderStored(turns) {
-    const lacking = turns.map(({ reply }) => reply).filter(({ id, text, facts }) => facts && chats.rendered.get(id)?.text !== text);
+    const lacking = turns.map(({ reply }) => reply).filter(({ id, facts }) => facts && chats.rendered.get(id)?.facts !== facts);
     const answer = lacking.length && this.#markdown.ask(lacking);
     if (!answer?.html || !this.#markdown.isCurrent) return;
-    lacking.forEach(({ id, text }, index) => chats.rendered.set(id, { text, html: answer.html[index] }));
+    lacking.forEach(({ id, facts }, index) => chats.rendered.set(id, { facts, html: answer.html[index] }));
   }
 
   #turn({ text, files, reply }, index, { count, open, isPending, edited }) {
@@ -72,16 +77,19 @@ class Transcript extends View {
     const isOpen = reply === open;
     const answer = chats.rendered.get(reply.id);
     let words = answer ? trusted((answer.typeset ??= typeset(answer.html)) ?? answer.html) : html`<p class="raw">${reply.text}</p>`;
-    if (isOpen && !reply.text.trim()) words = html`<div class="waiting">${activity(files, isPending)}…</div>`;
+    if (isOpen && !reply.text.trim() && !reply.reasoning?.trim()) words = html`<div class="waiting">${activity(files, isPending)}…</div>`;
     const speech = reply.speech && !problemWith(reply.speech) && html`<audio src="${urlOf(reply.speech)}" title="The spoken reply" controls></audio>`;
     const footnote = reply.facts && html`<div class="footnote">${[reply.facts, ...(reply.notices ?? [])].map((line) => html`<div>${line}</div>`)}</div>`;
+    const isDoubted = this.#doubted.has(reply.id);
+    const doubt = reply.doubts?.length > 0 && html`<button name="doubt" value="${reply.id}" aria-pressed="${String(isDoubted)}">Doubtful words</button>`;
     return html`<div class="question ${index === edited && "edited"}"><div class="media">${files.map(medium)}</div>${
       text.trim() && html`<div class="words" dir="auto">${text}</div>`}<div class="actions">${
       index === edited ? button("keep", "Cancel the edit") : button("edit", "Edit", isOpen)}</div></div><div
-      class="bot-row"><div class="answer" dir="auto">${words}</div><div>${speech}${footnote}</div><div class="actions">${[
+      class="bot-row"><div class="answer ${isDoubted && "doubting"}" dir="auto">${words}</div><div>${speech}${footnote}</div><div class="actions">${[
         button("copy", "Copy", isOpen),
         index === count - 1 && [button("retry", "Retry", isOpen), button("undo", "Undo", isOpen)],
         button("compare", "Compare with transformers", isOpen),
+        doubt,
       ]}</div></div>`;
   }
 }
@@ -98,14 +106,17 @@ function medium(file) {
   if (problem || !file.id) return html`<span class="missing">${problem || file.name}</span>`;
   if (file.kind === "video") return html`<video src="${urlOf(file)}" title="${file.name}" controls preload="metadata"></video>`;
   if (file.kind === "audio") return html`<audio src="${urlOf(file)}" title="${file.name}" controls preload="metadata"></audio>`;
-  return html`<a href="${thumbnailOf(file)}" target="_blank"><img src="${thumbnailOf(file)}" alt="${file.name}" title="${file.name}"></a>`;
+  const pages = file.pages?.trim() ? `Pages ${file.pages}` : `${file.page_count} pages`;
+  const first = thumbnailOf(file, Math.min(parseInt(file.pages) || 1, file.page_count ?? 1));
+  return html`<a href="${first}&large=1" target="_blank"><img src="${first}" alt="${file.name}" title="${file.name}">${
+    file.page_count > 1 && html`<span class="paging">${pages}</span>`}</a>`;
 }
 
 function invitation() {
   const { takes, examples } = model() ?? {};
   if (!examples) return "";
   const [title, words] = takes.includes("image")
-    ? ["Ask about a picture", "Drop, paste or attach one below, or try one of these."]
+    ? ["Ask about a picture", "Drop, paste or attach one below, or a PDF. Or try one of these."]
     : ["Write the start of a text", "The model continues it."];
   const cards = examples.map(({ text, picture }, index) => html`<button class="example" name="example" value="${index}">${
     picture && html`<img src="${address(`examples/${picture}`)}" alt="">`}${text}</button>`);
@@ -114,10 +125,10 @@ function invitation() {
 
 async function tryExample({ text, picture }) {
   try {
-    const files = picture ? [upload(await (await fetch(address(`examples/${picture}`))).blob(), picture)] : [];
+    const files = picture ? [await uploadExample(picture)] : [];
     if (!chats.turnsOf(chats.current()).length) chats.send({ text, files }, 0, "example");
-  } catch {
-    note("chat", "Not sent", "The server cannot be reached.");
+  } catch (error) {
+    note("chat", "Not sent", error.message);
   }
 }
 

@@ -1,10 +1,10 @@
 // The Compare tab's question and buttons. The server draws the results.
 
 import { Numbers } from "../browser/controls.js";
-import { problemWith, upload, uploaded } from "../browser/files.js";
+import { problemWith, uploadExample, uploaded } from "../browser/files.js";
 import { EMPTY, MessageBox, isEmpty } from "../browser/message_box.js";
-import { note } from "../browser/notes.js";
-import { address, call, model, refresh } from "../browser/server.js";
+import { hasNote, note } from "../browser/notes.js";
+import { call, model, refresh } from "../browser/server.js";
 import { browserStore } from "../browser/store.js";
 import { View, html, show, showTab } from "../browser/views.js";
 
@@ -37,19 +37,21 @@ function compare() {
 }
 
 /** Compares the last of a chat's `turns`, after those before it, and with the chat's limits on pictures. */
-export function compareTurn(turns, { system, numbers: { most_tokens = "", fewest_tokens = "" } }) {
+export async function compareTurn(turns, { system, think, numbers: { most_tokens = "", fewest_tokens = "" } }) {
   const [{ text, files }, withEarlier] = [turns.at(-1), turns.length > 1 || Boolean(system?.trim())];
   const earlier = withEarlier ? { turns: turns.slice(0, -1), system } : undefined;
   browserStore.set(DRAFT, { text, files, earlier, withEarlier });
   numbers.typed = { most_tokens, fewest_tokens };
   showTab("compare");
-  return compare();
+  await compare();
+  const unused = [turns.at(-1).reply.is_json && "the schema", model()?.thinking && think != null && "the switch for thinking"].filter(Boolean);
+  if (unused.length && !hasNote("compare")) note("compare", "Not as in the chat", `Both sides answer without ${unused.join(" or ")}.`, "warning");
 }
 
 async function tryExample() {
   const { text, picture } = model().examples[0];
   await report("Not compared", async () => {
-    const files = picture ? [upload(await (await fetch(address(`examples/${picture}`))).blob(), picture)] : [];
+    const files = picture ? [await uploadExample(picture)] : [];
     browserStore.set(DRAFT, { text, files });
     await compare();
   });

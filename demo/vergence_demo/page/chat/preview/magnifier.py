@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageFilter
 
-Size = tuple[int, int]
+from ...files import Size
+
 Box = tuple[int, int, int, int]
 Spot = tuple[float, float]  # shares of the width and the height
 

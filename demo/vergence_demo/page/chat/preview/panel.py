@@ -1,6 +1,7 @@
 """The preview's two parts. One picture's follows a slider closely; the whole request's may take longer."""
 
 from bisect import bisect_right
+from typing import Any
 
 from PIL import Image
 from pydantic import BaseModel
@@ -9,25 +10,28 @@ from starlette.requests import Request
 from vergence import Engine, Lease, RequestError
 
 from ...controls import LABELS, ImageTokens, Numbers
-from ...files import File, named
+from ...files import File, Size, named
 from ...markup import banner, hint, in_page_words
 from ...shared import Shared
 from ...turns import Conversation, Transcript
 from ...visitors import Caller, Visitor
 from ..fitting import Fitted, fit, no_longer_fit
 from . import view
-from .magnifier import Size, Spot
+from .magnifier import Spot
 from .pictures import RecentPictures
+
+_DRAWN_TO_SIZE = "Both parts come from the page at 144 dpi. For the model it is drawn straight at its size."
 
 
 class PictureQuery(BaseModel):
     file: File
+    page: int = 1
     numbers: dict[str, str] = {}
     spot: Spot | None = None
 
 
 class RequestQuery(Conversation):
-    chosen: File | None = None  # a video or a recording to show
+    chosen: File | None = None  # a video, a recording or a document to show
 
 
 class Preview:
@@ -37,8 +41,8 @@ class Preview:
     async def picture(self, visitor: Caller, request: Request, query: PictureQuery) -> dict[str, str]:
         return {"html": await self._shared.within_budget(request, lambda lease: self._picture(visitor, query, lease))}
 
-    async def request(self, visitor: Caller, request: Request, query: RequestQuery) -> dict[str, str]:
-        return {"html": await self._shared.within_budget(request, lambda lease: self._request(visitor, query, lease))}
+    async def request(self, visitor: Caller, request: Request, query: RequestQuery) -> dict[str, Any]:
+        return await self._shared.within_budget(request, lambda lease: self._request(visitor, query, lease))
 
     def _picture(self, visitor: Visitor, query: PictureQuery, lease: Lease) -> str:
         engine, file = self._shared.host.engine, query.file
@@ -46,24 +50,33 @@ class Preview:
             return ""
         numbers = Numbers(engine, query.numbers)
         with named(file):
-            picture = self._pictures.open(self._files.path(visitor, file), lease)
+            picture = self._pictures.open(self._files.path(visitor, file), query.page, lease)
         plan = engine.estimate.image(picture.whole.size, **numbers.pixels())
-        with Image.open(self._files.thumbnail(visitor, file)) as small:
+        if not (thumbnail := self._files.thumbnail(visitor, file, query.page)).is_file():
+            self._files.draw_thumbnail(visitor, file, lease, query.page)
+        with Image.open(thumbnail) as small:
             shown = view.picture(picture.whole, small, plan, vision.resample, query.spot)
         notes = [f"It {phrase}" for phrase in picture.phrases]
         notes += ["It is too thin for the model, and is padded with white."] * bool(plan.padding)
+        notes += [_DRAWN_TO_SIZE] * (bool(file.page_count) and file.name.lower().endswith(".pdf"))
         return shown + hint(*notes, _next_step(engine, numbers, picture.whole.size))
 
-    def _request(self, visitor: Visitor, query: RequestQuery, lease: Lease) -> str:
+    def _request(self, visitor: Visitor, query: RequestQuery, lease: Lease) -> dict[str, Any]:
         engine = self._shared.host.engine
         try:
             transcript = Transcript(query, self._files, visitor, engine.info)
-            fitted = fit(engine, transcript, Numbers(engine, query.numbers).pixels(), lease)
+            asked = Numbers(engine, query.numbers).pixels() | query.thinking(engine.info.model)
+            fitted = fit(engine, transcript, asked, lease)
         except RequestError as error:
-            return banner("bad", in_page_words(str(error)), "It would be refused")
-        media = dict(zip(transcript.files(fitted.dropped), fitted.prompt.media, strict=True))
-        shown = view.recording(media[query.chosen]) if query.chosen in media else ""
-        return shown + _warning(engine, transcript, fitted) + view.cost(engine, fitted.prompt)
+            return {"html": banner("bad", in_page_words(str(error)), "It would be refused")}
+        files = transcript.files(fitted.dropped)
+        chosen = {media.page: media for media in fitted.prompt.media if files[media.part] == query.chosen}
+        shown = view.recording(chosen.pop(None)) if None in chosen else ""
+        return {
+            "html": shown + _warning(engine, transcript, fitted) + view.cost(engine, fitted.prompt),
+            "pages": [{"page": page, "tokens": media.tokens} for page, media in chosen.items()],
+            "of": query.chosen and query.chosen.id,
+        }
 
 
 def _warning(engine: Engine, transcript: Transcript, fitted: Fitted) -> str:
