@@ -50,7 +50,7 @@ def tap(host, monkeypatch):
 
 @pytest.fixture
 def arrive(visit, url):
-    return lambda **options: visit(url, **{"http_credentials": ADA} | options)
+    return lambda **options: visit(url, login=ADA, **options)
 
 
 @pytest.fixture(scope="package")
@@ -69,7 +69,7 @@ def regular(browser, regulars, url):
             regulars[name].page.goto(str(url))
             expect(regulars[name].box).to_be_visible()
         else:
-            regulars[name] = Visitor(browser, url, http_credentials=login)
+            regulars[name] = Visitor(browser, url, login=login)
         here.append(name)
         return regulars[name]
 

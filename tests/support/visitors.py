@@ -1,5 +1,6 @@
 """Someone who uses the page, in a real Chromium."""
 
+import base64
 import re
 from urllib.parse import urlsplit
 
@@ -13,7 +14,10 @@ PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobil
 
 
 class Visitor:
-    def __init__(self, browser, url, script="", **context):
+    def __init__(self, browser, url, script="", login=None, **context):
+        if login:  # Playwright's own way turns the browser's cache off, which doubles the cost of each load
+            secret = base64.b64encode(":".join(login.values()).encode()).decode()
+            context["extra_http_headers"] = {"authorization": f"Basic {secret}"}
         # Animations, drawn without a GPU, would take most of the time.
         self.context = browser.new_context(
             **{"viewport": {"width": 1280, "height": 800}, "reduced_motion": "reduce"} | context

@@ -27,7 +27,7 @@ class Format(BaseModel):
     """The table and the text are both kept, whichever is in use."""
 
     mode: Literal["text", "fields", "schema"] = "text"
-    fields: list[Column] = Field([], max_length=1000)
+    fields: list[Column] = Field(default=[], max_length=1000)
     text: str = ""  # a JSON Schema, as typed
 
     def read(self) -> dict[str, Any] | None:
@@ -39,7 +39,7 @@ class Format(BaseModel):
         return self._from_fields() if self.mode == "fields" else None
 
     def _from_fields(self) -> dict[str, Any]:
-        properties = {}
+        properties: dict[str, Any] = {}
         for field in self.fields:
             if (name := field.name.strip()) in properties:
                 raise RequestError(f"Two fields have the name “{name:.40}”.")

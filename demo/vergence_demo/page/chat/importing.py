@@ -21,7 +21,7 @@ _PARSING_BYTES = 6  # for each of the file's: itself, its text, the values, and 
 
 
 class _Source(BaseModel):
-    url: str = Field("", validation_alias=AliasChoices("url", "file_data"))
+    url: str = Field(default="", validation_alias=AliasChoices("url", "file_data"))
     pages: str | int = ""
     data: str = ""
     format: str = ""
