@@ -61,7 +61,7 @@ def test_a_folder_becomes_rows_across_a_reload_and_a_stop(visitor, stranger, tur
     stranger.tab("Batch")
     expect(stranger.page.locator("batch-jobs")).to_contain_text("Ask the same of many")
     address = visitor.button("Download CSV").evaluate("link => link.href")
-    assert [one.page.request.get(address).status for one in (visitor, stranger)] == [200, 400]
+    assert [one.status_of(address) for one in (visitor, stranger)] == [200, 400]
 
     visitor.button("Stop").click()
     expect(card).to_contain_text("Stopping")

@@ -72,7 +72,7 @@ def test_nothing_crosses_between_two_browsers(visitor, stranger, tap, picture):
 
     expect(bob.preview).to_contain_text("Add a picture")
     address = ada.page.locator("#conversation img").evaluate("image => image.src")
-    assert [one.page.request.get(address).status for one in (ada, bob)] == [200, 404]
+    assert [one.status_of(address) for one in (ada, bob)] == [200, 404]
     bob.button("Conversations").click()
     expect(bob.page.locator("chat-list")).to_contain_text("None yet.")
     bob.page.keyboard.press("Escape")

@@ -138,7 +138,8 @@ def test_a_visitor_is_refused_on_each_of_the_operators_routes(visitor, host, cli
     eventually(lambda: host.engine.info.options.deterministic)
 
 
-def test_a_failed_login_is_a_page_with_a_way_back(visitor, url):
+def test_a_failed_login_is_a_page_with_a_way_back(visit, url):
+    visitor = visit(url, http_credentials=ADA)  # with which Playwright answers each of the browser's prompts
     assert visitor.page.goto(str(url.join("operator"))).status == 401
     visitor.page.locator(f"a[href='{PREFIX}/']").click()
     expect(visitor.box).to_be_visible()

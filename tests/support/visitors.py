@@ -1,6 +1,5 @@
 """Someone who uses the page, in a real Chromium."""
 
-import base64
 import re
 from urllib.parse import urlsplit
 
@@ -15,9 +14,6 @@ PHONE = {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobil
 
 class Visitor:
     def __init__(self, browser, url, script="", login=None, **context):
-        if login:  # Playwright's own way turns the browser's cache off, which doubles the cost of each load
-            secret = base64.b64encode(":".join(login.values()).encode()).decode()
-            context["extra_http_headers"] = {"authorization": f"Basic {secret}"}
         # Animations, drawn without a GPU, would take most of the time.
         self.context = browser.new_context(
             **{"viewport": {"width": 1280, "height": 800}, "reduced_motion": "reduce"} | context
@@ -28,6 +24,9 @@ class Visitor:
         page.on("request", lambda request: self.requests.append(request.url))
         page.on("pageerror", lambda error: self.errors.append(str(error)))
         page.add_init_script(script)
+        if login:  # the browser remembers it. Playwright's `http_credentials` would turn the cache off
+            page.goto(str(url.join("config").copy_with(**login)))
+            self.requests.clear()
         page.goto(str(url))
         self.box = page.locator("#message textarea")
         self.questions = page.locator("#conversation .question")
@@ -52,6 +51,9 @@ class Visitor:
     @property
     def hosts(self):
         return {urlsplit(url).hostname for url in self.requests if url.startswith(("http", "ws"))}
+
+    def status_of(self, address):
+        return self.page.evaluate("async address => (await fetch(address, {cache: 'no-store'})).status", address)
 
     def button(self, name, within="body"):
         return self.page.locator(within).get_by_role("button", name=name, exact=True)

@@ -153,6 +153,8 @@ async function exportAs(form) {
 }
 
 class ChatTools extends View {
+  #lastReply;
+
   actions = {
     export: exportAs,
     format: () => {
@@ -172,6 +174,9 @@ class ChatTools extends View {
   draw() {
     const { speech, keeping } = model() ?? {};
     const isMute = Boolean(speech?.why_mute);
+    const lastReply = chats.current().turns.at(-1)?.reply.id;
+    if (lastReply !== this.#lastReply) this.querySelector("reply-format").hidden = true; // which makes room for the reply
+    this.#lastReply = lastReply;
     const isJson = formatOf(chats.current()).mode !== "text";
     Object.assign(this.querySelector("[name=format]"), {
       textContent: isJson ? "Schema: on" : "Schema",

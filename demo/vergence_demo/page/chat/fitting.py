@@ -4,8 +4,9 @@ from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vergence import Engine, Lease, Prompt, RequestError
+from vergence import Engine, Lease, MediaInfo, Prompt, RequestError
 
+from ..files import File
 from ..turns import Transcript
 
 _REPLY_ROOM = 256  # old turns give way until this much of the context is left
@@ -50,8 +51,15 @@ def _notices(prompt: Prompt, transcript: Transcript, dropped: int) -> list[str]:
     """Those of the last turn's files, by name. The earlier turns have shown theirs."""
     files, of_media = transcript.files(dropped), {notice for media in prompt.media for notice in media.notices}
     own = [media for media in prompt.media if media.part >= len(files) - len(transcript.turns[-1].files)]
-    notices = list(dict.fromkeys(f"{files[one.part].name} {phrase}" for one in own for phrase in one.phrases))
+    notices = list(dict.fromkeys(_about(one, phrase, own, files[one.part]) for one in own for phrase in one.phrases))
     notices += [notice for notice in prompt.notices if notice not in of_media] + transcript.notices
     if dropped:
         notices.append(f"{no_longer_fit(dropped)} within the limits, so the model was not shown that part.")
     return notices
+
+
+def _about(media: MediaInfo, phrase: str, others: list[MediaInfo], file: File) -> str:
+    pages = [one for one in others if one.part == media.part]
+    is_of_all = len(pages) > 1 and all(phrase in one.phrases for one in pages)
+    which = "Each page of " if is_of_all else f"Page {media.page} of " if media.page else ""
+    return f"{which}{file.name} {phrase}"
