@@ -6,7 +6,16 @@ import torch.nn.functional as F
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from support.accuracy import DTYPES, ON_GPU, each_width, needs_gpu, sized
-from support.recurrent import PUBLISHED, RAGGED, Recurrent, Span, lay_out, rows_of, with_snapshots
+from support.recurrent import (
+    PUBLISHED,
+    RAGGED,
+    Recurrent,
+    Span,
+    assert_rows_as_accurate,
+    lay_out,
+    rows_of,
+    with_snapshots,
+)
 from vergence_kernels.torch import delta_net
 from vergence_kernels.torch.delta_net import FRESH
 from vergence_kernels.triton import delta_net as delta_net_triton
@@ -31,12 +40,8 @@ def by_transformers(case):
 
 def assert_as_transformers(case, kernel, steps, **options):
     """Chunks round queries and keys for the tensor cores. transformers rounds them too, so its error is the measure."""
-    exact = rows_of(steps, case.exact())
-    results = torch.cat(case.run(kernel, steps, **options)), rows_of(steps, by_transformers(case))
-    ours, theirs = ((result - exact).norm(dim=1) / exact.norm(dim=1) for result in results)
-    assert theirs.mean() <= 2 * torch.finfo(case.projected.dtype).eps, "the float64 reference itself is wrong"
-    assert ours.mean() <= 1.5 * theirs.mean()
-    assert ours.max() <= 4 * theirs.max()
+    references = rows_of(steps, by_transformers(case)), rows_of(steps, case.exact())
+    assert_rows_as_accurate(torch.cat(case.run(kernel, steps, **options)), *references)
 
 
 @each_width

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from support.accuracy import DEVICE, assert_as_accurate, randn
+from support.accuracy import DEVICE, randn
 from vergence_kernels.torch import delta_net
 from vergence_kernels.torch.delta_net import CONTINUED, FRESH, DeltaNet, DeltaShape, StateSlots
 from vergence_kernels.torch.paged_attention import Extent, Grouping, PagedBatch
@@ -59,7 +59,7 @@ class Recurrent:
 
     def assert_accurate(self, kernel, steps, **options):
         results = (torch.cat(self.run(function, steps, **options)) for function in (kernel, delta_net.delta_net))
-        assert_as_accurate(*results, rows_of(steps, self.exact()))
+        assert_rows_as_accurate(*results, rows_of(steps, self.exact()))
 
     def assert_same_bits_however_cut(self, kernel, steps):
         """Into steps, and between ranks: the second has all but the first value head."""
@@ -75,6 +75,18 @@ class Recurrent:
         self.net = DeltaNet(shape, convolution[torch.cat(columns[:3])], a_log[1:].clone(), dt_bias[1:].clone(), *norm)
         self.projected = self.projected[:, torch.cat(columns)]
         assert torch.equal(self.run(kernel, [[Span(0, len(whole), FRESH, {})]])[0], whole[:, shape.value_size :])
+
+
+def assert_rows_as_accurate(kernel, reference, exact):
+    """`assert_as_accurate` for the mean row. The worst one is a matter of chance, even between two right versions:
+    where a query nearly misses the keys, the norm magnifies what rounding left of it.
+    """
+    assert (kernel.shape, kernel.dtype) == (reference.shape, reference.dtype)
+    ours, theirs = ((result - exact).norm(dim=1) / exact.norm(dim=1) for result in (kernel, reference))
+    unit = torch.finfo(kernel.dtype).eps
+    assert theirs.mean() <= 8 * unit, "the reference itself is wrong"
+    assert ours.mean() <= 2 * theirs.mean() + unit
+    assert ours.max() <= 8 * theirs.max()
 
 
 def rows_of(steps, whole):

@@ -227,12 +227,11 @@ def _scan(
     out += (first_row * HEADS + head) * VALUE_SIZE
     source = tl.load(sources + first_row)
     state = states + source.to(tl.int64) * SLOT_STRIDE
-    after = tl.load(state + cell, is_cell & (source >= 0), 0.0)
+    matrix = tl.load(state + cell, is_cell & (source >= 0), 0.0)
     dtype: tl.constexpr = mixed.dtype.element_ty
     start, stop = 0, 0
     while stop < tokens:
-        stop = _next_stop(targets + first_row, stop, tokens)
-        before = tl.zeros_like(after)  # were it `after` itself, the compiler would take it for unchanged by the loop
+        stop, before_last = _next_stop(targets + first_row, stop, tokens), matrix
         for at in range(start, stop, CHUNK):
             token = (at + step)[:, None]
             is_key, is_value = (token < stop) & (in_key[None, :] < KEY_SIZE), (token < stop) & (in_value < VALUE_SIZE)
@@ -244,22 +243,23 @@ def _scan(
             summed = tl.load(log_decays + (at + step) * HEADS, at + step < stop, 0.0)[:, None]
             whole = tl.load(log_decays + (tl.minimum(at + CHUNK, stop) - 1) * HEADS)
 
-            before, decays = after, tl.exp(summed)
-            matrix = before.to(dtype)
-            changes = tl.dot(inverse, (values.to(tl.float32) - tl.dot(keys, matrix) * decays).to(dtype))
-            reads = tl.dot(scores, changes.to(dtype), tl.dot(queries, matrix) * decays)
+            # Not a plain assignment, which Triton would take for no change, and not carry out of the loop.
+            before_last = tl.where(at + CHUNK >= stop, matrix, before_last)
+            rounded, decays = matrix.to(dtype), tl.exp(summed)
+            changes = tl.dot(inverse, (values.to(tl.float32) - tl.dot(keys, rounded) * decays).to(dtype))
+            reads = tl.dot(scores, changes.to(dtype), tl.dot(queries, rounded) * decays)
             tl.store(out + (token * (HEADS * VALUE_SIZE) + in_value), reads, is_value)
-            after = tl.dot(keys.T, (changes * tl.exp(whole - summed)).to(dtype), before * tl.exp(whole))
+            matrix = tl.dot(keys.T, (changes * tl.exp(whole - summed)).to(dtype), matrix * tl.exp(whole))
         start, target = (stop - 1) // CHUNK * CHUNK, tl.load(targets + first_row + stop - 1)
         if target >= 0:
             saved = states + target.to(tl.int64) * SLOT_STRIDE
-            tl.store(saved + cell, after, is_cell)
+            tl.store(saved + cell, matrix, is_cell)
             if tl.program_id(0) == 0:
                 _keep_inputs(
                     *(projected + first_row * WIDTH, stop, state + KEY_SIZE * VALUE_SIZE, source >= 0),
                     *(saved + KEY_SIZE * VALUE_SIZE, firsts, KEY_SIZE, VALUE_SIZE, TAPS, WIDTH, HEAD_BLOCK),
                 )
-        after = before
+        matrix = before_last
 
 
 @triton.jit(do_not_specialize=["first_row", "rows"])
