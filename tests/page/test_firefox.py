@@ -1,4 +1,4 @@
-"""The main path in the system's Firefox. Playwright cannot drive an ESR build, so this uses Firefox's own Marionette."""
+"""The main path in the system's Firefox. Playwright cannot drive an ESR build, so this speaks Marionette."""
 
 import json
 import shutil
@@ -38,7 +38,8 @@ class Firefox:
         return result.get("value")
 
     def wait_for(self, selector, words="", of="textContent"):
-        script = f"const one = document.querySelector({selector!r}); return one && `${{one.{of}}}`.includes({words!r}) && one"
+        script = f"const one = document.querySelector({selector!r});"
+        script += f"return one && String(one.{of}).includes({words!r}) && one"
         return eventually(lambda: self.do("ExecuteScript", script=script, args=[]), seconds=60)
 
     def type(self, selector, keys):
