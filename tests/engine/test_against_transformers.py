@@ -57,6 +57,7 @@ def test_tiny_qwen_resizes_as_published(qwen, tiny, size):
     assert_same(qwen, Reference(tiny("qwen2_vl")), ask(noise(*size), "?"), tokens=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(1, 1), (257, 27), (64, 64), (101, 333), (640, 427), (3, 1000)])
 def test_tiny_smolvlm_tiles_as_published(start, tiny, size):
     reference, messages = Reference(tiny("smolvlm")), ask(noise(*size), "?")

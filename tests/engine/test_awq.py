@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from support.accuracy import DEVICE
 from support.awq import awq_and_plain, change_quantization, fill_as_drawn
 from support.determinism import differing_requests, results_alone
+from support.forks import forked_ranks  # noqa: F401
 from support.reference import Reference
 from support.requests import ask, noise, run
 from support.tiny import edit_json
@@ -73,11 +74,13 @@ def test_in_float16_the_error_is_that_of_the_dequantized_model(start, pair):
     assert held == planned == matrices * (16 - 4.25) / 8
 
 
+@pytest.mark.slow
 def test_two_ranks_share_three_groups(start, pair):
     with start(pair()[0], tp=2) as engine:
         assert_equals_the_plain_copy(engine, pair()[1])
 
 
+@pytest.mark.slow
 def test_equal_bits_whatever_the_batch_and_the_ranks(start, pair):
     chance = random.Random(0)
     requests = mixed_requests(4, chance, images=False, longest=8)

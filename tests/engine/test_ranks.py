@@ -21,6 +21,7 @@ from vergence.inputs.prompt import View
 from vergence.runtime.protocol import EncoderWork, ScheduledBatch, SlotSetup, Splice, Step
 from vergence.worker.worker import Worker
 
+pytestmark = pytest.mark.slow
 PICTURES = ask("Compare", noise(150, 100), "with", noise(60, 130, 1), "and", noise(90, 90, 2))
 
 

@@ -87,6 +87,7 @@ def test_a_follow_up_pays_for_neither_its_image_nor_its_history(start, tiny, qwe
         assert np.abs(logits - run(cold, second)[1]).max() <= 1e-3
 
 
+@pytest.mark.slow
 def test_a_cache_key_covers_the_picture_and_its_limits(start, tiny, qwen):
     cases = [(noise(112, 112, 50), None), (noise(112, 112, 51), None), (noise(112, 112, 50), 56 * 56)]
     cases += [(noise(112, 56).point(lambda _: 9), None), (noise(56, 112).point(lambda _: 9), None)]  # equal bytes

@@ -9,6 +9,7 @@ import wave
 
 import pytest
 
+from support.forks import forked_ranks  # noqa: F401
 from support.voice import speaking_copy
 from vergence import EngineError, Overloaded, Probe, RequestError, limits
 from vergence.speech.voice import Voice

@@ -12,6 +12,7 @@ import numpy as np
 import pydantic
 import pytest
 
+from support.forks import forked_ranks  # noqa: F401
 from support.requests import eventually
 from support.schemas import random_schema
 from support.tiny import edit_json

@@ -34,6 +34,7 @@ def said(voice, seed=0):
     return b"".join(piece.pcm for piece in pieces), ended
 
 
+@pytest.mark.slow
 def test_codes_and_waveform_equal_the_published_codes(tmp_path):
     voice, stages = voice_of(add_voice(tmp_path, channels=512)), {"text": [], "logits": []}
     text = torch.stack(list(map(voice._embed, CASE["text_ids"])))

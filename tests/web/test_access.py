@@ -38,6 +38,7 @@ def every_route(client):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Duplicate Operation ID")
 @pytest.mark.parametrize(
     ("secrets", "for_api", "for_page"),

@@ -62,6 +62,7 @@ def expected(vita):
     return reply
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["wav", "pcm16"])
 def test_a_spoken_question_gets_the_engines_spoken_answer(completions, expected, format):
     audio = {"voice": "alloy", "format": format}
@@ -156,6 +157,7 @@ def test_a_model_without_ears_or_voice_says_so(client):
         completions.create(model="tiny", messages=ask("Hi"), modalities=["text", "audio"])
 
 
+@pytest.mark.slow
 def test_chat_takes_a_video_and_a_recording_and_writes_a_wav_file(vergence, folder, vita, tmp_path):
     (video := tmp_path / "my clip.mp4").write_bytes(VIDEO)
     flags = ("--model", folder, "--dtype", "float32", "--gpu-memory", "4GiB", "--max-new-tokens", 2, "--temperature", 0)
