@@ -2,7 +2,7 @@
 
 python tools/batch_markdown.py FILE.pdf FOLDER [PAGES]
 
-It needs docling-core. A page takes about two CPU-minutes. What is in FOLDER from before is resumed.
+It needs docling-core. A page takes about 80 CPU-seconds. What is in FOLDER from before is resumed.
 """
 
 import re

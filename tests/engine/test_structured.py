@@ -158,7 +158,7 @@ def test_confidence_is_the_probability_of_a_value_among_those_that_the_schema_al
     expected = {
         "/0": share(1, "f" + blanks),
         "/1": share(6, blanks) * share(7, "23" + blanks),  # the comma says that it is not 12 or 13
-        "/2": share(8, blanks),
+        "/2": 1,  # whether a blank or the quote comes first is not about the value
     }
     assert (reply.confidence, reply.logprobs) == (pytest.approx(expected, rel=1e-4), [])
     assert scripted(qwen, text, {"confidence": False}, schema=schema).confidence is None

@@ -15,7 +15,7 @@ _LEXEME = re.compile(rb'"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}\[\],:]|[^\s{}\[\],
 def field_confidence(text: str, tokens: Sequence[bytes], logprobs: Sequence[float]) -> dict[str, float]:
     """By JSON pointer: the product of the probabilities of each leaf's tokens.
 
-    `logprobs` are among the tokens that the grammar allowed. Raw ones mostly tell how the model likes the layout.
+    `logprobs` are among the tokens that the grammar allowed. Raw ones would doubt what the schema forced.
     """
     return {pointer: math.exp(min(sum(logprobs[span]), 0)) for pointer, span in leaf_tokens(text, tokens).items()}
 
@@ -50,5 +50,6 @@ def _leaves(document: bytes) -> Iterator[tuple[str, int, int]]:
             case key if path and path[-1] is None:
                 path[-1] = json.loads(key).replace("~", "~0").replace("/", "~1")
             case value:
+                is_string = value.startswith(b'"')  # its opening quote competes with a blank, which is only layout
                 is_number = value[-1:].isdigit()  # only what follows says that it has no more digits
-                yield "".join(f"/{step}" for step in path), found.start(), found.end() + is_number
+                yield "".join(f"/{step}" for step in path), found.start() + is_string, found.end() + is_number

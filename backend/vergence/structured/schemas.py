@@ -50,7 +50,7 @@ def read_schema(path: str | os.PathLike[str] | bytes) -> Schema:
     check_schema(schema)
     for key in dict.fromkeys(key for node in _subschemas(schema) for key in _unknown_keywords(node)):
         for meant in difflib.get_close_matches(key, _RESTRICTING, 1, cutoff=0.85):
-            log.warning('Warning: "%s" in %s is no keyword, and has no effect. Did you mean "%s"?', key, path, meant)
+            log.warning('%s has "%s", which is no keyword and has no effect. Did you mean "%s"?', name, key, meant)
     return schema
 
 
