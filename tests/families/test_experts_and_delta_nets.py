@@ -80,6 +80,7 @@ def test_video_and_another_question_about_the_same_picture(hybrid, tiny):
     questions = [ask(noise(300, 200), text) for text in ("What is in this picture?", "Where?")]
     replies = [assert_same(hybrid, reference, question, tokens=3) for question in questions]
     assert [reply.cached_tokens for reply in replies] == [0, 48]
+    assert hybrid.estimate.image((300, 200)).tokens == replies[0].image_tokens  # as the page's preview shows it
 
 
 def test_padded_steps_leave_the_state_alone(hybrid, expected, monkeypatch):

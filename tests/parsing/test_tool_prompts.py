@@ -153,6 +153,7 @@ def test_a_template_without_tools_gets_the_whole_loop_as_text(toolless):
     named = {"type": "function", "function": {"name": "note"}}
     text = spelled(toolless, [QUESTION], tools=TOOLS, tool_choice=named)
     assert json.dumps(TOOLS[0]["function"]) in text and "time.now" not in text
+    assert text.endswith("}\n\nWell?<end_of_utterance>\nassistant:")
 
 
 def test_a_plain_request_has_no_parser(own, toolless):

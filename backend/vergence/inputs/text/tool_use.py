@@ -77,26 +77,28 @@ def _break(mark: re.Match[str]) -> str:
     return mark[0][0] + BREAK + mark[0][1:]
 
 
-def _with_text(turn: Turn, text: str, gap: str) -> Turn:
+def _with_text(turn: Turn, text: str) -> Turn:
     *parts, last = turn.parts
-    ending: list[str | MediaPart] = [last + gap * bool(last) + text] if isinstance(last, str) else [last, text]
+    ending: list[str | MediaPart] = [last + "\n" * bool(last) + text] if isinstance(last, str) else [last, text]
     return replace(turn, parts=[*parts, *ending])
 
 
 def _with_tools_described(turns: list[Turn], tools: Tools) -> list[Turn]:
-    """After the last question: not every model has a system role, and the blocks of a picture stay cached."""
+    """Before the last question: not every model has a system role, and a small one copies from what it read last."""
     functions = ({key: value for key, value in tool["function"].items() if key != "strict"} for tool in tools)
     text = "Answer by calling a function:\n" + "\n".join(json.dumps(one, ensure_ascii=False) for one in functions)
     if turns[-1].role != "user":
         return [*turns, Turn("user", [text], True)]
-    return [*turns[:-1], _with_text(turns[-1], text, "\n\n")]
+    first, *others = turns[-1].parts
+    opening: list[str | MediaPart] = [f"{text}\n\n{first}"] if isinstance(first, str) else [f"{text}\n\n", first]
+    return [*turns[:-1], replace(turns[-1], parts=[*opening, *others])]
 
 
 def _with_calls_spelled(turn: Turn) -> Turn:
     if not turn.calls:
         return turn
     calls = (JSON_CALLS.write({"name": call["name"], "arguments": call["arguments"]}) for call in turn.calls)
-    return _with_text(replace(turn, calls=[]), JSON_CALLS.separator.join(calls), "\n")
+    return _with_text(replace(turn, calls=[]), JSON_CALLS.separator.join(calls))
 
 
 def _results_from_the_user(turns: list[Turn]) -> list[Turn]:
