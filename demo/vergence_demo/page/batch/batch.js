@@ -172,6 +172,8 @@ class BatchJobs extends View {
 const places = new Map(); // a job's name: {first, which}, the rows that it shows
 
 class BatchJob extends View {
+  #shown; // the name of the job whose rows stay until the next have come
+
   actions = {
     stop: () => report("Not stopped", () => call(`jobs/${this.name}/stop`)),
     resume: () => report("Not started", () => call(`batches/${this.name}/resume`)),
@@ -208,7 +210,8 @@ class BatchJob extends View {
 
   draw() {
     const markup = topic(`batch/${this.name}/${this.place.first}/${this.place.which}`);
-    if (markup !== undefined) show(this, markup);
+    if (markup !== undefined || this.#shown !== this.name) show(this, markup ?? "");
+    this.#shown = this.name;
   }
 }
 
