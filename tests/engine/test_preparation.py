@@ -15,11 +15,11 @@ from vergence.checkpoint import Checkpoint
 from vergence.families import family_of
 from vergence.families.vita_audio import audio_spec
 from vergence.inputs.host_memory import HostMemory
+from vergence.inputs.items import View
 from vergence.inputs.media.audio import AudioReader
 from vergence.inputs.media.images import ImageReader
 from vergence.inputs.native import NativeProcessor
 from vergence.inputs.processor import InputProcessor, PixelLimits
-from vergence.inputs.items import View
 from vergence.inputs.protocol import ImagePlan, PixelRange, Placeholder, Replacement
 from vergence.inputs.text.chat_format import VIEW
 from vergence.limits import MIB

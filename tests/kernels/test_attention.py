@@ -77,13 +77,13 @@ def test_one_long_context_among_many_short_ones(monkeypatch):
 @pytest.mark.parametrize("attention", [paged_attention_triton.paged_attention, FIXED_ORDER["triton"]])
 def test_a_graphs_padding_changes_nothing(attention):
     paged = Paged([70, 30], 2, 1, 16, torch.float16, 16)
-    spans = [(0, 69, 70), (1, 3, 30)]
-    qkv = torch.cat([paged.qkv[index][start:stop] for index, start, stop in (spans[0], spans[0], spans[1])])
+    spans = [(0, 69, 70), (0, 69, 70), (1, 3, 30)]  # the tile follows the number of decodes, so both runs have two
+    qkv = torch.cat([paged.qkv[index][start:stop] for index, start, stop in spans])
     real = [Extent(0, 1, 70, 0), Extent(1, 1, 0, 0), Extent(2, 27, 30, paged.first_blocks[1]), Extent(29, 0, 0, 0)]
     captured = [*real[:2], Extent(2, 200, 200, 0), Extent(202, 2, 2, 0)]  # only the table on the device is current
     table = torch.tensor(real, dtype=torch.int32, device=DEVICE)
     out = attention(qkv, 2, paged.cache, PagedBatch(captured, table, paged.blocks, 16, 2, 4096), Grouping(2))
-    decoded, prefilled = paged.run(attention, spans, Grouping(2))
+    decoded, _, prefilled = paged.run(attention, spans, Grouping(2))
     assert torch.equal(out, torch.cat((decoded, torch.zeros_like(decoded), prefilled)))
 
 

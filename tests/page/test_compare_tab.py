@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 
 import pytest
 from playwright.sync_api import expect
@@ -10,6 +11,7 @@ from support.requests import eventually, noise
 from support.scripted import Referee
 from support.servers import showing
 from support.tiny import edit_json
+from vergence.comparison.reference_process import REFERENCE
 
 pytestmark = pytest.mark.slow
 
@@ -34,7 +36,9 @@ def compare(visitor, question):
     return visitor.page.locator("#verdict")
 
 
-def test_a_turn_is_compared_saved_and_reopened(visit, tiny, tiny_copy, tmp_path):
+def test_a_turn_is_compared_saved_and_reopened(visit, tiny, tiny_copy, tmp_path, monkeypatch):
+    may_finish, run = threading.Event(), REFERENCE.run  # or it could end before the page has shown its progress
+    monkeypatch.setattr(REFERENCE, "run", lambda *job: (run(*job), may_finish.wait(60))[0])
     other = tiny_copy("qwen2_vl")
     processor = json.loads((other / "processor_config.json").read_text())["image_processor"]
     edit_json(other / "processor_config.json", image_processor=processor | {"image_mean": [0.5] * 3})
@@ -48,6 +52,7 @@ def test_a_turn_is_compared_saved_and_reopened(visit, tiny, tiny_copy, tmp_path)
         expect(card.locator(".busy")).to_contain_text("reference")
         expect(card.locator(".reply-0 .token")).to_have_count(6)
         page.reload()
+        may_finish.set()
         expect(card).to_contain_text("Mismatch at pixels", timeout=180_000)
         expect(card.locator(".fed img").last).to_have_js_property("naturalWidth", 140)
         expect(card.locator(".stage-plot circle")).to_have_count(9)

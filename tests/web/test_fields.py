@@ -14,7 +14,7 @@ import pydantic
 import pytest
 
 from support.requests import ask, data_url, noise
-from support.servers import metric, openai_client, script, serving, tool_template
+from support.servers import metric, script, serving
 from support.tools import CALLS, TOOLS, WRITTEN
 from vergence import Piece, Sampling, TokenLogprob
 from vergence.structured.compiler import GrammarCompiler
@@ -32,20 +32,9 @@ class Pet(pydantic.BaseModel):
 
 
 @pytest.fixture(scope="module")
-def engine(start, tiny, tmp_path_factory):
-    with start(tiny("qwen2_vl"), chat_template=tool_template(tmp_path_factory)) as engine:
-        yield engine
-
-
-@pytest.fixture(scope="module")
 def client(engine):
     with serving(engine, served_model_name="tiny") as client:
         yield client
-
-
-@pytest.fixture(scope="module")
-def official(client):
-    return openai_client(client)
 
 
 def streamed(official, **request):

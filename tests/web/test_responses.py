@@ -9,7 +9,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from support.requests import ask, data_url, noise
-from support.servers import openai_client, script, serving, tool_template
+from support.servers import script, serving
 from support.tools import CALLS, TOOLS, WRITTEN
 from vergence.worker.encoder import Encoder
 
@@ -20,20 +20,9 @@ EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
 
 @pytest.fixture(scope="module")
-def engine(start, tiny, tmp_path_factory):
-    with start(tiny("qwen2_vl"), chat_template=tool_template(tmp_path_factory)) as engine:
-        yield engine
-
-
-@pytest.fixture(scope="module")
 def client(engine):
     with serving(engine, served_model_name="tiny") as client:
         yield client
-
-
-@pytest.fixture(scope="module")
-def official(client):
-    return openai_client(client)
 
 
 def events_of(client, **request):
