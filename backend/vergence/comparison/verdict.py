@@ -97,12 +97,13 @@ class Judge:
             return [f"{kind}.{index}" for index in range(len(names))]
 
         # Whatever a reference encodes besides is a dummy, which it then discards.
-        sees, hears = bool(self._engine.views), "audio_features" in self._engine.stages
-        findings = [self._tokens(), *([self._pixels()] if sees else [])]
-        findings += map(self._block, ["audio_features"] * hears)
+        has_images, has_audio = bool(self._engine.views), "audio_features" in self._engine.stages
+        findings = [self._tokens(), *([self._pixels()] if has_images else [])]
+        findings += map(self._block, ["audio_features"] * has_audio)
         if "positions" in self._reference.wide:
             findings.append(self._position_ids())
-        encoded = blocks("vision") * sees + blocks("audio") * hears + ["projector"] * (sees or hears)
+        encoded = blocks("vision") * has_images + blocks("audio") * has_audio
+        encoded += ["projector"] * (has_images or has_audio)
         return [*findings, *map(self._block, encoded + blocks("decoder")), self._logits()]
 
     def _tokens(self) -> Finding:

@@ -25,7 +25,7 @@ def rotate_and_cache(
     slot_mapping: Tensor | None = None,
     norm: HeadNorm | None = None,
 ) -> None:
-    """Rotates the queries and keys of `qkv` in place, then stores keys and values at `slots` of `cache`.
+    """Rotates the queries and keys of `qkv` in place, then stores keys and values at `slot_mapping` of `cache`.
 
     `qkv` is `[tokens, query heads + 2 * KV heads, head size]`, and its tokens may lie further apart. `cos_sin` is
     float32 `[tokens, rotary size]`, cosines first, or None for a model without rotary positions. Only so many of a

@@ -76,7 +76,7 @@ class VisionSpec:
 
     @property
     def row_width(self) -> int:
-        """Of the encoder's output: the embedding, then the plane of each tapped block."""
+        """Of the encoder's output: the embedding, then the features of each tapped block."""
         width = self.connector.widths[-1] if isinstance(self.connector, Merger) else self.connector.width
         return width * (1 + len(self.tapped_blocks))
 
