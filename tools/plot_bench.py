@@ -1,4 +1,4 @@
-"""Draws saved benchmarks as an SVG: python tools/plot_bench.py 2B=small.json 7B=large.json > docs/performance.svg
+"""Draws saved benchmarks as an SVG: python tools/plot_bench.py 2B=small.json 7B=large.json > bench.svg
 
 A bar is a share of the hardware's limit or, further down, of the row that it is held against.
 """
