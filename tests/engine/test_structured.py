@@ -5,6 +5,7 @@ import math
 import random
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import jsonschema
@@ -16,7 +17,7 @@ from support.forks import forked_ranks  # noqa: F401
 from support.requests import eventually
 from support.schemas import random_schema
 from support.tiny import edit_json
-from vergence import Probe, RequestError, TooLarge, check_schema, limits, read_schema
+from vergence import Cancelled, Probe, RequestError, TooLarge, check_schema, limits, read_schema
 from vergence.structured.confidence import leaf_tokens
 from vergence.structured.library import llguidance
 
@@ -255,6 +256,19 @@ def test_other_requests_are_served_while_a_grammar_compiles(qwen, monkeypatch):
     go_on.set()
     for reply in (*replies, last(kept)):
         jsonschema.validate(reply.parsed, ORDER)
+
+
+def test_long_schemas_take_turns_while_a_short_one_passes_and_a_wait_can_be_cancelled(qwen):
+    compiler, long = qwen._preparation.compiler, ORDER | {"description": "long " * 5000}
+    with ThreadPoolExecutor() as threads, qwen.host_memory.lease() as lease:
+        with compiler._long_turn:
+            kept = threads.submit(qwen.chat, "Hi", schema=long)
+            dropped = threads.submit(qwen.prepare, "Hi", schema=long, lease=lease)
+            eventually(lambda: compiler.compiling == 2)
+            jsonschema.validate(qwen.chat("Hi", schema=ORDER).parsed, ORDER)
+            lease.cancel()
+            assert isinstance(dropped.exception(30), Cancelled) and not kept.done()
+        jsonschema.validate(kept.result().parsed, ORDER)
 
 
 def test_a_schema_file_is_read_as_editors_save_it(tmp_path):

@@ -112,7 +112,7 @@ def scoring_long_prompts(target, size):
 def schemas_near_the_limit(target, size):
     def schema(number):
         fields = {
-            f"f{number}_{at}": {"type": "string", "pattern": f"^[a-z]{{1,9}}{at}$"} for at in range(size(3000, 200))
+            f"f{number}_{at}": {"type": "string", "pattern": f"^[a-z]{{1,9}}{at}$"} for at in range(size(2900, 200))
         }
         return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 

@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..inputs.host_memory import Lease
 from ..inputs.prompt import Prompt
 from ..inputs.text.tokenizer import Tokenizer
 from .constraint import Constraint, JsonConstraint
-from .library import Grammar, compile_matcher, fault_of, refusal, serialised
+from .library import LONG_GRAMMAR, Grammar, compile_matcher, fault_of, refusal, serialised
 from .schemas import Schema, as_written, enforceable, plain_schema
 from .trial import SHORT_REGEX, fault_in_trial
 from .vocabulary import GrammarVocabulary, grammar_vocabulary
@@ -28,6 +28,7 @@ from .vocabulary import GrammarVocabulary, grammar_vocabulary
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _GRAMMAR_BYTES, _CHARACTER_BYTES = 2**18, 256  # of the host's memory, once compiled
 _REMEMBERED = 16  # grammars
+_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +52,7 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocabulary_size: int) -> None:
         self._tokenizer, self._size = tokenizer, vocabulary_size
         self._vocabulary: GrammarVocabulary | None = None
-        self._building = threading.Lock()
+        self._building, self._long_turn = threading.Lock(), threading.Lock()
         self._under_way: set[Lease] = set()
         self._sound: deque[bytes] = deque(maxlen=_REMEMBERED)  # hashes of grammars that have compiled
 
@@ -70,7 +71,7 @@ class GrammarCompiler:
         if isinstance(answer, JsonConstraint):
             return self._json(answer.schema, answer.param, lease)
         grammar = {"lark_grammar": answer.lark}
-        with self._working(lease, scratch=_bytes_for(answer.lark)):
+        with self._working(lease, answer.lark):
             is_risky = answer.kind == "grammar" or len(answer.lark) > SHORT_REGEX
             if fault := fault_in_trial(serialised(grammar)) if is_risky else fault_of(grammar):
                 raise refusal(answer.kind, fault, answer.param)
@@ -87,7 +88,7 @@ class GrammarCompiler:
         vocabulary = self.vocabulary()
         top = {"lark_grammar": vocabulary.header + (whole.lark if whole else "start: @answer")}
         text = serialised(top, *(part | {"name": name} for name, part in parts.items()))
-        with self._working(lease, keep=(size := _bytes_for(text))):
+        with self._working(lease, text, keep=True) as size:
             if whole and len(whole.lark) > SHORT_REGEX and (fault := fault_in_trial(text)):  # a tool's patterns
                 raise refusal("grammar", fault, "tools")
             matcher = compile_matcher(text, vocabulary.tokens)
@@ -99,7 +100,7 @@ class GrammarCompiler:
         return constrained
 
     def _json(self, schema: Schema, param: str, lease: Lease) -> Grammar:
-        with self._working(lease, scratch=_bytes_for(text := json.dumps(schema))):
+        with self._working(lease, text := json.dumps(schema)):
             return _enforceable(text, param)
 
     def _arguments(self, schema: Any, param: str, strict: bool, lease: Lease) -> Grammar:
@@ -112,11 +113,18 @@ class GrammarCompiler:
             return as_written({"type": schema["type"]} if schema.get("type") in _TYPES else {})
 
     @contextmanager
-    def _working(self, lease: Lease, scratch: int = 0, keep: int = 0) -> Iterator[None]:
+    def _working(self, lease: Lease, grammar: str, keep: bool = False) -> Iterator[int]:
+        """Yields the bytes reserved. Long grammars take turns, or a few dozen would leave no core for anything else."""
+        size, is_long = _GRAMMAR_BYTES + _CHARACTER_BYTES * len(grammar), len(grammar) > LONG_GRAMMAR
         self._under_way.add(lease)
         try:
-            with lease.scratch(scratch, keep):
-                yield
+            # Memory first: whoever has the turn must not wait for the memory of those who wait for it.
+            with lease.scratch(*((0, size) if keep else (size, 0))), ExitStack() as turn:
+                if is_long:
+                    while not self._long_turn.acquire(timeout=_POLL_SECONDS):
+                        lease.check()
+                    turn.callback(self._long_turn.release)
+                yield size
         finally:
             self._under_way.discard(lease)
 
@@ -124,7 +132,3 @@ class GrammarCompiler:
 @functools.lru_cache(_REMEMBERED)
 def _enforceable(schema: str, param: str) -> Grammar:
     return enforceable(json.loads(schema), param)
-
-
-def _bytes_for(grammar: str) -> int:
-    return _GRAMMAR_BYTES + _CHARACTER_BYTES * len(grammar)

@@ -13,7 +13,7 @@ Grammar = dict[str, Any]  # in llguidance's form: a "json_schema" or a "lark_gra
 
 _QUOTED = 200  # characters from each end of the library's message
 _STACK_BYTES = 2**29  # of addresses; only what is touched takes memory
-_LONG_GRAMMAR = 20_000  # characters
+LONG_GRAMMAR = 20_000  # characters
 _starting = threading.Lock()
 _threads = ThreadPoolExecutor(thread_name_prefix="vergence-grammar")
 
@@ -61,7 +61,7 @@ def refusal(what: str, fault: str, param: str) -> RequestError:
 def _on_deep_stack(work: Callable[[str], Any], grammar: str) -> "Future[Any]":
     """llguidance follows references by recursion, and a long chain would overflow a usual stack and end the process."""
     # A thread keeps what it has touched of its stack, so a long grammar gets one that ends with it.
-    threads = ThreadPoolExecutor(1, "vergence-grammar") if len(grammar) > _LONG_GRAMMAR else _threads
+    threads = ThreadPoolExecutor(1, "vergence-grammar") if len(grammar) > LONG_GRAMMAR else _threads
     with _starting:
         usual = threading.stack_size(_STACK_BYTES)
         try:

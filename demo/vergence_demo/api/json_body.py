@@ -7,7 +7,9 @@ strings are decoded piece by piece, and `json.loads` gets only the small outline
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from json.decoder import scanstring  # type: ignore[attr-defined]
 from typing import IO, Any
 
@@ -22,6 +24,8 @@ SLICE_CHARACTERS = 128 * 1024
 _VALUE_BYTES = 200  # an object, and its place in a container
 _ESCAPE_LENGTH = len(r"\u0000")
 _HIGH_SURROGATE = re.compile(r"\\u[dD][89abAB]")
+# Large bodies take turns, a slice at a time. Side by side they would go no faster, and crowd others out of the GIL.
+_turn = threading.Lock()
 
 
 def memory_to_parse(file: IO[bytes]) -> int:
@@ -44,9 +48,12 @@ def parse_object(file: IO[bytes], check: Callable[[], None]) -> dict[str, Any]:
         else:
             file.seek(0)
             text = io.TextIOWrapper(file, json.detect_encoding(head), "surrogatepass", newline="")
-            outline, strings = _split(_slices(text, check))
-            # The hook lets other threads in between numbers, since a long one takes a while.
-            parsed = _filled(json.loads(outline, parse_int=lambda digits: int(digits)), lambda at: strings[int(at)])
+            with closing(_slices(text, check)) as slices:
+                outline, strings = _split(slices)
+            with _turn:
+                # The hook lets other threads in between numbers, since a long one takes a while.
+                numbered = json.loads(outline, parse_int=lambda digits: int(digits))
+                parsed = _filled(numbered, lambda at: strings[int(at)])
     except RequestError:
         raise
     except RecursionError as error:
@@ -60,7 +67,7 @@ def parse_object(file: IO[bytes], check: Callable[[], None]) -> dict[str, Any]:
     return parsed
 
 
-def _slices(text: IO[str], check: Callable[[], None]) -> Iterator[str]:
+def _slices(text: IO[str], check: Callable[[], None]) -> Generator[str, None, None]:
     """None ends inside an escape, or between the two that spell one character."""
     rest = ""
     while chunk := text.read(SLICE_CHARACTERS):
@@ -69,7 +76,8 @@ def _slices(text: IO[str], check: Callable[[], None]) -> Iterator[str]:
         cut = _last_escape(chunk, len(chunk))
         if _HIGH_SURROGATE.match(chunk, before := _last_escape(chunk, cut)):
             cut = before
-        yield chunk[:cut]
+        with _turn:
+            yield chunk[:cut]
         rest = chunk[cut:]
     yield rest
 

@@ -90,7 +90,7 @@ class Translator:
         else:
             ids = self._preparer(engine, given, request.options())(lease=lease).token_ids
         lease.reserve(_LISTED_TOKEN_BYTES * len(ids))
-        spellings = list(map(engine.tokenizer.spelling, ids)) if request.return_token_strs else None
+        spellings = list(map(functools.cache(engine.tokenizer.spelling), ids)) if request.return_token_strs else None
         return {"count": len(ids), "max_model_len": engine.info.max_length, "tokens": ids, "token_strs": spellings}
 
     def detokenize(self, engine: Engine, body: Json, lease: Lease) -> Json:
