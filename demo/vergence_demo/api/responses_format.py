@@ -41,7 +41,7 @@ class _Item:
         if self.call:
             return item | self.call | {"arguments": "".join(self.fragments)}
         item["content"] = [self.part()] if self.fragments else []
-        return item | ({"role": "assistant"} if self.type == "message" else {"summary": []})
+        return item | {"role": "assistant"} if self.type == "message" else item | {"summary": []}
 
 
 class ResponsesFormat(Format):

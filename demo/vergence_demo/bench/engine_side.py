@@ -64,7 +64,9 @@ class EngineSide:
             trials["long_batch"] = long(self.batch, work.long_reply_tokens, work.long_batch)
         if work.long_batch and work.picture:
             for row, run in (("prepared", self.batch), ("folder", self.folder)):
-                trials[row] = Trial(*(partial(run, n, work.record_tokens) for n in (work.long_batch, 2)))
+                trials[row] = Trial(
+                    partial(run, work.long_batch, work.record_tokens), partial(run, 2, work.record_tokens)
+                )
         if work.picture:
             trials |= {"follow_up": Trial(self.follow_up), "prepare": Trial(self.prepare)}
         if work.small_picture:
@@ -164,7 +166,8 @@ class EngineSide:
             for number, (message,) in enumerate(self.workload.crowd(files)):
                 picture, words = message["content"]
                 (pictures / f"{number}.jpg").write_bytes(picture["image"])
-            settings = _settings(tokens) | {"max_pixels": self.workload.max_pixels, "out": Path(scratch, "out.jsonl")}
+            settings = _settings(tokens)
+            settings.update(max_pixels=self.workload.max_pixels, out=Path(scratch, "out.jsonl"))
             began = time.perf_counter()
             with Batch(self.engine, pictures, prompt=words["text"], **settings) as job:
                 errors = [record.error for record in job if record.error]

@@ -45,7 +45,7 @@ def _state(job: Reading, has_ended: bool) -> str:
     progress = job.progress
     if not has_ended:
         words = "Stopping…" if job.stopped.is_set() else f"{job.status}…"
-        share = progress and progress.finished / progress.total
+        share = progress.finished / progress.total if progress else None
         return banner("busy", f"{words} {progress or ''} {_speed(progress)}".strip(), share=share)
     if job.failure:
         return banner(

@@ -42,9 +42,9 @@ def picture(whole: Image.Image, small: Image.Image, plan: ImagePlan, resample: i
 
 def recording(media: MediaInfo) -> str:
     """A video, with some of the frames that are used, or sound."""
-    views = media.items if media.kind == "video" else []
+    views = [item.pixels for item in media.items if hasattr(item, "pixels")]  # sound has none
     shown = views[:: -(-len(views) // _FRAMES_SHOWN) or 1]
-    frames = [Image.fromarray(view.pixels[0] if view.pixels.ndim == 4 else view.pixels) for view in shown]
+    frames = [Image.fromarray(pixels[0] if pixels.ndim == 4 else pixels) for pixels in shown]
     pictures = [_image(one.resize(fitted(one.size, _FRAME_SIDE)), "A frame as the model gets it") for one in frames]
     facts = f'<p><strong class="tokens">{media.tokens:,} tokens</strong> · {media.kind}</p>'
     return f'<div class="frames">{"".join(pictures)}</div>{facts}' + hint(
