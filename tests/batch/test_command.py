@@ -56,8 +56,10 @@ def test_ctrl_c_keeps_what_was_done_and_no_web_library_is_needed(vergence, tiny,
     flags = ("--model", tiny("qwen2_vl"), "--deterministic", "--max-tokens", 100, "--concurrency", 2)
     command = ["batch", tmp_path, "--prompt", "What?", *flags, "--out"]
     out, unbroken = tmp_path / "out.jsonl", tmp_path / "unbroken.jsonl"
+    # Under a shell's `&`, every descendant starts with SIGINT ignored.
+    hears_ctrl_c = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
     with subprocess.Popen(
-        [sys.executable, "-c", WITHOUT_THE_WEB, *map(str, command), out], stderr=subprocess.PIPE
+        [sys.executable, "-c", hears_ctrl_c + WITHOUT_THE_WEB, *map(str, command), out], stderr=subprocess.PIPE
     ) as job:
         eventually(lambda: job.poll() is not None or (out.exists() and out.stat().st_size), 300)
         job.send_signal(signal.SIGINT)
