@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from ..errors import HostMemoryExceeded, RequestError
 from ..inputs.host_memory import Lease
 from ..inputs.prompt import Prompt
 from ..inputs.text.tokenizer import Tokenizer
+from ..inputs.turns import taking_turn
 from .constraint import Constraint, JsonConstraint
 from .library import LONG_GRAMMAR, Grammar, compile_matcher, fault_of, refusal, serialised
 from .schemas import Schema, as_written, enforceable, plain_schema
@@ -28,7 +29,6 @@ from .vocabulary import GrammarVocabulary, grammar_vocabulary
 _TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 _GRAMMAR_BYTES, _CHARACTER_BYTES = 2**18, 256  # of the host's memory, once compiled
 _REMEMBERED = 16  # grammars
-_POLL_SECONDS = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocabulary_size: int) -> None:
         self._tokenizer, self._size = tokenizer, vocabulary_size
         self._vocabulary: GrammarVocabulary | None = None
-        self._building, self._long_turn = threading.Lock(), threading.Lock()
+        self._building, self._long_turn = threading.Lock(), threading.Semaphore()
         self._under_way: set[Lease] = set()
         self._sound: deque[bytes] = deque(maxlen=_REMEMBERED)  # hashes of grammars that have compiled
 
@@ -115,15 +115,13 @@ class GrammarCompiler:
     @contextmanager
     def _working(self, lease: Lease, grammar: str, keep: bool = False) -> Iterator[int]:
         """Yields the bytes reserved. Long grammars take turns, or a few dozen would leave no core for anything else."""
-        size, is_long = _GRAMMAR_BYTES + _CHARACTER_BYTES * len(grammar), len(grammar) > LONG_GRAMMAR
+        size = _GRAMMAR_BYTES + _CHARACTER_BYTES * len(grammar)
+        memory = lease.scratch(0, keep=size) if keep else lease.scratch(size)
+        turn = taking_turn(self._long_turn, lease) if len(grammar) > LONG_GRAMMAR else nullcontext()
         self._under_way.add(lease)
         try:
             # Memory first: whoever has the turn must not wait for the memory of those who wait for it.
-            with lease.scratch(*((0, size) if keep else (size, 0))), ExitStack() as turn:
-                if is_long:
-                    while not self._long_turn.acquire(timeout=_POLL_SECONDS):
-                        lease.check()
-                    turn.callback(self._long_turn.release)
+            with memory, turn:
                 yield size
         finally:
             self._under_way.discard(lease)

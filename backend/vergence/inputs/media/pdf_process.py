@@ -10,8 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -21,6 +20,7 @@ import psutil
 from ... import limits, machine
 from ...errors import Overloaded, RequestError
 from ..host_memory import Lease
+from ..turns import taking_turn
 from .sources import MediaFile
 
 _SCRIPT = Path(__file__).with_name("pdf_main.py")
@@ -102,7 +102,7 @@ class PdfProcess:
 
 def ask_pdfium(file: MediaFile, request: dict[str, Any], allowance: int, lease: Lease) -> dict[str, Any]:
     """The caller has reserved `allowance` bytes for the process. See pdf_main.py for the requests."""
-    with _turn(lease), file.open():  # which refuses a file that changes meanwhile
+    with taking_turn(_turns, lease), file.open():  # which refuses a file that changes meanwhile
         process = _take(file.digest(lease))
         try:
             answer = process.ask(file, request, allowance, lease)
@@ -114,16 +114,6 @@ def ask_pdfium(file: MediaFile, request: dict[str, Any], allowance: int, lease: 
         else:
             _put_back(process)
         return answer
-
-
-@contextmanager
-def _turn(lease: Lease) -> Iterator[None]:
-    while not _turns.acquire(timeout=10 * _WATCH_SECONDS):
-        lease.check()
-    try:
-        yield
-    finally:
-        _turns.release()
 
 
 def _take(digest: bytes) -> PdfProcess:
