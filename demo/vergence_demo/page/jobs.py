@@ -87,7 +87,7 @@ class Jobs:
         }
 
     def is_busy(self, owner: str) -> bool:
-        return any(job.is_live and not job.has_ended for job in self.of(owner, Job).values())
+        return any(job.is_live and not job.has_ended for job in self.of(owner, Job).values())  # type: ignore[type-abstract]
 
     def stop(self, owner: str, name: str) -> None:
         if job := self._jobs.get((owner, name)):

@@ -67,7 +67,7 @@ class CompareTab:
         self._add(visitor, Opening(self._shared, visitor, saved))
 
     def _add(self, visitor: Visitor, card: Card) -> None:
-        cards = self._jobs.of(visitor.id, Card)
+        cards = self._jobs.of(visitor.id, Card)  # type: ignore[type-abstract]
         if len(cards) >= _MOST_CARDS:
             if not (oldest := next((name for name, job in cards.items() if job.has_ended), None)):
                 raise ComparisonError(f"{_MOST_CARDS} of yours are waiting. Let one end, or stop it.")
@@ -75,9 +75,9 @@ class CompareTab:
         self._jobs.start(visitor.id, secrets.token_hex(8), card)
 
     def _cards(self, visitor: Visitor, _: str) -> str:
-        names = reversed(self._jobs.of(visitor.id, Card))
+        names = reversed(self._jobs.of(visitor.id, Card))  # type: ignore[type-abstract]
         return "".join(live_view(f"comparison/{name}") for name in names) or banner("", _INVITATION)
 
     def _card(self, visitor: Visitor, name: str) -> str:
-        job = self._jobs.follow(visitor.id, name, Card)
+        job = self._jobs.follow(visitor.id, name, Card)  # type: ignore[type-abstract]
         return job.html(name) if job else ""
