@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import tempfile
 
 import pytest
@@ -71,6 +72,24 @@ def test_an_upload_is_deleted_when_its_time_is_up_or_the_server_stops(host, monk
         eventually(lambda: not old.exists())
         assert [client.get(f"/page/files/{file['id']}/a.png").status_code for file in files] == [404, 200]
     assert not new.exists()
+
+
+def test_a_file_that_comes_again_is_kept_longer_and_disturbs_no_reader(host, monkeypatch, tmp_path):
+    monkeypatch.setattr("vergence_demo.page.files._SWEEP_SECONDS", 0.01)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with page_app(Host(host.engine), Site()) as page, TestClient(page) as client:
+        again, once = (next(tmp_path.rglob(upload(client, saved(noise(9, 9, seed)))["id"])) for seed in range(2))
+        for path in (again, once):
+            os.utime(path, (0, path.stat().st_mtime - 23 * 3600))
+        before = again.stat()
+        upload(client, again.read_bytes())
+        assert (again.stat().st_ino, again.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+        monkeypatch.setattr("vergence_demo.page.files.KEPT_SECONDS", 22 * 3600)
+        eventually(lambda: not once.exists())
+        # A second expiry shows that a whole sweep has passed over the folder.
+        os.utime(shutil.copy(again, once), (0, 0))
+        eventually(lambda: not once.exists())
+        assert again.exists()
 
 
 def test_the_first_releases_export_is_imported(client):

@@ -47,6 +47,8 @@ class File(BaseModel, frozen=True):
 class Files:
     def __init__(self, folder: Path, prefix: str) -> None:
         self._folder, self._prefix = folder, prefix
+        self._renewed: dict[Path, float] = {}  # when a file that was there already came again
+        self._lock = threading.Lock()
 
     def path(self, visitor: Visitor, file: File) -> Path:
         return self._folder / visitor.id / str(file.id)
@@ -73,7 +75,7 @@ class Files:
         lease.release(lease.kept - held)
         with closing(_Writer(self._folder / visitor.id)) as writer:  # so that no other request reads half of it
             writer.write(encoded(picture))
-            writer.finish(self.thumbnail(visitor, file, page, large).name)
+            self._keep(writer, self.thumbnail(visitor, file, page, large).name)
         return size
 
     def has(self, visitor: Visitor, file: File) -> bool:
@@ -89,7 +91,7 @@ class Files:
         with closing(_Writer(self._folder / visitor.id)) as writer:
             for chunk in chunks:
                 writer.write(chunk)
-            return File(name=name, id=writer.finish())
+            return File(name=name, id=self._keep(writer))
 
     async def receive(self, visitor: Visitor, name: str, request: Request, most: int) -> File:
         """The body goes straight to the disk, so a slow upload holds no memory and no turn."""
@@ -97,7 +99,17 @@ class Files:
             async for chunk in request.stream():
                 if writer.write(chunk) > most:
                     raise RequestError(f"{name} {too_large(most)}")
-            return File(name=name, id=writer.finish())
+            return File(name=name, id=self._keep(writer))
+
+    def _keep(self, writer: "_Writer", name: str = "") -> str:
+        """An equal file that is there already stays untouched: the engine refuses one that changes as it is read."""
+        path = writer.path.with_name(name or writer.id)
+        with self._lock:
+            if path.is_file():
+                self._renewed[path] = time.time()
+            else:
+                writer.finish(path)
+        return path.name
 
     def as_media(self, visitor: Visitor, file: File, lease: Lease) -> File:
         """Tells its kind by content. A picture, or a document's first page, must be readable, and gets a thumbnail."""
@@ -115,9 +127,10 @@ class Files:
         def keep_sweeping() -> None:
             while not done.wait(_SWEEP_SECONDS):
                 for path in self._folder.glob("*/*"):
-                    with suppress(OSError):
-                        if time.time() - path.stat().st_mtime > KEPT_SECONDS:
+                    with self._lock, suppress(OSError):
+                        if time.time() - self._renewed.get(path, path.stat().st_mtime) > KEPT_SECONDS:
                             path.unlink()
+                            self._renewed.pop(path, None)
 
         threading.Thread(target=keep_sweeping, name="vergence-uploads", daemon=True).start()
         try:
@@ -132,7 +145,7 @@ class _Writer:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self._file: IO[bytes] = NamedTemporaryFile(dir=folder, delete=False)  # noqa: SIM115 (see `close`)
-        self._path, self._hash = Path(self._file.name), hashlib.sha256()
+        self.path, self._hash = Path(self._file.name), hashlib.sha256()
 
     def write(self, chunk: bytes) -> int:
         """Returns the size so far."""
@@ -140,13 +153,18 @@ class _Writer:
         self._hash.update(chunk)
         return self._file.tell()
 
-    def finish(self, name: str = "") -> str:
+    @property
+    def id(self) -> str:
+        return self._hash.hexdigest()[:32]
+
+    def finish(self, path: Path) -> None:
         self._file.close()
-        return self._path.replace(self._path.with_name(name or self._hash.hexdigest()[:32])).name
+        self.path.replace(path)
 
     def close(self) -> None:
-        self._path.unlink(missing_ok=True)
-        self._file.close()
+        with suppress(OSError):  # on a full disk, closing fails as the writing did
+            self._file.close()
+        self.path.unlink(missing_ok=True)
 
 
 def response_with(path: Path, name: str) -> Response:
