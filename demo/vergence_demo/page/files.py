@@ -1,6 +1,7 @@
 """Each visitor's files, in a folder that only their cookie leads to.
 
 A file's id is the hash of its content, so attaching a missing file again mends every turn that had it.
+Requests therefore share files, and only expiry may change or delete one.
 """
 
 import hashlib
@@ -47,7 +48,7 @@ class File(BaseModel, frozen=True):
 class Files:
     def __init__(self, folder: Path, prefix: str) -> None:
         self._folder, self._prefix = folder, prefix
-        self._renewed: dict[Path, float] = {}  # when a file that was there already came again
+        self._renewed: dict[Path, float] = {}  # file: when its day began again
         self._lock = threading.Lock()
 
     def path(self, visitor: Visitor, file: File) -> Path:
@@ -101,12 +102,16 @@ class Files:
                     raise RequestError(f"{name} {too_large(most)}")
             return File(name=name, id=self._keep(writer))
 
+    def renew(self, path: Path) -> None:
+        """Keeps it for another day. Not by `touch`: the engine refuses a file that changes while it is read."""
+        self._renewed[path] = time.time()
+
     def _keep(self, writer: "_Writer", name: str = "") -> str:
-        """An equal file that is there already stays untouched: the engine refuses one that changes as it is read."""
+        """An equal file that is there already stays, since someone may be reading it."""
         path = writer.path.with_name(name or writer.id)
         with self._lock:
             if path.is_file():
-                self._renewed[path] = time.time()
+                self.renew(path)
             else:
                 writer.finish(path)
         return path.name

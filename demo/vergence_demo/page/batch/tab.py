@@ -74,7 +74,7 @@ class BatchTab:
             others = f", nor are {len(missing) - 1:,} more" * (len(missing) > 1)
             raise RequestError(f"{missing[0]} is no longer on the server{others}. Add the files again.")
         for file in job.order.files:
-            self._files.path(visitor, file).touch()  # which keeps it for another day
+            self._files.renew(self._files.path(visitor, file))
         self._jobs.forget(visitor.id, job.name)
         self._jobs.start(visitor.id, job.name, job)
 

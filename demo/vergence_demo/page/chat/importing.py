@@ -65,7 +65,6 @@ class Importer:
         path = self._files.path(self._visitor, file)
         self._lease.reserve(_PARSING_BYTES * path.stat().st_size)
         body, label = _parsed(path.read_bytes(), file.name)
-        path.unlink()
         with suppress(ValidationError):
             self._names = TypeAdapter(list[str]).validate_json(str(label.get("files")))
         system, turns = [], list[Turn]()
