@@ -25,7 +25,7 @@ from .launch import Launch
 from .loaded import engine_info, model_info
 from .options import Options
 from .preparation import PREPARE_KEYWORDS, Preparation
-from .replies import Ending, Reply, Stream
+from .replies import Reply, Stream
 from .results import ResultReader
 from .runtime.protocol import Progress
 from .runtime.request import Probe, Request
@@ -244,8 +244,7 @@ class Engine:
         request = self._request(prompt, sampling, probe, streamed or speak)
         reader = request.mailbox
         spoken = self._speech.attach(request, functools.partial(self._loop.cancel, request)) if speak else None
-        if on_end:
-            request.mailbox = Ending(request.mailbox, on_end)
+        request.on_end = on_end
         try:
             self._loop.submit(request)
         except VergenceError as error:

@@ -93,7 +93,7 @@ class Reply:
         return {"role": "assistant", "content": self.text} | {key: value for key, value in others.items() if value}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes four times as long to make, and there is one for each token
 class Piece:
     """One token's news, or a stretch of speech. The text is empty while a character or a stop string is incomplete."""
 
@@ -164,18 +164,6 @@ class Mailbox:
         self._rests_until = time.monotonic() + _REST_SECONDS
 
 
-class Ending(Mailbox):
-    """Passes pieces on to another mailbox, and calls `on_end` before the last, whether or not anyone reads it."""
-
-    def __init__(self, mailbox: Mailbox, on_end: Callable[[], None]) -> None:
-        self._mailbox, self._on_end = mailbox, on_end
-
-    def put(self, item: Piece | VergenceError) -> None:
-        if isinstance(item, VergenceError) or item.reply:
-            self._on_end()
-        self._mailbox.put(item)
-
-
 class Stream:
     """The pieces of one reply, for `for` or `async for`. Closing it, or dropping it, ends the generation."""
 
@@ -202,7 +190,8 @@ class Stream:
     def __next__(self) -> Piece:
         if self._ended:
             raise StopIteration
-        return self._deliver(self._mailbox.items.get())
+        item = self._mailbox.items.get()
+        return item if isinstance(item, Piece) and not item.reply else self._deliver(item)
 
     def __aiter__(self) -> "Stream":
         return self

@@ -21,6 +21,7 @@ from .torch import (
     norm,
     packed_attention,
     paged_attention,
+    patchify,
     quantized,
     rotary,
     sample,
@@ -70,6 +71,7 @@ class Ops:
     plain: Products = _PLAIN
     four_bit: Products = _FOUR_BIT
     packed: Products | None = None  # only with the C kernels
+    patchify: Callable[..., None] = patchify.patchify
     add_norm: Callable[..., Tensor] = norm.add_norm
     rotate_and_cache: Callable[..., None] = rotary.rotate_and_cache
     packed_attention: Callable[[Tensor, Tensor, Tensor, Packing], Tensor] = packed_attention.packed_attention
@@ -153,6 +155,7 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
     from .triton import norm as norm_triton
     from .triton import packed_attention as packed_attention_triton
     from .triton import paged_attention as paged_attention_triton
+    from .triton import patchify as patchify_triton
     from .triton import quantized as quantized_triton
     from .triton import rotary as rotary_triton
     from .triton import sample as sample_triton
@@ -169,6 +172,7 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
     ops = Ops(
         plain=plain,
         four_bit=products(quantized_triton),
+        patchify=patchify_triton.patchify,
         add_norm=norm_triton.add_norm,
         rotate_and_cache=rotary_triton.rotate_and_cache,
         sigmoid_gate=activation_triton.sigmoid_gate,

@@ -29,8 +29,9 @@ class Late:
         self._in_flight += 1
         self._executor.launch(step)
 
-    def ready(self):
-        return self._chance.random() < self._readiness
+    @property
+    def overlaps(self):
+        return self._chance.random() >= self._readiness
 
     def collect(self):
         self._in_flight -= 1

@@ -101,8 +101,9 @@ class Bookkeeper:
     def sample(self, masks):
         assert masks.rows is None
 
-    def ready(self):
-        return self.chance.random() < 0.3
+    @property
+    def overlaps(self):
+        return self.chance.random() < 0.7
 
     def collect(self):
         return self.outputs.popleft()

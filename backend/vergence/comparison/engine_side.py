@@ -11,6 +11,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from vergence_kernels.torch.patchify import patch_places
+
 from ..errors import NotFinite
 from ..generation_config import GenerationRules
 from ..inputs.prompt import Prompt, View
@@ -154,7 +156,9 @@ class EngineRun:
 
 def _row_by_row(vision: VisionProcessor, rows: np.ndarray, view: View) -> np.ndarray:
     """A class token stays in front."""
-    down, across = PatchOrder(vision.spec, *view.size[::-1], torch.device("cpu")).places().T.numpy()
+    order = PatchOrder(vision.spec, *view.size[::-1], torch.device("cpu"))
+    patches = torch.arange(order.grid[0] * order.grid[1])
+    down, across = patch_places(patches, order.grid[1], vision.spec.merge, order.tokens).T.numpy()
     return np.concatenate((rows[: -len(down)], rows[-len(down) :][np.lexsort((across, down))]))
 
 

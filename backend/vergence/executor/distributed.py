@@ -90,8 +90,9 @@ class DistributedExecutor:
         self._allowances.append(self._allowance)
         self._broadcast(masks)
 
-    def ready(self) -> bool:
-        return self._device.type == "cpu" or all(link.replies for link in self.links)
+    @property
+    def overlaps(self) -> bool:
+        return self._device.type != "cpu"
 
     def collect(self) -> StepOutput:
         outputs: list[StepOutput] = self._await_all(self._allowances.popleft())

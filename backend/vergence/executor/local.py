@@ -33,8 +33,9 @@ class LocalExecutor:
     def sample(self, masks: Masks) -> None:
         self._in_flight.append(self.worker.sample(masks))
 
-    def ready(self) -> bool:
-        return self._in_flight[0].ready()
+    @property
+    def overlaps(self) -> bool:
+        return self._device.type != "cpu"
 
     def collect(self) -> StepOutput:
         return self._in_flight.popleft().output()

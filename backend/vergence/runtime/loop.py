@@ -132,9 +132,7 @@ class Loop:
             self.executor.check()
             self._read_inbox(wait=_IDLE_POLL_SECONDS)
         # With one step queued behind another, the device does not wait while we read results and plan.
-        elif not planned or len(self._in_flight) > 1:
-            self._collect()
-        if self._in_flight and self.executor.ready():
+        elif not (planned and self.executor.overlaps) or len(self._in_flight) > 1:
             self._collect()
 
     def _enqueue(self, request: Request) -> None:

@@ -155,8 +155,9 @@ class Executor(Protocol):
     def sample(self, masks: Masks) -> None:
         """Queues the rest of that step. The masks can thus be worked out while the forward pass runs."""
 
-    def ready(self) -> bool:
-        """Whether the oldest step has ended, or would gain nothing from another being queued behind it."""
+    @property
+    def overlaps(self) -> bool:
+        """Whether the device works while this thread does, so that it pays to queue one step behind another."""
 
     def collect(self) -> StepOutput:
         """Waits for the oldest step."""

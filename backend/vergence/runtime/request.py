@@ -4,7 +4,7 @@ import hashlib
 import math
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -54,6 +54,7 @@ class Request:
         """
         self.prompt, self.sampling, self.probe = prompt, sampling, probe
         self.mailbox = Mailbox()
+        self.on_end: Callable[[], None] | None = None  # called before the last piece, whether or not anyone reads it
         self.tokens = [token if token > 0 else 0 for token in prompt.token_ids]  # and then the reply's
         self.prompt_length = len(self.tokens)
         self.position_lag = self.prompt_length - 1 - int(prompt.positions.max())
@@ -169,10 +170,14 @@ class Request:
         if is_stop or self._text.stopped or len(self.tokens) >= self._most_tokens:
             piece = self._piece(text + self._text.flush(), [token], logprob, last=True)
             return replace(piece, reply=self._reply("stop" if is_stop or self._text.stopped else "length"))
-        if self._streamed:
-            self.mailbox.put(self._piece(text, [token], logprob))
-        else:
-            self._pieces.append(self._parser.push(text).text if self._parser else text)
+        if self._parser or self.scores:
+            piece = self._piece(text, [token], logprob)
+            if self._streamed:
+                self.mailbox.put(piece)
+        else:  # most tokens, so they take the shortest way
+            self._pieces.append(text)
+            if self._streamed:
+                self.mailbox.put(Piece(text, [token], [logprob] if logprob else []))
         return None
 
     def cancelled(self) -> Piece:
@@ -184,6 +189,8 @@ class Request:
         self.finished, self.prompt = True, Prompt([], self.prompt.positions[:, :0])
         self.grammar, self.matcher, self.bans_tokens = None, None, False
         self.unmatched.clear()
+        if self.on_end:
+            self.on_end()
 
     def _piece(self, text: str, token_ids: list[int], logprob: TokenLogprob | None, last: bool = False) -> Piece:
         logprobs = [logprob] if logprob else []

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from ..models.encoders.audio import AudioEncoder
 from ..models.encoders.protocol import Encoding, ItemEncoder
 from ..models.encoders.vision import Tower
 from ..runtime.protocol import Setup
+from ..transfers import upload
 from .recording import Recording
 
 
@@ -38,8 +40,8 @@ class Encoder:
         self.clear()
 
     def clear(self) -> None:
-        self._rows_of: dict[str, Tensor] = {}
-        self._free = torch.arange(len(self._pool), device=self._pool.device)  # the entries from `_taken` on
+        self._rows_of: dict[str, np.ndarray] = {}
+        self._free = np.arange(len(self._pool))  # the entries from `_taken` on
         self._taken = 0
         self._paused: _Job | None = None
 
@@ -54,7 +56,7 @@ class Encoder:
             encoder.capture(self._most_tokens)
 
     def rows(self, key: str, first: int, count: int) -> Tensor:
-        return self._pool[self._rows_of[key][first : first + count]]
+        return self._pool[upload(self._rows_of[key][first : first + count], self._pool.device)]
 
     def forget(self, key: str) -> None:
         rows = self._rows_of.pop(key)
@@ -86,7 +88,7 @@ class Encoder:
         shares: list[list[Item]] = [[] for _ in range(self._peers.ranks)]
         for item in sorted(items, key=lambda item: -item.tokens):
             min(shares, key=lambda share: sum(other.tokens for other in share)).append(item)
-            self._rows_of[item.key] = self._free[self._taken : self._taken + item.tokens].clone()
+            self._rows_of[item.key] = self._free[self._taken : self._taken + item.tokens].copy()
             self._taken += item.tokens
         failed: list[str] = []
         passes = self._passes(shares[self._peers.rank])
@@ -134,4 +136,4 @@ class Encoder:
         return self._encoders[type(items[0])].encode_items(items, [recording.of_item(item) for item in items])
 
     def _where(self, items: list[Item]) -> Tensor:
-        return torch.cat([self._rows_of[item.key] for item in items])
+        return upload(np.concatenate([self._rows_of[item.key] for item in items]), self._pool.device)

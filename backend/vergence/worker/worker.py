@@ -30,9 +30,6 @@ class Launched:
     done: torch.cuda.Event | None
     read: Callable[[], StepOutput]
 
-    def ready(self) -> bool:
-        return self.done is None or self.done.query()
-
     def output(self) -> StepOutput:
         if self.done:
             self.done.synchronize()

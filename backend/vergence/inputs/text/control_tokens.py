@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import fields
 from typing import Any, TypeVar
 
 from ...errors import RequestError
@@ -78,12 +77,12 @@ def map_strings(change: Callable[[str], str], value: Any) -> Any:
     """A copy of turns or of JSON data, with every string in it changed."""
     if isinstance(value, str):
         return change(value)
-    if isinstance(value, Mapping):
-        return {map_strings(change, key): map_strings(change, inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [map_strings(change, inner) for inner in value]
     if isinstance(value, Turn):
-        return Turn(*(map_strings(change, getattr(value, one.name)) for one in fields(value)))
+        return Turn(*[map_strings(change, inner) for inner in vars(value).values()])
+    if isinstance(value, Mapping):
+        return {map_strings(change, key): map_strings(change, inner) for key, inner in value.items()}
     return value
 
 

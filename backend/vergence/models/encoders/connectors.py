@@ -68,7 +68,7 @@ class Resampling:
 
     def _attend(self, patches: Tensor, order: PatchOrder) -> Tensor:
         x = self.ops.add_norm(self.ops.bulk_linear(patches, *self.widen), self.patch_norm)
-        angles = order.places().flip(1)[:, :, None] * self.frequencies  # the column comes first
+        angles = order.places.flip(1)[:, :, None] * self.frequencies  # the column comes first
         placed = (x + torch.cat((angles.sin(), angles.cos()), dim=2).flatten(1)).to(x.dtype)
         weights = (self.queries @ self._heads(placed, self.to_keys).mT).softmax(-1)
         return (weights @ self._heads(x, self.to_values)).transpose(0, 1).flatten(1).to(x.dtype)

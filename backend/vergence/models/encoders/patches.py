@@ -16,34 +16,18 @@ from .vision_spec import PositionTable, VisionSpec
 
 
 class PatchOrder:
+    places: Tensor  # the row and the column of each patch, once the view has been cut
+
     def __init__(self, spec: VisionSpec, height: int, width: int, device: torch.device) -> None:
-        self._spec, self._device = spec, device
         self.grid = (height // spec.patch, width // spec.patch)
         self.rows = spec.rows(width, height)
         self.windows = [self.rows]  # the rows of each
         self.tokens: Tensor | None = None  # their places in reading order, where that is not the order taken
-        self._order: np.ndarray | slice = slice(None)  # the same, on the host
         if spec.window:
             rows, columns = np.indices((height // spec.token_side, width // spec.token_side)) // spec.window
             window_of_token = (rows * (columns.max() + 1) + columns).ravel()
             self.windows = (np.bincount(window_of_token) * spec.merge**2).tolist()
-            self._order = window_of_token.argsort(kind="stable")
-            self.tokens = upload(self._order, device)
-
-    def pixels(self, view: Tensor) -> Tensor:
-        """From `[height, width, 3]` or `[frames, height, width, 3]` to `[patches, 3, frames, pixels of a patch]`."""
-        merge, patch = self._spec.merge, self._spec.patch
-        cut = view.view(-1, self.grid[0] // merge, merge, patch, self.grid[1] // merge, merge, patch, 3)
-        patches = cut.permute(1, 4, 2, 5, 7, 0, 3, 6).reshape(-1, merge**2, 3, len(cut), patch * patch)
-        return (patches if self.tokens is None else patches[self.tokens]).flatten(0, 1)
-
-    def places(self) -> Tensor:
-        """The row and the column of each patch."""
-        merge, (rows, columns) = self._spec.merge, self.grid
-        places = np.empty((rows // merge, columns // merge, merge, merge, 2), np.int64)
-        places[..., 0] = np.arange(rows).reshape(-1, 1, merge, 1)
-        places[..., 1] = np.arange(columns).reshape(1, -1, 1, merge)
-        return upload(places.reshape(-1, merge**2, 2)[self._order].reshape(-1, 2), self._device)
+            self.tokens = upload(window_of_token.argsort(kind="stable"), device)
 
 
 def learned_positions(table: Tensor, spec: PositionTable, grid: tuple[int, int], places: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class PatchBatch:
     """What a tower's blocks work on."""
 
     residual: Tensor  # [rows, width]; the blocks overwrite it
-    places: Tensor | None  # [rows, 2]: each patch's row and column, for rotary positions
+    places: Tensor  # [rows, 2]: each patch's row and column
     views: Packing
     windows: Packing
 
@@ -44,32 +44,26 @@ class TowerGraphs:
         most = self._sizes[-1]
         self._residual, self._result = like.new_zeros(2, most, spec.width)
         self._tapped = {block: torch.zeros_like(self._result) for block in spec.tapped_blocks}
-        self._places = like.new_zeros(most, 2, dtype=torch.int64) if spec.rotary else None
+        self._places = like.new_zeros(most, 2, dtype=torch.int64)
         self._view_starts = like.new_zeros(_MOST_VIEWS + 1, dtype=torch.int32)
         self._window_starts = like.new_zeros(self._most_windows(most) + 1, dtype=torch.int32)
         capture = Capturer()  # the smaller graphs fit in the memory of the largest, if that comes first
         self._replays = {size: capture(partial(self._run, size, self._keep_tapped)) for size in self._sizes[::-1]}
 
-    def holds(self, batch: PatchBatch) -> bool:
-        size = self._size_for(len(batch.residual))
-        return (
-            size > 0
-            and len(batch.views.lengths) <= _MOST_VIEWS
-            and len(batch.windows.lengths) <= self._most_windows(size)
-        )
+    def empty_batch(self, views: list[int], windows: list[int]) -> PatchBatch | None:
+        """The graphs' own input, for sequences of so many rows. None if no graph holds them."""
+        size = self._size_for(rows := sum(views))
+        if not size or len(views) > _MOST_VIEWS or len(windows) > self._most_windows(size):
+            return None
+        whole = _packing(views, self._view_starts)
+        in_windows = _packing(windows, self._window_starts) if self._spec.window else whole
+        return PatchBatch(self._residual[:rows], self._places[:rows], whole, in_windows)
 
-    def run(self, batch: PatchBatch, after_block: AfterBlock, every_block: bool) -> Tensor:
-        """The result lasts until the next run.
+    def run(self, rows: int, after_block: AfterBlock, every_block: bool) -> Tensor:
+        """On the last `empty_batch`, once that is filled. The result lasts until the next run.
 
         `after_block` sees the tapped blocks only, unless `every_block`. Then the same kernels are launched one by one.
         """
-        rows = len(batch.residual)
-        self._residual[:rows] = batch.residual
-        if self._places is not None and batch.places is not None:
-            self._places[:rows] = batch.places
-        _fill(self._view_starts, batch.views)
-        if self._spec.window:
-            _fill(self._window_starts, batch.windows)
         if every_block:
             return self._run(self._size_for(rows), lambda index, residual: after_block(index, residual[:rows]))[:rows]
         result = self._replays[self._size_for(rows)]()
@@ -89,8 +83,7 @@ class TowerGraphs:
         if self._spec.window:
             count = self._most_windows(size)
             windows = Packing([self._spec.window_rows] * count, self._window_starts[: count + 1])
-        places = None if self._places is None else self._places[:size]
-        blocks = self._run_blocks(PatchBatch(self._residual[:size], places, views, windows), after_block)
+        blocks = self._run_blocks(PatchBatch(self._residual[:size], self._places[:size], views, windows), after_block)
         return self._result[:size].copy_(finish(blocks))  # one for all sizes, so no graph keeps memory of its own
 
     def _keep_tapped(self, index: int, residual: Tensor) -> None:
@@ -98,7 +91,7 @@ class TowerGraphs:
             self._tapped[index][: len(residual)] = residual
 
 
-def _fill(starts: Tensor, packing: Packing) -> None:
-    """The sequences that are left over are empty."""
-    lengths = [*packing.lengths, *[0] * (len(starts) - 1 - len(packing.lengths))]
-    upload_into(starts, np.cumsum([0, *lengths], dtype=np.int32))
+def _packing(lengths: list[int], starts: Tensor) -> Packing:
+    """The sequences that are left over in `starts` are empty."""
+    upload_into(starts, np.cumsum([0, *lengths, *[0] * (len(starts) - 1 - len(lengths))], dtype=np.int32))
+    return Packing(lengths, starts)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from vergence_kernels.ops import Ops
 from vergence_kernels.torch.packed_attention import Packing
+from vergence_kernels.torch.patchify import PatchFormat
 
 from ...transfers import upload
 from ..layers import Recorder, linear, stack
@@ -54,7 +56,8 @@ class Tower:
                 self.taps[tapped] = Merging(replace(spec.connector, norm_eps=spec.eps), weights, f"tap.{index}", ops)
         self.graphs: TowerGraphs | None = None
         self.device = self.patches.weight.device
-        self.mean, self.std = torch.tensor([spec.mean, spec.std], device=self.device).view(2, 3, 1, 1)
+        mean_std = torch.tensor([spec.mean, spec.std], dtype=torch.float32, device=self.device)
+        self.patch_format = PatchFormat(spec.patch, spec.merge, spec.frames or 1, spec.scale, mean_std)
         half = spec.width // spec.heads // 2
         self.frequencies = (1.0 / _ROPE_THETA ** (torch.arange(0, half, 2).float() / half)).to(self.device)
 
@@ -83,9 +86,13 @@ class Tower:
             if index in self.taps:
                 deepstack_features.append(self.taps[index](residual, orders))
 
-        batch = self._batch(views, orders, records)
-        if self.graphs and self.graphs.holds(batch):
-            x = self.graphs.run(batch, after_block, every_block=any(records))
+        windows = [rows for order in orders for rows in order.windows]
+        graphed = self.graphs and self.graphs.empty_batch(lengths, windows)
+        batch = graphed or self._empty_batch(lengths, windows)
+        for view, order, record, stop in zip(views, orders, records, accumulate(lengths), strict=True):
+            self._embed(view, order, batch, stop - order.rows, record)
+        if self.graphs and graphed:
+            x = self.graphs.run(sum(lengths), after_block, every_block=any(records))
         else:
             x = yield from self.run_blocks(batch, after_block)
         del batch
@@ -96,7 +103,7 @@ class Tower:
 
     def run_blocks(self, batch: PatchBatch, after_block: AfterBlock) -> Encoding:
         spec, ops, heads, residual = self.spec, self.ops, self.spec.heads, batch.residual
-        cos_sin = None if batch.places is None else self._rotation(batch.places)
+        cos_sin = self._rotation(batch.places) if spec.rotary else None
         x = torch.empty_like(residual)
         for rows, normed in zip(residual.split(CHUNK), x.split(CHUNK), strict=True):
             ops.add_norm(rows, self.first_norm, out=normed)
@@ -118,36 +125,30 @@ class Tower:
             yield (index + 1) / len(self.blocks)
         return x if self.ends_with_norm else residual
 
-    def _batch(self, views: list[Tensor], orders: list[PatchOrder], records: Sequence[Recorder | None]) -> PatchBatch:
-        spec, lengths = self.spec, [order.rows for order in orders]
-        residual = self.patches.weight.new_empty(sum(lengths), spec.width)
-        places = [self._embed(*one) for one in zip(views, orders, residual.split(lengths), records, strict=True)]
-        whole = windows = Packing.of(lengths, self.device)
-        if spec.window:
-            windows = Packing.of([rows for order in orders for rows in order.windows], self.device)
-        return PatchBatch(residual, _joined(places) if spec.rotary else None, whole, windows)
+    def _empty_batch(self, views: list[int], windows: list[int]) -> PatchBatch:
+        residual, whole = self.patches.weight.new_empty(sum(views), self.spec.width), Packing.of(views, self.device)
+        in_windows = Packing.of(windows, self.device) if self.spec.window else whole
+        return PatchBatch(residual, residual.new_empty(sum(views), 2, dtype=torch.int64), whole, in_windows)
 
-    def _embed(self, view: Tensor, order: PatchOrder, out: Tensor, record: Recorder | None) -> Tensor:
-        """Fills `out`, and returns the patches' places."""
-        spec, table, places = self.spec, self.positions, order.places()
+    def _embed(self, view: Tensor, order: PatchOrder, batch: PatchBatch, start: int, record: Recorder | None) -> None:
+        """Fills the view's rows of `batch`, from `start` on."""
+        spec, table, depth, stop = self.spec, self.positions, self.patches.weight.shape[1], start + order.rows
         if self.class_token is not None and table is not None:
-            out[0] = self.class_token[0] + table[0]
-            out, table = out[1:], table[1:]
+            batch.residual[start] = self.class_token[0] + table[0]
+            start, table = start + 1, table[1:]
             if record:  # so that every stage has the same rows
-                record("pixels", torch.zeros(1, self.patches.weight.shape[1]))
-        for rows, pixels, at in zip(*(t.split(CHUNK) for t in (out, order.pixels(view), places)), strict=True):
-            values = pixels.float().mul_(spec.scale).sub_(self.mean).div_(self.std).expand(-1, -1, spec.frames or 1, -1)
+                record("pixels", torch.zeros(1, depth))
+        out, order.places = batch.residual[start:stop], batch.places[start:stop]
+        for first in range(0, len(out), CHUNK):
+            rows, places = out[first : first + CHUNK], order.places[first : first + CHUNK]
+            values = rows.new_empty(len(rows), depth, dtype=torch.float32 if record else None)
+            self.ops.patchify(view, self.patch_format, order.tokens, first, values, places)
             if record:
-                record("pixels", values.flatten(1))
-            rows.copy_(self.ops.bulk_linear(values.to(rows.dtype).flatten(1), *self.patches))
+                record("pixels", values)
+            rows.copy_(self.ops.bulk_linear(values.to(rows.dtype), *self.patches))
             if table is not None and spec.positions:
-                rows += learned_positions(table, spec.positions, order.grid, at)
-        return places
+                rows += learned_positions(table, spec.positions, order.grid, places)
 
     def _rotation(self, places: Tensor) -> Tensor:
         angles = (places[:, :, None] * self.frequencies).flatten(1)
         return torch.cat((angles.cos(), angles.sin()), dim=1)
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
