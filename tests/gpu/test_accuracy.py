@@ -24,8 +24,7 @@ def reference_logits(start_2b):
         for name, weight in model.named_parameters():
             published = name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
             weight.data.copy_(read(Source(published, tuple(weight.shape))))
-        with torch.backends.cudnn.flags(allow_tf32=False):
-            results.append([Reference(folder, model=model).forced_logits(messages, FORCED) for messages in MESSAGES])
+        results.append([Reference(folder, model=model).forced_logits(messages, FORCED) for messages in MESSAGES])
     del model
     return list(zip(*results, strict=True))
 

@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import torch
 import transformers
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from support.accuracy import DEVICE, needs_gpu
 from support.awq import fill_as_drawn
@@ -28,10 +27,8 @@ def reference_logits(folder, dtype):
     with DEVICE:
         model = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype)
     fill_as_drawn(model, DEVICE)
-    quick_attention = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-    with torch.backends.cudnn.flags(allow_tf32=False), quick_attention:  # cuDNN's plans anew for each length
-        reference = Reference(folder, model=model)
-        return [reference.forced_logits(messages, FORCED) for messages in MESSAGES]
+    reference = Reference(folder, model=model)
+    return [reference.forced_logits(messages, FORCED) for messages in MESSAGES]
 
 
 @needs_gpu

@@ -86,11 +86,10 @@ def test_the_error_in_bfloat16_is_within_that_of_transformers(skeleton, tmp_path
         return np.stack([reference.forced_logits(messages, FORCED) for messages in MESSAGES.values()])
 
     reference = Reference(tmp_path, model=in_transformers(tmp_path, torch.float32))
-    with torch.backends.cudnn.flags(allow_tf32=False):
-        exact = logits()
-        reference.model = None
-        reference.model = in_transformers(tmp_path, torch.bfloat16)
-        theirs = np.linalg.norm(logits() - exact, axis=2)
+    exact = logits()
+    reference.model = None
+    reference.model = in_transformers(tmp_path, torch.bfloat16)
+    theirs = np.linalg.norm(logits() - exact, axis=2)
     reference.model = None
     # Routing flips on a near tie in a few rows of either side, so a single request is judged by its median row.
     shares = {}

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.video_processing_utils import BaseVideoProcessor
 
 from support.requests import run
@@ -75,4 +76,7 @@ class Reference:
         """The logits before each of `forced`, through the same cached decoding as a free reply."""
         start = self.inputs(messages)["input_ids"].shape[1]
         only = {"prefix_allowed_tokens_fn": lambda _, ids: [forced[len(ids) - start]]}
-        return self.generate(messages, len(forced), only)[2]
+        # cuDNN's attention plans anew for each length, which takes longer than all else.
+        attention = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), attention:
+            return self.generate(messages, len(forced), only)[2]
