@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_SMALL = 2**17  # bytes that are copied in less time than it takes to look for a better way
+_SMALL = 2**16  # bytes that CUDA copies from any memory without waiting for the device
 
 
 def staging_array(rows: int, columns: int) -> np.ndarray:
@@ -15,7 +15,7 @@ def staging_array(rows: int, columns: int) -> np.ndarray:
 def staged(array: np.ndarray, device: torch.device) -> Tensor:
     """`array` in memory from which a copy to `device` does not block."""
     tensor = torch.from_numpy(array)
-    if device.type != "cuda" or (array.nbytes > _SMALL and tensor.is_pinned()):
+    if device.type != "cuda" or array.nbytes <= _SMALL or tensor.is_pinned():
         return tensor
     pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
     np.copyto(pinned.numpy(), array)  # PyTorch's copy would wake all its threads

@@ -122,7 +122,8 @@ class Loop:
     def _turn(self) -> None:
         self._at_hand = None
         self._read_inbox(wait=0)
-        planned = self._at_hand = self._planned_ahead or self.scheduler.plan(steps_in_flight=bool(self._in_flight))
+        busy, overlaps = bool(self._in_flight), self.executor.overlaps
+        planned = self._at_hand = self._planned_ahead or self.scheduler.plan(busy, head_start=overlaps and not busy)
         self._planned_ahead = None
         if planned:
             self._in_flight.append(planned)
@@ -132,7 +133,7 @@ class Loop:
             self.executor.check()
             self._read_inbox(wait=_IDLE_POLL_SECONDS)
         # With one step queued behind another, the device does not wait while we read results and plan.
-        elif not (planned and self.executor.overlaps) or len(self._in_flight) > 1:
+        elif not (planned and overlaps) or len(self._in_flight) > 1:
             self._collect()
 
     def _enqueue(self, request: Request) -> None:

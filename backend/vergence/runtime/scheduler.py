@@ -39,8 +39,11 @@ class Scheduler:
         self.cache = CacheManager(capacity, most_blocks)
         self.encoder_cache = EncoderCache(capacity.encoder_rows, capacity.encode_tokens, capacity.slice_tokens)
 
-    def plan(self, steps_in_flight: bool) -> Planned | None:
-        """Decoding goes first, so that replies keep flowing; prompts get what is left of the token budget."""
+    def plan(self, steps_in_flight: bool, head_start: bool = False) -> Planned | None:
+        """Decoding goes first, so that replies keep flowing; prompts get what is left of the token budget.
+
+        With `head_start`, new items get a step to themselves, and an idle GPU encodes while the next is laid out.
+        """
         if (ready := self._ready(may_preempt=not steps_in_flight)) is None:
             return None
         decoding, prefilling = ready
@@ -50,7 +53,8 @@ class Scheduler:
         prompts = self._plan_prompts(prefilling, self.capacity.step_tokens - len(decoding), work)
         if not (chunks or prompts or work.slice_until):
             return None
-        chunks += sorted(prompts, key=lambda chunk: chunk.tokens > 1)
+        if chunks or not (head_start and work.items) or any(item.record for item in work.items):
+            chunks += sorted(prompts, key=lambda chunk: chunk.tokens > 1)
         batch, masked = lay_out(chunks, len(decoding), self.capacity.block_size) if chunks else (None, [])
         if batch and self.cache.states:
             batch = replace(batch, state_slots=self.cache.states.lay_out(chunks))

@@ -53,7 +53,7 @@ def _rotate_and_cache(
             tl.where(pair < TURNING, TURNING + pair, second),
         )
     here = qkv + token * STRIDE + head * (2 * HALF)
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, RUN_AHEAD=True)
     low, high = tl.load(here + first, inside), tl.load(here + second, inside)
     if cos_sin is not None:
         cos = tl.load(cos_sin + token * (2 * TURNING) + pair, pair < TURNING, 1.0)

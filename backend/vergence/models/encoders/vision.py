@@ -128,7 +128,8 @@ class Tower:
     def _empty_batch(self, views: list[int], windows: list[int]) -> PatchBatch:
         residual, whole = self.patches.weight.new_empty(sum(views), self.spec.width), Packing.of(views, self.device)
         in_windows = Packing.of(windows, self.device) if self.spec.window else whole
-        return PatchBatch(residual, residual.new_empty(sum(views), 2, dtype=torch.int64), whole, in_windows)
+        places = residual.new_zeros(sum(views), 2, dtype=torch.int64)  # valid even while start-up skips the kernels
+        return PatchBatch(residual, places, whole, in_windows)
 
     def _embed(self, view: Tensor, order: PatchOrder, batch: PatchBatch, start: int, record: Recorder | None) -> None:
         """Fills the view's rows of `batch`, from `start` on."""
