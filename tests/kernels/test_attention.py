@@ -54,7 +54,7 @@ def assert_paged_attention(paged, spans, grouping):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "grouping", "size", "block_size"),
     [(12, 2, Grouping(6), 128, 16), (7, 3, Grouping(3, offset=2), 64, 5), (2, 2, Grouping(1), 24, 256)]
-    + [(16, 4, Grouping(4), 256, 16)] * ON_GPU,
+    + [(*sized((2, 1), (16, 4)), Grouping(sized(2, 4)), 256, 16)],
 )
 def test_paged_attention(dtype, heads, kv_heads, grouping, size, block_size):
     lengths = sized([1, 150, 64, 21, 75], [1, 4099, 128, 1312, 2000])

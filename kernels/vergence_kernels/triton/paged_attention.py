@@ -32,6 +32,18 @@ class Tile(NamedTuple):
 
 
 @triton.jit
+def _scores(query: tl.tensor, key: tl.tensor) -> tl.tensor:
+    if query.dtype == tl.float32 and query.shape[1] > 128:  # one by one, so many terms would lose float32's accuracy
+        PIECES: tl.constexpr = query.shape[1] // 32
+        queries = query.reshape(query.shape[0], PIECES, 32).permute(1, 0, 2)
+        keys = key.reshape(key.shape[0], PIECES, 32).permute(1, 2, 0)
+        scores = tl.sum(tl.dot(queries, keys, input_precision="ieee"), 0)
+    else:
+        scores = tl.dot(query, key.T, input_precision="ieee")
+    return scores
+
+
+@triton.jit
 def _attend(
     query: tl.tensor,
     last_visible: tl.tensor,
@@ -66,7 +78,7 @@ def _attend(
         where = slot.to(tl.int64)[:, None] * (KV_HEADS * SIZE) + column
         inside = (position < stop)[:, None] & (column < SIZE)  # stale slots may hold another request's NaN
         key, value = tl.load(keys + where, inside, 0.0), tl.load(values + where, inside, 0.0)
-        scores = tl.dot(query, key.T, input_precision="ieee")
+        scores = _scores(query, key)
         if at + KEYS > seen_by_all:
             scores = tl.where(position[None, :] <= last_visible[:, None], scores, float("-inf"))
         own_peak = tl.maximum(tl.max(scores, 1) * scale, FLOOR)
@@ -189,8 +201,8 @@ def _decode(
 def choose_tile(decodes: int, fixed_order: bool, columns: int, dtype: torch.dtype, device: torch.device) -> Tile:
     """`decodes` is 0 for a prefill. Measured on Hopper GPUs."""
     if dtype == torch.float32:
-        return Tile(16, 64, 4, 1)
-    if fixed_order:  # decode keeps prefill's tile though most rows are empty: another would sum in another order
+        tiles = Tile(16, 64, 4, 1), Tile(16, 32, 4, 1), Tile(16, 16, 4, 1)
+    elif fixed_order:  # decode keeps prefill's tile though most rows are empty: another would sum in another order
         tiles = Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2)
     elif decodes == 1:  # its parts have a tile or so each, which leaves nothing to pipeline
         tiles = Tile(16, 64, 4, 1), Tile(16, 32, 4, 1), Tile(16, 16, 4, 1)
