@@ -33,6 +33,9 @@ class Costs:
         self._part = part = shard(spec, 0, 1, False)
         self._kv_bytes, self._head_flop = part.token_bytes(dtype), 2 * spec.vocabulary * spec.width
         looked_up = 0 if spec.tied else spec.vocabulary * spec.width  # the embedding, of which a token reads one row
+        if vectors := spec.per_layer_inputs:
+            looked_up += spec.vocabulary * vectors.layers * vectors.size
+        self._window_bytes = part.token_bytes(dtype, windowed=True)
         self._weight_bytes = model.loaded[0].decoder_bytes - looked_up * dtype.itemsize
         self._experts = [one for _, one in part.layers if isinstance(one, ExpertsSpec)]
         self._parameters = parameters(model.family.tables(part)[0]) - looked_up
@@ -53,6 +56,7 @@ class Costs:
         shorter, longer = (self._part.flop(round(context) + change) for change in (-1, 1))
         flop = (longer - shorter) / 2 + self._head_flop  # the slope of a prompt's cost
         cached = context * self._kv_bytes + 2 * self._part.state_bytes  # recurrent state is also written back
+        cached += min(context, self._memory.capacity.window) * self._window_bytes
         return Cost(self._read_for(requests) + requests * cached, requests * flop)
 
     def blocks(self, tokens: int) -> int:
@@ -67,8 +71,7 @@ class Costs:
         """What a prompt occupies in the KV cache and the encoder cache, and as recurrent state."""
         memory = self._memory
         row_bytes = memory.encoder_cache / max(1, memory.capacity.encoder_rows)
-        blocks = self.blocks(len(prompt.token_ids))
-        return blocks * memory.block_bytes + prompt.image_tokens * row_bytes + memory.state_bytes
+        return memory.request_bytes(len(prompt.token_ids)) + prompt.image_tokens * row_bytes
 
     def _read_for(self, tokens: int) -> float:
         """The bytes of weights, without those of the experts that none of so many tokens chooses."""

@@ -182,15 +182,15 @@ class Engine:
 
     def stats(self) -> Stats:
         scheduler, totals, memory = self._loop.scheduler, self._loop.totals, self._model.decisions.memory
-        running, states = len(scheduler.running), scheduler.cache.states
-        state_bytes = states.pool.size * memory.state_bytes if states else 0
+        running, cache = len(scheduler.running), scheduler.cache
+        pools = (one.pool.size if one else 0 for one in (cache, cache.states, cache.windows))
         return Stats(
             preparing=self._preparation.under_way,
             waiting=max(0, self._loop.open_requests - running),
             running=running,
             kv_blocks=scheduler.cache.pool.counts(),
             encoder_cache_tokens=scheduler.encoder_cache.rows,
-            memory_held=memory.weights + scheduler.cache.pool.size * memory.block_bytes + state_bytes,
+            memory_held=memory.weights + memory.cache_bytes(*pools),
             preemptions=scheduler.totals["preemptions"],
             encoded_views=scheduler.totals["encoded_views"],
             failed_requests=totals["failed"],

@@ -16,6 +16,7 @@ _CHOICES = {
     "dtype": ("auto", *DTYPES),
     "vision_dtype": ("auto", *DTYPES),
     "attention": ("auto", "triton", "flash-attn", "sdpa"),
+    "model_impl": ("auto", "transformers"),
 }
 _COUNTS = (
     *("tp", "min_pixels", "max_pixels", "max_model_len", "max_batch_size", "max_new_tokens"),
@@ -57,6 +58,7 @@ class Options:
     audio_dither: float | None = None
     random_weights: bool = False
     trust_remote_code: bool = False
+    model_impl: str = "auto"
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":

@@ -131,6 +131,8 @@ def decide(
         step_tokens=capacity.step_tokens,
         revision=checkpoint.revision,
         state_slots=capacity.most_states,
+        window_blocks=capacity.most_window_blocks,
+        model_impl=options.model_impl,
     )
     notes = list(dict.fromkeys(notes + memory.notes))
     return Decisions(setup, memory, pixels, notes, planner, _wider_range(devices))
@@ -179,15 +181,19 @@ def _dtypes(
             notes.append(f"This {lacking} only emulates {name}; float32 would be several times faster.")
         return name
 
-    dtype, vision_dtype = settle(options.dtype), settle(vision_choice := options.vision_dtype or options.dtype)
-    if vision_dtype == "float16" and family.tower_overflows_float16:
-        risk, wider = f"{family.title}'s vision tower is reported to overflow float16", _wider_range(devices)
-        if vision_choice == "auto":
-            vision_dtype = wider
-        notes.append(
-            f"{risk}, so it runs in {wider}." if vision_dtype == wider else f"{risk}: try --vision-dtype {wider}."
-        )
-    return dtype, vision_dtype
+    def in_range(choice: str, overflows: bool, part: str, flag: str) -> str:
+        if (name := settle(choice)) != "float16" or not overflows:
+            return name
+        risk, wider = f"{family.title}'s {part} is reported to overflow float16", _wider_range(devices)
+        notes.append(f"{risk}, so it runs in {wider}." if choice == "auto" else f"{risk}: try {flag} {wider}.")
+        return wider if choice == "auto" else name
+
+    return (
+        in_range(options.dtype, family.decoder.overflows_float16, "language model", "--dtype"),
+        in_range(
+            options.vision_dtype or options.dtype, family.tower_overflows_float16, "vision tower", "--vision-dtype"
+        ),
+    )
 
 
 def _pixel_range(options: Options, family: Family, notes: list[str]) -> PixelRange | None:

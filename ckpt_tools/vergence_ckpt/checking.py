@@ -123,7 +123,7 @@ def _memory(draft: Draft, family: Family, options: Options) -> Memory:
     parts = [shard(family.decoder, rank, options.tp, False) for rank in range(options.tp)]
     planner = Planner(options, family, parts, (dtype, dtype), on_gpu=True, fused=True)
     plan = planner.plan(_ANY_BUDGET, family.vision.own_range.most if family.vision else 0)
-    cache = -(-plan.max_length // options.block_size) * plan.block_bytes
+    cache = plan.request_bytes(plan.max_length) - plan.state_bytes
     ranks = f"each of {options.tp} ranks" if options.tp > 1 else "one rank"
     state = f" Each request's recurrent state takes {in_units(plan.state_bytes)}." if plan.state_bytes else ""
     draft.add(

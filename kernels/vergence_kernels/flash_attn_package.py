@@ -5,7 +5,7 @@ from flash_attn import flash_attn_varlen_func
 from torch import Tensor
 
 from .torch.packed_attention import Packing
-from .torch.paged_attention import Grouping, PagedBatch
+from .torch.paged_attention import CAUSAL, Grouping, PagedBatch, Scope
 from .triton import paged_attention as paged_attention_triton
 
 
@@ -14,11 +14,13 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tenso
     return flash_attn_varlen_func(q, k, v, packing.starts, packing.starts, longest, longest)
 
 
-def paged_attention(qkv: Tensor, heads: int, cache: Tensor, batch: PagedBatch, grouping: Grouping) -> Tensor:
-    """flash-attn for prompts with nothing cached. It pages only in blocks of 256, so our kernels read the cache."""
+def paged_attention(
+    qkv: Tensor, heads: int, cache: Tensor, batch: PagedBatch, grouping: Grouping, scope: Scope = CAUSAL
+) -> Tensor:
+    """flash-attn for plain prompts with nothing cached. It pages only in blocks of 256, so ours read the cache."""
     prompts = batch.extents[batch.decodes :]
-    if not prompts or any(extent.queries != extent.length for extent in prompts):
-        return paged_attention_triton.paged_attention(qkv, heads, cache, batch, grouping)
+    if scope != CAUSAL or not prompts or any(extent.queries != extent.length for extent in prompts):
+        return paged_attention_triton.paged_attention(qkv, heads, cache, batch, grouping, scope)
     kv_heads, lengths = cache.shape[2], [extent.length for extent in prompts]
     q, k, v = qkv[batch.decodes :].split([heads, kv_heads, kv_heads], dim=1)
     if heads != kv_heads * grouping.size:  # a rank with part of a group
@@ -28,5 +30,5 @@ def paged_attention(qkv: Tensor, heads: int, cache: Tensor, batch: PagedBatch, g
     out = qkv.new_empty(len(qkv), heads, qkv.shape[2])
     out[batch.decodes :] = flash_attn_varlen_func(q, k, v, starts, starts, max(lengths), max(lengths), causal=True)
     if batch.decodes:
-        paged_attention_triton.decode(qkv, out, cache, batch, grouping)
+        paged_attention_triton.decode(qkv, out, cache, batch, grouping, scope)
     return out

@@ -29,7 +29,7 @@ from .torch import (
 from .torch.delta_net import DeltaNet, StateSlots
 from .torch.experts import Routes, Routing
 from .torch.packed_attention import Packing
-from .torch.paged_attention import Grouping, PagedBatch
+from .torch.paged_attention import PagedBatch
 from .torch.sample import SamplerState
 
 
@@ -40,6 +40,7 @@ class Unavailable(Exception):
 class OneRow(NamedTuple):
     """Products for a single row, fused with their neighbours. `torch/matvec.py` documents them."""
 
+    project: Callable[..., Tensor]
     norm_project: Callable[..., Tensor]
     norm_project_rotate: Callable[..., Tensor]
     project_add: Callable[..., None]
@@ -75,7 +76,7 @@ class Ops:
     add_norm: Callable[..., Tensor] = norm.add_norm
     rotate_and_cache: Callable[..., None] = rotary.rotate_and_cache
     packed_attention: Callable[[Tensor, Tensor, Tensor, Packing], Tensor] = packed_attention.packed_attention
-    paged_attention: Callable[[Tensor, int, Tensor, PagedBatch, Grouping], Tensor] = paged_attention.paged_attention
+    paged_attention: Callable[..., Tensor] = paged_attention.paged_attention
     sigmoid_gate: Callable[[Tensor, Tensor], Tensor] = activation.sigmoid_gate
     delta_net: Callable[[Tensor, DeltaNet, Tensor, StateSlots, PagedBatch], Tensor] = delta_net.delta_net
     route: Callable[[Tensor, Routing], Routes] = experts.route
@@ -167,7 +168,7 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
 
     plain = products(matmul_triton)._replace(bulk_linear=matmul_triton.library_linear, experts=experts_triton.experts)
     if not deterministic:
-        one_row = OneRow(matvec.norm_project, matvec.norm_project_rotate, matvec.project_add, matvec.experts_add)
+        one_row = OneRow(*(getattr(matvec, name) for name in OneRow._fields))
         plain = plain._replace(one_row=one_row, logits=matmul_triton.fastest_logits, experts=experts_triton.one_split)
     ops = Ops(
         plain=plain,

@@ -45,7 +45,7 @@ def test_experts_that_tie_in_float32_flip_in_every_path_and_hide_no_fault(start,
         comparison = healthy(engine, TEXT)
         assert has_flips(comparison)
         assert all(stage.error < 1e-5 for stage in comparison.stages if stage.name.startswith("decoder"))
-        engine._loop.executor.worker.decoder.norms[3].weight.data.mul_(1.001)
+        engine._loop.executor.worker.decoder.junctions[3].norm.weight.data.mul_(1.001)
         assert engine.compare(TEXT, max_tokens=6).first_stage == "decoder.1"
 
 

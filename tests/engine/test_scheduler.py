@@ -13,9 +13,12 @@ from vergence.runtime.loop import Loop
 from vergence.runtime.protocol import StepOutput
 from vergence.runtime.request import Request
 from vergence.runtime.scheduler import Capacity
+from vergence.runtime.window_cache import blocks_for_window
 from vergence.sampling import Sampling
 from vergence_kernels import sample_params
 from vergence_kernels.torch.delta_net import CONTINUED, FRESH
+
+LARGEST_PICTURE = 20
 
 
 def following(context):
@@ -40,7 +43,7 @@ class Bookkeeper:
 
     def reset(self, order):
         self.slots, self.last, self.encoded, self.sliced, self.outputs = {}, {}, {}, None, deque()
-        self.states = {}
+        self.states, self.window_slots = {}, {}
 
     def launch(self, step):
         self.steps.append(step)
@@ -59,13 +62,15 @@ class Bookkeeper:
         self.outputs.append(output := StepOutput())
         if not batch:
             return
-        assert len(batch.tokens) <= self.capacity.step_tokens
-        assert batch.blocks.max() < step.blocks <= self.capacity.most_blocks
+        assert len(batch.tokens) <= self.capacity.step_tokens + LARGEST_PICTURE * self.capacity.whole_spans
+        tables = len(batch.blocks) if batch.window_extents is None else batch.window_extents[0, 3]
+        assert batch.blocks[:tables].max() < step.blocks <= self.capacity.most_blocks
         assert len(set(batch.slot_mapping.tolist())) == len(batch.tokens)
         assert (np.diff(batch.extents[:, 1] > 1) >= 0).all()
         inputs = [self.last[-1 - token] if token < 0 else token for token in batch.tokens.tolist()]
         for splice in batch.splices:
             assert splice.key != self.sliced and splice.first + splice.count <= self.encoded[splice.key]
+            assert splice.count == self.encoded[splice.key] or not self.capacity.whole_spans
             inputs[splice.row : splice.row + splice.count] = [
                 (splice.key, splice.first + n) for n in range(splice.count)
             ]
@@ -73,6 +78,8 @@ class Bookkeeper:
             batch.slot_mapping.tolist(), zip(inputs, batch.positions[0].tolist(), strict=True), strict=True
         )
         ends = {first + count - 1: (length, table) for first, count, length, table in batch.extents.tolist()}
+        if batch.window_extents is not None:
+            self.look_through_windows(batch)
         states = None if batch.state_slots is None else self.recur(batch)
         tokens = []
         for row, slot in zip(
@@ -83,6 +90,19 @@ class Bookkeeper:
             assert states is None or states[row] == context
             tokens.append(self.last.__setitem__(slot, following(context)) or self.last[slot])
         output.sampled = np.array(tokens, np.int32).reshape(-1, 1)
+
+    def look_through_windows(self, batch):
+        """Every row finds in its window what the other layers hold for those tokens."""
+        size, window = self.capacity.block_size, self.capacity.window
+        assert batch.window_slots.max() < self.capacity.most_window_blocks * size
+        self.window_slots |= zip(batch.window_slots.tolist(), map(self.slots.get, batch.slot_mapping), strict=True)
+        for extents in zip(batch.extents.tolist(), batch.window_extents.tolist(), strict=True):
+            seen = min(extents[0][1] + window - 1, extents[0][2])
+            full, windowed = (
+                [slots[batch.blocks[table + at // size] * size + at % size] for at in range(length - seen, length)]
+                for slots, (_, _, length, table) in zip((self.slots, self.window_slots), extents, strict=True)
+            )
+            assert full == windowed and extents[1][2] >= seen
 
     def recur(self, batch):
         """Recurrent state after each row: all that led up to it."""
@@ -153,17 +173,22 @@ def run_until(loop, condition, turns=5000):
     pytest.fail("the scheduler made no progress")
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(90))
 def test_every_reply_is_the_one_it_would_be_alone(seed, monkeypatch):
     monkeypatch.setattr("vergence.runtime.loop._IDLE_POLL_SECONDS", 0)
     chance = random.Random(seed)
     size, slots = chance.choice([1, 3, 8]), chance.choice([1, 3, 12])
     blocks = -(-chance.choice([110, 160, 600]) // size)
     sizes = {"step_tokens": chance.choice([1, 7, 24, 200]), "encoder_rows": chance.choice([20, 45, 200])}
-    sizes |= {"first_states": 2, "most_states": chance.choice([4, 7, 40])} if seed % 2 else {}
+    sizes |= {"first_states": 2, "most_states": chance.choice([4, 7, 40])} if seed % 3 == 1 else {}
+    if seed % 3 == 2:
+        window, chunks = chance.choice([1, 5, 16]), -(-2 * (sizes["step_tokens"] + LARGEST_PICTURE) // size)
+        most = chunks + chance.choice([1, 2, 20]) * blocks_for_window(window, 1000, size)
+        sizes |= {"window": window, "first_window_blocks": 2, "most_window_blocks": most}
+        sizes |= {"chunk_window_blocks": chunks, "whole_spans": bool(seed % 2)}
     loop = loop_of(chance, request_slots=slots, block_size=size, first_blocks=2, most_blocks=blocks, **sizes)
     stock = [[chance.randrange(50) for _ in range(chance.randint(1, 20))] for _ in range(4)]
-    stock += [(name, chance.choice([1, 4, 9, 20])) for name in "abcd"]
+    stock += [(name, chance.choice([1, 4, 9, LARGEST_PICTURE])) for name in "abcd"]
     started, cancelled = [], set()
     for _ in range(25):
         prompt, length = prompt_of(*chance.choices(stock, k=chance.randint(1, 4))), chance.randint(1, 30)
@@ -179,7 +204,7 @@ def test_every_reply_is_the_one_it_would_be_alone(seed, monkeypatch):
     for request, expected in started:
         reply = request.tokens[request.prompt_length :]
         assert reply == (expected[: len(reply)] if request in cancelled else expected)
-    for cache in filter(None, (loop.scheduler.cache, loop.scheduler.cache.states)):
+    for cache in filter(None, (loop.scheduler.cache, loop.scheduler.cache.states, loop.scheduler.cache.windows)):
         assert cache.pool.counts()["free"] + cache.pool.counts()["cached"] == cache.pool.size
 
 

@@ -55,13 +55,13 @@ def test_scaled_frequencies_are_those_of_transformers(scaling, context):
     assert (rope.amplitude, length) == (pytest.approx(theirs.attention_scaling), context)
 
 
-def test_mistrals_window_is_refused_by_name_even_where_the_config_leaves_it_out(tiny_copy):
+def test_mistrals_window_holds_even_where_the_config_leaves_it_out(tiny_copy):
     config = json.loads((file := tiny_copy("mistral") / "config.json").read_text())
     del config["sliding_window"]
     file.write_text(json.dumps(config))
-    assert not of_level(check(str(file.parent)), "error")  # the context is no longer than the window
+    assert not family_of(Checkpoint(str(file.parent))).decoder.sliding  # the context is no longer than the window
     edit_json(file, max_position_embeddings=1025)
-    assert "sliding_window = 4096" in str(*of_level(check(str(file.parent)), "error"))
+    assert family_of(Checkpoint(str(file.parent))).decoder.sliding.window == 4096
 
 
 @pytest.mark.parametrize("change", [0, 1])

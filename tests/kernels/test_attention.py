@@ -4,8 +4,8 @@ import pytest
 import torch
 import triton.language as tl
 
-from support.accuracy import DEVICE, ON_GPU, assert_as_accurate, each_dtype, randn, sized
-from support.kernels import Paged, exact_attention
+from support.accuracy import DEVICE, ON_GPU, assert_as_accurate, each_dtype, each_width, randn, sized
+from support.kernels import Paged, assert_keeps_to_its_scope, exact_attention
 from vergence_kernels.torch import packed_attention, paged_attention
 from vergence_kernels.torch.packed_attention import Packing
 from vergence_kernels.torch.paged_attention import Extent, Grouping, PagedBatch
@@ -53,8 +53,12 @@ def assert_paged_attention(paged, spans, grouping):
 @each_dtype
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "grouping", "size", "block_size"),
-    [(12, 2, Grouping(6), 128, 16), (7, 3, Grouping(3, offset=2), 64, 5), (2, 2, Grouping(1), 24, 256)]
-    + [(*sized((2, 1), (16, 4)), Grouping(sized(2, 4)), 256, 16)],
+    [
+        (12, 2, Grouping(6), 128, 16),
+        (7, 3, Grouping(3, offset=2), 64, 5),
+        (2, 2, Grouping(1), 24, 256),
+        (*sized((2, 1), (16, 4)), Grouping(sized(2, 4)), 256, 16),
+    ],
 )
 def test_paged_attention(dtype, heads, kv_heads, grouping, size, block_size):
     lengths = sized([1, 150, 64, 21, 75], [1, 4099, 128, 1312, 2000])
@@ -62,6 +66,15 @@ def test_paged_attention(dtype, heads, kv_heads, grouping, size, block_size):
     paged = Paged(lengths, heads, kv_heads, size, dtype, block_size)
     spans = [(index, length - queries[index], length) for index, length in enumerate(lengths)]
     assert_paged_attention(paged, spans, grouping)
+
+
+@each_width
+@pytest.mark.parametrize("fixed_order", [False, True])
+@pytest.mark.parametrize(("size", "window"), sized([(16, 37), (16, 0)], [(256, 512), (256, 37), (512, 0)]))
+def test_windows_scales_and_tokens_that_see_ahead(dtype, fixed_order, size, window, tensor_cores):
+    name = "fixed_order_attention" if fixed_order else "paged_attention"
+    attentions = (getattr(module, name) for module in (paged_attention_triton, paged_attention))
+    assert_keeps_to_its_scope(*attentions, dtype, size, sized(200, 1400), window, fixed_order)
 
 
 def test_one_long_context_among_many_short_ones(monkeypatch):

@@ -13,6 +13,8 @@ from support.kernels import (
     Paged,
     assert_add_norm,
     assert_gated_heads,
+    assert_keeps_to_its_scope,
+    assert_norms_a_branch_and_scales_the_sum,
     exact_activation,
     exact_attention,
     exact_rotation,
@@ -407,3 +409,15 @@ def test_the_sampler_refuses_an_index_out_of_range(slot, mask_row, forced, cause
     )
     with pytest.raises(IndexError, match=cause):
         c_sample.sample(torch.zeros(1, 50), torch.from_numpy(params), sample.SamplerState.empty(2, 50, "cpu"))
+
+
+@pytest.mark.parametrize("dtype", [F32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("size", "window"), [(24, 37), (512, 130), (64, 0)])
+def test_windows_scales_and_tokens_that_see_ahead(dtype, size, window):
+    attentions = c_paged_attention.paged_attention, paged_attention.paged_attention
+    assert_keeps_to_its_scope(*attentions, dtype, size, 300, window, same_bits=True)
+
+
+@pytest.mark.parametrize("dtype", [F32, torch.bfloat16], ids=str)
+def test_a_norm_after_the_branch(dtype):
+    assert_norms_a_branch_and_scales_the_sum(c_norm, dtype, 5, 75)

@@ -34,6 +34,14 @@ def test_norm_project(dtype, kind, gated, depth):
 
 
 @each_dtype
+@pytest.mark.parametrize(("kind", "depth"), [(None, 2048), ("gelu_tanh", 72)])
+def test_project(dtype, kind, depth):
+    x, weight = randn(1, depth, dtype=dtype), randn(sized(22, 2561), depth, dtype=dtype, scale=depth**-0.5)
+    results = (module.project(x.float() if kind else x, weight, None, kind).to(dtype) for module in MODULES)
+    assert_as_accurate(*results, exact_activation(x.double() @ weight.double().T, kind, False))
+
+
+@each_dtype
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [sized((2, 2, 16), (12, 2, 128)), (3, 1, 6)])
 @pytest.mark.parametrize("slot", [2, -1])
 def test_norm_project_rotate(dtype, heads, kv_heads, size, slot):

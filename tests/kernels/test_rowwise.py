@@ -2,7 +2,12 @@ import pytest
 import torch
 
 from support.accuracy import DEVICE, assert_as_accurate, each_dtype, randn, sized
-from support.kernels import assert_add_norm, assert_gated_heads, exact_rotation
+from support.kernels import (
+    assert_add_norm,
+    assert_gated_heads,
+    assert_norms_a_branch_and_scales_the_sum,
+    exact_rotation,
+)
 from vergence_kernels.torch import rotary
 from vergence_kernels.triton import activation as activation_triton
 from vergence_kernels.triton import norm as norm_triton
@@ -52,3 +57,8 @@ def test_a_norm_that_adds_one_to_its_weight(dtype):
 def test_gated_heads(dtype, size, rotary_size):
     kernels = rotary_triton.rotate_and_cache, activation_triton.sigmoid_gate
     assert_gated_heads(*kernels, dtype, sized(3, 333), size, rotary_size)
+
+
+@each_dtype
+def test_a_norm_after_the_branch(dtype):
+    assert_norms_a_branch_and_scales_the_sum(norm_triton, dtype, *sized((3, 72), (517, 2560)))

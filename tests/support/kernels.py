@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from support.accuracy import DEVICE, assert_as_accurate, randn
 from vergence_kernels.torch import activation, norm, rotary
-from vergence_kernels.torch.paged_attention import Extent, PagedBatch
+from vergence_kernels.torch.paged_attention import CAUSAL, Extent, Grouping, PagedBatch, Scope
 
 EXACT = {
     "silu": F.silu,
@@ -37,6 +37,8 @@ def exact_rotation(qkv, heads, cos_sin, slot_mapping, head_norm):
     if head_norm:
         for some, weight in zip((exact[:, :heads], exact[:, heads:-kv_heads]), head_norm, strict=False):
             some.copy_(F.rms_norm(some, (size,), weight.double() + head_norm.unit_offset, 1e-6))
+        if head_norm.of_values:
+            exact[:, -kv_heads:] = F.rms_norm(exact[:, -kv_heads:], (size,), None, 1e-6)
     turning = exact[:, :-kv_heads, : cos_sin.shape[1]]
     turned = torch.complex(*turning.chunk(2, -1)) * torch.complex(*cos_sin.double().chunk(2, -1))[:, None]
     turning.copy_(torch.cat((turned.real, turned.imag), -1))
@@ -46,11 +48,16 @@ def exact_rotation(qkv, heads, cos_sin, slot_mapping, head_norm):
 
 
 def assert_gated_heads(rotate_and_cache, sigmoid_gate, dtype, tokens, size, rotary_size):
-    """As in Qwen3.5: gates follow the heads in each row, norms multiply by 1 + weight, and part of a head turns."""
+    """As in Qwen3.5: gates follow the heads in each row, norms multiply by 1 + weight, and part of a head turns.
+
+    Where all of it does, values are normed too, as in Gemma 4.
+    """
     projected, angles = randn(tokens, 12, size, dtype=dtype), randn(tokens, rotary_size // 2, dtype=torch.float32)
     cos_sin, slots = torch.cat((angles.cos(), angles.sin()), -1), torch.arange(tokens, device=DEVICE).int()
     slots[-1] = -1
-    head_norm = rotary.HeadNorm(*randn(2, size, dtype=dtype, scale=0.3), 1e-6, unit_offset=True)
+    head_norm = rotary.HeadNorm(
+        *randn(2, size, dtype=dtype, scale=0.3), 1e-6, unit_offset=True, of_values=rotary_size == size
+    )
     exact, exact_cache = exact_rotation(projected[:, :8], 4, cos_sin, slots, head_norm)
     rows, caches = [projected.clone() for _ in "ab"], [torch.zeros_like(exact_cache, dtype=dtype) for _ in "ab"]
     for function, row, cache in zip((rotate_and_cache, rotary.rotate_and_cache), rows, caches, strict=True):
@@ -80,6 +87,41 @@ def assert_add_norm(module, dtype, centered, k_splits, scaled, rows, width, unit
     assert_as_accurate(ours, theirs, total)
 
 
+def assert_norms_a_branch_and_scales_the_sum(module, dtype, rows, width):
+    residual, branch = randn(rows, width, dtype=torch.float32), randn(2, rows, width, dtype=torch.float32, scale=40)
+    after, before = (norm.Norm(randn(width, dtype=dtype, scale=0.3), None, 1e-6, False, True) for _ in "ab")
+    scale = torch.tensor([0.7], device=DEVICE)
+    total = (residual + F.rms_norm(branch.double().sum(0), (width,), before.weight.double() + 1, 1e-6)) * scale
+    streams = residual.clone(), residual.clone()
+    results = [
+        m.add_norm(x, after, branch, None, None, None, before, scale)
+        for m, x in zip((module, norm), streams, strict=True)
+    ]
+    assert_as_accurate(*results, F.rms_norm(total, (width,), after.weight.double() + 1, 1e-6))
+    assert_as_accurate(*streams, total)
+
+
+def assert_keeps_to_its_scope(attention, pytorch, dtype, size, length, window, same_bits):
+    """Slots behind the window hold NaN, and a picture's 30 tokens lie in the last chunk."""
+    paged, chunk, at = Paged([length], 4, 1, size, dtype, 16), length - 70, torch.arange(length, device=DEVICE)
+    ahead = torch.where((at >= length - 50) & (at < length - 20), length - 21 - at, 0).int()
+    scope, (q, k, v) = Scope(0.7 / size**0.5, window, True), paged.qkv[0].double().split([4, 1, 1], 1)
+    visible = (at <= (at + ahead)[:, None]) & (at > at[:, None] - (window or length))
+    scores = (torch.einsum("qhd,kd->hqk", q, k[:, 0]) * scope.scale).masked_fill(~visible, -torch.inf)
+    exact = torch.einsum("hqk,kd->qhd", scores.softmax(-1), v[:, 0])
+
+    def attended(start, stop):
+        ours, theirs = (paged.run(f, [(0, start, stop)], Grouping(4), scope, ahead)[0] for f in (attention, pytorch))
+        assert_as_accurate(ours, theirs, exact[start:stop])
+        return ours
+
+    whole = attended(0, length)
+    for start in (chunk, length - 1):
+        passed = at[: start - window + 1 if window else 0]
+        paged.cache[:, paged.blocks[passed // 16] * 16 + passed % 16] = torch.nan
+        assert torch.equal(attended(start, length), whole[start:]) or not same_bits
+
+
 class Paged:
     """Sequences scattered over a cache whose unused slots hold NaN."""
 
@@ -95,7 +137,7 @@ class Paged:
             slot_mapping = self.blocks[first + position // block_size] * block_size + position % block_size
             self.cache[0, slot_mapping], self.cache[1, slot_mapping] = qkv[:, heads:].chunk(2, 1)
 
-    def run(self, attention, spans, grouping):
+    def run(self, attention, spans, grouping, scope=CAUSAL, ahead=None):
         """Attends for the tokens `start:stop` of each (sequence, start, stop)."""
         extents, row = [], 0
         for index, start, stop in spans:
@@ -103,6 +145,8 @@ class Paged:
             row += stop - start
         table = torch.tensor(extents, dtype=torch.int32, device=DEVICE)
         decodes = sum(extent.queries == 1 for extent in extents)
-        batch = PagedBatch(extents, table, self.blocks, self.block_size, decodes, max(e.length for e in extents))
+        ahead = None if ahead is None else torch.cat([ahead[start:stop] for _, start, stop in spans])
+        longest = max(extent.length for extent in extents)
+        batch = PagedBatch(extents, table, self.blocks, self.block_size, decodes, longest, ahead)
         qkv = torch.cat([self.qkv[index][start:stop] for index, start, stop in spans])
-        return attention(qkv, self.heads, self.cache, batch, grouping).split([e.queries for e in extents])
+        return attention(qkv, self.heads, self.cache, batch, grouping, scope).split([e.queries for e in extents])

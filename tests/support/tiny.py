@@ -50,6 +50,9 @@ def save(model_class, config, folder):
         else:
             is_table = "embed_tokens" in name or "wte" in name
             weight.data.normal_(0, 0.15 if is_table else 1.5 * weight[0].numel() ** -0.5)
+    for name, scale in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            scale.uniform_(0.6, 1.2)
     model.save_pretrained(folder)
 
 
@@ -158,7 +161,7 @@ def gpt2(folder):
     words.save_pretrained(folder)
 
 
-def text_only(name, folder, **settings):
+def text_only(name, folder, config_kind="", **settings):
     """Its tokenizer opens each text with a BOS, which its template also writes."""
     words = tokenizer([*QWEN_TOKENS[:3], "<s>"], bos_token="<s>", chat_template="<s>" + QWEN_TEMPLATE)
     words.backend_tokenizer.post_processor = processors.TemplateProcessing(
@@ -167,7 +170,7 @@ def text_only(name, folder, **settings):
     sizes = {"vocab_size": 272, "hidden_size": 96, "intermediate_size": 200, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 6, "num_key_value_heads": 2, "max_position_embeddings": 1024}
     ends = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id}
-    config = getattr(transformers, f"{name}Config")(**sizes | ends | settings)
+    config = getattr(transformers, f"{name}{config_kind}Config")(**sizes | ends | settings)
     save(getattr(transformers, f"{name}ForCausalLM"), config, folder)
     words.save_pretrained(folder)
 
@@ -199,11 +202,30 @@ def qwen3_moe(folder):
     text_only("Qwen3Moe", folder, norm_topk_prob=False, **_EXPERTS)
 
 
+GEMMA_TEXT = {"num_hidden_layers": 4, "head_dim": 32, "sliding_window": 24, "final_logit_softcapping": 3.0}
+GEMMA_TEXT["layer_types"] = ["sliding_attention", "full_attention"] * 2
+GEMMA3_TEXT = GEMMA_TEXT | {"query_pre_attn_scalar": 20, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GEMMA4_TEXT = GEMMA_TEXT | {"global_head_dim": 64, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_TEXT |= {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 272, "head_dim": 16}
+
+
+def windowed_mistral(folder):
+    text_only("Mistral", folder, sliding_window=20)
+
+
+def gemma3_text(folder):
+    text_only("Gemma3", folder, "Text", **GEMMA3_TEXT)
+
+
+def gemma4_text(folder):
+    text_only("Gemma4", folder, "Text", **GEMMA4_TEXT)
+
+
 BUILDERS = {
     build.__name__: build
     for build in (
         *(qwen2_vl, qwen2_5_vl, qwen3_vl, qwen3_vl_moe, qwen3_5, qwen3_5_moe, smolvlm),
-        *(gpt2, llama, mistral, qwen2, qwen3, qwen3_moe),
+        *(gpt2, llama, mistral, qwen2, qwen3, qwen3_moe, windowed_mistral, gemma3_text, gemma4_text),
     )
 }
 

@@ -90,7 +90,7 @@ class EngineRun:
             settings |= {"vision dtype": setup.vision_dtype, "resize": "Pillow", "views": describe_views(views)}
         settings |= {"ranks": str(model.options.tp), "deterministic": str(setup.deterministic)}
         settings |= {"hardware": model.hardware[0].name, "python": platform.python_version()}
-        blocks = -(-(len(self.prompt.token_ids) + len(self.token_ids)) // setup.block_size)
+        cached = memory.request_bytes(len(self.prompt.token_ids) + len(self.token_ids))
         return Side(
             name="Vergence",
             token_ids=self.token_ids,
@@ -98,7 +98,7 @@ class EngineRun:
             prompt_tokens=len(self.prompt.token_ids),
             first_token_seconds=self._reply.first_token_seconds if self._reply else None,
             seconds=self._reply.seconds if self._reply else None,
-            memory_bytes=model.options.tp * (memory.weights + blocks * memory.block_bytes + memory.state_bytes),
+            memory_bytes=model.options.tp * (memory.weights + cached),
             memory_measure="weights and this request's cache",
             settings=settings | _versions("torch", "triton", "transformers", "vergence"),
         )

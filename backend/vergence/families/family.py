@@ -43,6 +43,7 @@ class Family:
     audio: AudioSpec | None = None
     buffers: str = r"\.inv_freq$"  # stored tensors that are no weights
     drafter: str = ""  # the module for multi-token prediction that a checkpoint may hold, and the engine leaves unread
+    unused: frozenset[str] = frozenset()  # other tensors that a checkpoint may hold, by their published names
     notes: tuple[str, ...] = ()  # what the user should know about how the checkpoint was read
     tower_from_tensors: bool = False  # the config does not give the vision tower's sizes
     speaks: bool = False  # with the speech models in the checkpoint's vita_tts_ckpt
@@ -81,7 +82,7 @@ class Family:
         return {self.published(name): tensor for name, tensor in checkpoint.tensors.items() if self.reads(name)}
 
     def reads(self, name: str) -> bool:
-        return not (re.search(self.buffers, name) or self.drafts_with(name))
+        return not (re.search(self.buffers, name) or self.drafts_with(name) or self.published(name) in self.unused)
 
     def drafts_with(self, name: str) -> bool:
         return bool(self.drafter) and self.published(name).startswith(f"{self.drafter}.")

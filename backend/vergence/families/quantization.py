@@ -44,9 +44,13 @@ def _unsupported(settings: Fields) -> str | None:
 
 
 def quantized(spec: DecoderSpec, awq: Awq) -> DecoderSpec:
-    if spec.experts or spec.delta_net:
-        parts = "experts" if spec.experts else "gated delta nets"
-        raise SetupError(f"AWQ is not supported in a model with {parts}.", "Use the original.")
+    for parts, has in (
+        ("experts", spec.experts),
+        ("gated delta nets", spec.delta_net),
+        ("per-layer inputs", spec.per_layer_inputs),
+    ):
+        if has:
+            raise SetupError(f"AWQ is not supported in a model with {parts}.", "Use the original.")
     widths = {"hidden": spec.width, "attention": spec.heads * spec.head_size, "MLP": spec.mlp_width}
     for name, width in widths.items():
         if width % awq.group_size:

@@ -22,10 +22,12 @@ class Span(NamedTuple):
     start: int
     item: Item
     time: int | None = None  # with M-RoPE: a later view of one video, this far along the time axis from the first
+    first: int = 0  # where markup lies between an item's tokens, each run is a span: its first row, and how many
+    rows: int = 0
 
     @property
     def stop(self) -> int:
-        return self.start + self.item.tokens
+        return self.start + (self.rows or self.item.tokens)
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,11 @@ class Prompt:
     @property
     def nbytes(self) -> int:
         """Of the host's memory, while its request is open."""
-        return TOKEN_BYTES * len(self.token_ids) + sum(span.item.nbytes for span in self.spans)
+        return TOKEN_BYTES * len(self.token_ids) + sum(span.item.nbytes for span in self.spans if not span.first)
 
     @property
     def image_tokens(self) -> int:
-        return sum(span.item.tokens for span in self.spans if isinstance(span.item, View))
+        return sum(span.stop - span.start for span in self.spans if not isinstance(span.item, Sound))
 
     @property
     def length(self) -> int:

@@ -33,8 +33,7 @@ def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tupl
     first_blocks[:] = first_blocks.cumsum() - first_blocks
     blocks, rows = np.concatenate(tables), sum(counts)
 
-    index = np.arange(rows, dtype=np.int32) + (lengths - queries - first_rows).repeat(queries)  # in its sequence
-    slot_mapping = blocks[first_blocks.repeat(queries) + index // block_size] * block_size + index % block_size
+    index = _index_in_sequence(extents)
     positions = np.empty((len(requests[0].prompt.positions), rows), np.int32)
     positions[:] = index - np.repeat([request.position_lag for request in requests], queries)
     tokens = np.empty(rows, np.int32)
@@ -60,7 +59,7 @@ def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tupl
     batch = ScheduledBatch(
         tokens=tokens,
         positions=positions,
-        slot_mapping=slot_mapping,
+        slot_mapping=slot_mapping(extents, blocks, block_size, index),
         extents=extents,
         blocks=blocks,
         splices=splices,
@@ -73,3 +72,14 @@ def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tupl
         scored_params=sample_params.as_array(scored_params) if scored_rows else None,
     )
     return batch, masked
+
+
+def slot_mapping(extents: np.ndarray, blocks: np.ndarray, size: int, index: np.ndarray | None = None) -> np.ndarray:
+    index = _index_in_sequence(extents) if index is None else index
+    return blocks[extents[:, 3].repeat(extents[:, 1]) + index // size] * size + index % size
+
+
+def _index_in_sequence(extents: np.ndarray) -> np.ndarray:
+    first_rows, queries, lengths, _ = extents.T
+    offsets = (lengths - queries - first_rows).repeat(queries)
+    return np.arange(len(offsets), dtype=np.int32) + offsets

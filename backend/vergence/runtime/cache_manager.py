@@ -9,6 +9,7 @@ import numpy as np
 from .block_pool import BlockPool
 from .request import Request
 from .state_cache import StateCache
+from .window_cache import WindowCache
 
 _WORTH_WAITING = 2  # blocks
 
@@ -27,6 +28,11 @@ class Capacity:
     slice_tokens: int  # a view with more is encoded over several steps
     first_states: int = 0
     most_states: int = 0  # slots of recurrent state, for running requests and snapshots together
+    window: int = 0  # of the layers that have a sliding one
+    first_window_blocks: int = 0
+    most_window_blocks: int = 0
+    chunk_window_blocks: int = 0  # of those, kept for the steps in flight
+    whole_spans: bool = False  # a picture's tokens see each other, so no chunk or cached prefix may end among them
 
 
 class CacheManager:
@@ -35,6 +41,9 @@ class CacheManager:
         self.pool = BlockPool(min(capacity.first_blocks, most_blocks), most_blocks)
         states = capacity.first_states, capacity.most_states
         self.states = StateCache(*states, self.block_size) if capacity.most_states else None
+        windows = capacity.first_window_blocks, capacity.most_window_blocks, capacity.chunk_window_blocks
+        self.windows = WindowCache(capacity.window, *windows, self.block_size) if capacity.window else None
+        self._whole_spans = capacity.whole_spans
         self._free_slots = list(reversed(range(capacity.request_slots)))
         self._slots = capacity.request_slots
         self._coming: dict[bytes, Request] = {}  # blocks of prompts that running requests are about to compute
@@ -44,13 +53,15 @@ class CacheManager:
 
         One whose prompt another request is computing just now waits for that, so `n` replies prefill once.
         """
-        if not self._free_slots:
+        if not self._free_slots or (self.windows and not self.windows.has_room(request)):
             return False
         length, size = len(request.tokens), self.block_size
         hashes = self._hashes(request, (length - 1) // size)  # the last token must run, for its logits
         shared = self.pool.find(hashes)
         if (ahead := len(shared) + _WORTH_WAITING - 1) < len(hashes) and hashes[ahead] in self._coming:
             return False
+        if self.windows or self._whole_spans:
+            del shared[self._resumable(request, hashes[: len(shared)]) :]
         if self.states:
             known, shared = len(shared), shared[: self.states.resumable(hashes[: len(shared)])]
             if not self.states.admit(request, len(shared), known):
@@ -60,6 +71,8 @@ class CacheManager:
             if self.states:
                 self.states.free(request)
             return False
+        if self.windows:
+            self.windows.admit(request, len(shared))
         request.request_slot, request.blocks = self._free_slots.pop(), np.array(blocks, np.int32)
         request.published, request.scheduled = len(shared), len(shared) * size
         self._coming |= dict.fromkeys(hashes[len(shared) :], request)
@@ -77,6 +90,8 @@ class CacheManager:
             for block, block_hash in zip(request.blocks[request.published : full].tolist(), hashes, strict=True):
                 self.pool.publish(block, block_hash)
                 self._coming.pop(block_hash, None)
+            if self.windows:
+                self.windows.publish(request, range(request.published, full), computed)
             request.published = full
             if self.states:
                 self.states.publish(request, computed)
@@ -88,10 +103,18 @@ class CacheManager:
             if self._coming.get(block_hash) is request:
                 del self._coming[block_hash]
         self.pool.release(request.blocks.tolist())
-        if self.states:
-            self.states.free(request)
+        for other in filter(None, (self.states, self.windows)):
+            other.free(request)
         self._free_slots.append(request.request_slot)
         request.request_slot, request.scheduled = None, 0
+
+    def _resumable(self, request: Request, hashes: list[bytes]) -> int:
+        """The most of these cached blocks after which the request can go on."""
+        size, fits = self.block_size, self.windows.resumable(hashes) if self.windows else [True] * (len(hashes) + 1)
+        for span in request.prompt.spans if self._whole_spans else ():
+            for count in range(span.start // size + 1, min(-(-span.stop // size), len(fits))):
+                fits[count] = False
+        return max(count for count, fit in enumerate(fits) if fit)
 
     def _hashes(self, request: Request, blocks: int) -> list[bytes]:
         """A block's hash covers every token and every picture up to its end."""
@@ -99,8 +122,8 @@ class CacheManager:
         if len(hashes) < blocks:
             items: dict[int, list[object]] = {}
             if len(hashes) * size < request.prompt_length:
-                for at, item, time in request.prompt.spans:
-                    items.setdefault(at // size, []).append((at, item.key, time))
+                for span in request.prompt.spans:
+                    items.setdefault(span.start // size, []).append((span.start, span.item.key, span.time))
             last = hashes[-1] if hashes else hashlib.sha256(request.salt.encode()).digest()
             first, step = len(hashes), 4 * size
             tokens = array("i", request.tokens[first * size : blocks * size]).tobytes()

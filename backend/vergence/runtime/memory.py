@@ -18,6 +18,7 @@ from ..models.decoder.spec import Shard
 from ..models.loading import weights
 from ..options import Options
 from .scheduler import Capacity
+from .window_cache import STEPS_IN_FLIGHT, blocks_for_window
 
 # In tokens.
 _TEXT_ROOM = 1024  # kept for the question and the reply beside the largest image
@@ -35,7 +36,7 @@ _ENCODER_CACHE_SHARE = 0.05  # of what a full context leaves, for the images of 
 _LEAST_STATES = 4  # one request's own, the snapshot that it starts from, and two that it leaves
 _SPARE_STATES = 8  # beside one for each request and as many snapshots
 _FIRST_CPU_STATES = 16  # on a CPU, more come into use only for running requests
-_STATE_SHARE = 0.5  # the most that more than the least may take, of what the largest image leaves
+_STATE_SHARE = 0.5  # the most that more than the least may take, of what the largest image leaves. So for windows
 
 # In bytes.
 _FLOAT32 = _INT32 = 4
@@ -71,6 +72,7 @@ class MemoryPlan:
     image_bound: ImageBound
     notes: list[str]
     state_bytes: int = 0  # of one slot of recurrent state
+    window_block_bytes: int = 0  # of one block of the layers with a sliding window
     host_bytes: int = 0  # beside the budget: the RAM that requests may hold in the app's own process
 
     def __str__(self) -> str:
@@ -78,6 +80,8 @@ class MemoryPlan:
         growth = "up to " if self.capacity.first_blocks < blocks else ""
         slots = self.capacity.most_states
         states = f"recurrent state {growth}{in_units(slots * self.state_bytes)} ({slots:,} slots), " if slots else ""
+        if windows := self.capacity.most_window_blocks:
+            states += f"sliding windows {growth}{in_units(windows * self.window_block_bytes)} ({windows:,} blocks), "
         return (
             f"{in_units(self.budget)} = weights {in_units(self.weights)}, "
             f"KV cache {growth}{in_units(blocks * self.block_bytes)} ({blocks:,} blocks of {size} tokens), {states}"
@@ -93,8 +97,17 @@ class MemoryPlan:
 
     @property
     def used(self) -> int:
-        caches = self.capacity.most_blocks * self.block_bytes + self.capacity.most_states * self.state_bytes
+        capacity = self.capacity
+        caches = self.cache_bytes(capacity.most_blocks, capacity.most_states, capacity.most_window_blocks)
         return self.weights + self.working + self.encoder_cache + caches
+
+    def cache_bytes(self, blocks: int, states: int, window_blocks: int) -> int:
+        return blocks * self.block_bytes + states * self.state_bytes + window_blocks * self.window_block_bytes
+
+    def request_bytes(self, tokens: int) -> int:
+        """What one request of so many tokens keeps in the decoder's caches."""
+        size = self.capacity.block_size
+        return self.cache_bytes(-(-tokens // size), 1, -(-min(tokens, self.capacity.window) // size))
 
 
 class Planner:
@@ -119,12 +132,18 @@ class Planner:
             held_bytes(decoder, self.dtype) + held_bytes(vision, vision_dtype)
             for decoder, vision in map(family.tables, parts)
         )
-        self.block_bytes = options.block_size * max(part.token_bytes(self.dtype) for part in parts)
+        full, windowed = (max(part.token_bytes(self.dtype, kind) for part in parts) for kind in (False, True))
+        self.block_bytes = max(1, options.block_size * full)  # blocks are counted even where every layer has a window
+        self.window = self.spec.sliding.window if self.spec.sliding else 0
+        self.window_block_bytes = options.block_size * windowed
         self.state_bytes = max(part.state_bytes for part in parts)
         self._expanded = max(weights.expanded_bytes(family.tables(part)[0], self.dtype) for part in parts)
         self.row_bytes = self.vision.spec.row_width * self.vision_size if self.vision else 0
         self.step_tokens = options.max_step_tokens or (_GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS)
         self.smallest_image = self.vision.tokens(self.vision.least_pixels) if self.vision else 0
+        self.whole_spans = bool(self.spec.two_way_layers)
+        whole_span = self.vision.tokens(self.vision.own_range.most) if self.vision and self.whole_spans else 0
+        self._longest_step = self.step_tokens + whole_span
         # A CPU takes seconds over one view; one a step keeps other replies flowing and Stop quick.
         self.pack_tokens = _GPU_PASS_TOKENS if on_gpu else self.smallest_image
         self.slice_tokens = max(self.pack_tokens, _CPU_SLICE_TOKENS)
@@ -140,10 +159,12 @@ class Planner:
             raise SetupError(self._refusal(budget, narrow_dtype))
         options, notes = self.options, []
         image, bound = self._largest_image(budget, max_pixels)
-        states = self._state_slots(budget - self._need_alone(image, self._context_for(image, _TEXT_ROOM)))
+        for_requests = _STATE_SHARE * max(0, budget - self._need_alone(image, self._context_for(image, _TEXT_ROOM)))
+        states, more_window_blocks = self._state_slots(int(for_requests)), self._more_window_blocks(int(for_requests))
         if 0 < states < options.max_batch_size:
             notes.append(f"At most {states} requests run at once, since no more recurrent states fit in memory.")
         whole_budget, budget = budget, budget - (states - _LEAST_STATES) * self.state_bytes
+        budget -= more_window_blocks * self.window_block_bytes
         # Working space grows with the context too, so each length is tried with its own.
         wanted = self._wanted_length()
         lengths = range(self._context_for(image, _SHORTEST_CONTEXT), wanted + 1)
@@ -158,9 +179,12 @@ class Planner:
             spare = int(_ENCODER_CACHE_SHARE * (budget - self._need_alone(image, length))) // self.row_bytes
             rows = max(rows, min(rows + spare, _MOST_ENCODER_ROWS))
         encoder_cache = rows * self.row_bytes
-        fitting = (
-            whole_budget - self.weights - working - encoder_cache - states * self.state_bytes
-        ) // self.block_bytes
+        for_chunks, for_one = self._least_window_blocks(length)
+        window_blocks = for_chunks + for_one + more_window_blocks
+        if for_one and (at_once := 1 + more_window_blocks // for_one) < options.max_batch_size:
+            notes.append(f"At most {at_once} long requests run at once, since no more sliding windows fit in memory.")
+        others = states * self.state_bytes + window_blocks * self.window_block_bytes
+        fitting = (whole_budget - self.weights - working - encoder_cache - others) // self.block_bytes
         blocks = min(fitting, options.num_blocks or options.max_batch_size * self._blocks(length))
         if options.num_blocks and blocks < options.num_blocks:
             notes.append(f"Only {blocks:,} of the {options.num_blocks:,} blocks asked for fit in memory; using those.")
@@ -176,15 +200,31 @@ class Planner:
             slice_tokens=self.slice_tokens,
             first_states=states if self.on_gpu else min(states, _FIRST_CPU_STATES),
             most_states=states,
+            window=self.window,
+            first_window_blocks=window_blocks if self.on_gpu else min(window_blocks, self._blocks(_FIRST_CPU_TOKENS)),
+            most_window_blocks=window_blocks,
+            chunk_window_blocks=for_chunks,
+            whole_spans=self.whole_spans,
         )
         sizes = whole_budget, self.weights, working, encoder_cache, self.block_bytes
-        return MemoryPlan(*sizes, capacity, length, image, bound, notes, self.state_bytes)
+        return MemoryPlan(*sizes, capacity, length, image, bound, notes, self.state_bytes, self.window_block_bytes)
 
     def _state_slots(self, spare: int) -> int:
         if not self.state_bytes:
             return 0
-        fitting = _LEAST_STATES + int(_STATE_SHARE * max(spare, 0)) // self.state_bytes
-        return min(fitting, 2 * self.options.max_batch_size + _SPARE_STATES)
+        return min(_LEAST_STATES + spare // self.state_bytes, 2 * self.options.max_batch_size + _SPARE_STATES)
+
+    def _least_window_blocks(self, length: int) -> tuple[int, int]:
+        """For the steps in flight, and for one request."""
+        if not self.window:
+            return 0, 0
+        in_flight = min(STEPS_IN_FLIGHT * self._longest_step, self.options.max_batch_size * length)
+        return self._blocks(in_flight), blocks_for_window(self.window, length, self.options.block_size)
+
+    def _more_window_blocks(self, spare: int) -> int:
+        """For the other requests, and for a few prefixes that outlast theirs."""
+        wanted = (self.options.max_batch_size + _SPARE_STATES) * self._least_window_blocks(self._wanted_length())[1]
+        return wanted and min(wanted, spare // self.window_block_bytes)
 
     def _largest_image(self, budget: int, max_pixels: int) -> tuple[int, ImageBound]:
         """In tokens."""
@@ -234,6 +274,7 @@ class Planner:
     def need(self, image: int, cached_tokens: int, length: int) -> int:
         """The bytes for an image of `image` tokens, with `cached_tokens` of a context of `length` in use."""
         caches = self._item_rows(image, length) * self.row_bytes + self._blocks(cached_tokens) * self.block_bytes
+        caches += sum(self._least_window_blocks(length)) * self.window_block_bytes
         return self.weights + self._working(image, length) + caches + _LEAST_STATES * self.state_bytes
 
     def _working(self, image: int, length: int) -> int:
@@ -244,11 +285,12 @@ class Planner:
             step = StepSize(tokens, request_slots, length, self.dtype, self.fused)
             return max(part.working_bytes(step) for part in self.parts)
 
-        tokens = min(self.step_tokens, request_slots * length)
+        tokens = min(self._longest_step, request_slots * length)
         logit_bytes = _LOGIT_BYTES + (_FLOAT32 if len(self.parts) > 1 else 0)
         sampling = request_slots * (logit_bytes * spec.vocabulary + _SELECTION_BYTES)
         lasting = int(_SAMPLER_STATE_BYTES * request_slots * spec.vocabulary) + _LIBRARY_WORKSPACES * self.on_gpu
-        lasting += _FLOAT32 * length * (spec.rope.size if spec.rope else 0)  # the rotary table
+        ropes = {spec.rope, spec.sliding and spec.sliding.rope}
+        lasting += _FLOAT32 * length * sum(rope.size for rope in ropes if rope)  # the rotary tables
         if self.fused:  # the CUDA graphs' pool
             lasting += max(sampling, layers(max(request_slots, min(_GRAPHED_TOKENS, tokens))))
         decoder = layers(tokens) + sampling + (0 if self.fused else _SORTING_BYTES * spec.vocabulary)

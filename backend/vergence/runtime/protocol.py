@@ -44,6 +44,8 @@ class Setup:
     step_tokens: int = 4096
     revision: str | None = None  # the hub's commit
     state_slots: int = 0  # for a model with recurrent state
+    window_blocks: int = 0  # for the layers with a sliding window
+    model_impl: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ class ScheduledBatch:
     scored_rows: np.ndarray | None = None  # those that give a prompt's log-probabilities
     scored_params: np.ndarray | None = None  # for each of those, a row that forces the prompt's next token
     state_slots: np.ndarray | None = None  # [2, rows]: sources and targets; see vergence_kernels.torch.delta_net
+    window_extents: np.ndarray | None = None  # `extents` and `slot_mapping` for the layers with a sliding window
+    window_slots: np.ndarray | None = None
 
 
 @dataclass

@@ -79,7 +79,7 @@ class Request:
         self.in_flight = 0  # tokens being drawn that have not been read back
         self.published = 0  # blocks offered to the prefix cache
 
-        self._most_tokens = self.prompt_length + max_tokens
+        self.most_tokens = self.prompt_length + max_tokens
         self._stop_ids, self._text, self._notices, self._streamed = stop_ids, text, notices, streamed
         self._opening_notices = opening_notices or {}
         self._rules = replace(sampling.rules, min_new_tokens=max(sampling.rules.min_new_tokens, sampling.min_tokens))
@@ -102,7 +102,7 @@ class Request:
     def unscheduled(self) -> int:
         """Tokens that still have to be fed; none once the last draw is under way."""
         known = len(self.tokens) + self.in_flight
-        return known - self.scheduled if known < self._most_tokens else 0
+        return known - self.scheduled if known < self.most_tokens else 0
 
     def admitted(self) -> None:
         self.slot_is_set_up = False
@@ -167,7 +167,7 @@ class Request:
             self._logprobs.append(logprob)
         is_stop = token in self._stop_ids
         text = "" if is_stop else self._text.push(token)
-        if is_stop or self._text.stopped or len(self.tokens) >= self._most_tokens:
+        if is_stop or self._text.stopped or len(self.tokens) >= self.most_tokens:
             piece = self._piece(text + self._text.flush(), [token], logprob, last=True)
             return replace(piece, reply=self._reply("stop" if is_stop or self._text.stopped else "length"))
         if self._parser or self.scores:

@@ -58,6 +58,8 @@ class Scheduler:
         batch, masked = lay_out(chunks, len(decoding), self.capacity.block_size) if chunks else (None, [])
         if batch and self.cache.states:
             batch = replace(batch, state_slots=self.cache.states.lay_out(chunks))
+        if batch and self.cache.windows:
+            batch = self.cache.windows.lay_out(chunks, batch)
         for request, start, tokens, samples, _ in chunks:
             request.scheduled = start + tokens
             request.in_flight += samples
@@ -98,7 +100,7 @@ class Scheduler:
         """In order of arrival. Only while one takes several steps may short ones pass it, so none waits for ever."""
         chunks, short = [], self.capacity.step_tokens // _SHORT_SHARE
         line = self._line(prefilling)
-        while budget and (request := next(line, None)):
+        while budget > 0 and (request := next(line, None)):
             is_long = request.unscheduled > short
             shares = is_long and short < budget < request.unscheduled and bool(self._short_ones(prefilling, short))
             if chunk := self._chunk(request, budget - short if shares else budget, work):
@@ -137,13 +139,18 @@ class Scheduler:
         return request
 
     def _chunk(self, request: Request, budget: int, work: EncoderWork) -> ScheduledChunk | None:
-        """Up to `budget` tokens; fewer if they reach an item that this step cannot encode."""
+        """Up to `budget` tokens; fewer if they reach an item that this step cannot encode.
+
+        A span that must stay whole waits for the next step; if the chunk starts with it, it exceeds the budget instead.
+        """
         start, splices = request.scheduled, []
         stop = start + min(request.unscheduled, budget)
         for span in request.prompt.spans:
+            if self.capacity.whole_spans and span.start < stop < span.stop:
+                stop = span.start if start < span.start else span.stop
             first, last = max(span.start, start), min(span.stop, stop)
             if first < last and self.encoder_cache.provide(span.item, work):
-                splices.append(Splice(span.item.key, first - span.start, last - first, first - start))
+                splices.append(Splice(span.item.key, span.first + first - span.start, last - first, first - start))
             elif first < last:
                 stop = first
         if stop == start:

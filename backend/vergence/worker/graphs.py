@@ -51,8 +51,8 @@ class StepGraphs:
         own_prefill = decoder.ops.prefill_name == decoder.ops.decode_name  # a package's cannot be replayed
         prefills = [rows for rows in _PREFILL_ROWS if own_prefill and rows <= min(setup.step_tokens, setup.max_length)]
         self._most_single = min(slots, _TOKEN_BY_TOKEN_ROWS) if own_prefill else 0
-        most = Layout.of(max([slots, *prefills]), max(slots, _PREFILL_SEQUENCES), decoder.spec.axes, setup)
-        tables = slots * -(-setup.max_length // setup.block_size)
+        most = Layout.of(max([slots, *prefills]), max(slots, _PREFILL_SEQUENCES), decoder.spec, setup)
+        tables = slots * -(-setup.max_length // setup.block_size) * (1 + most.windowed)
         self._packed = torch.zeros(most.tables_at + tables, dtype=torch.int32, device=device)
         self._residual = torch.zeros(max(prefills, default=0), width, device=device)
         self._hidden = torch.zeros(slots, width, dtype=decoder.dtype, device=device)
@@ -101,7 +101,7 @@ class StepGraphs:
         return rows, self._capture(lambda: sampler.sample(decoder.logits(hidden), params))
 
     def _empty(self, rows: int, bounds: list[Extent]) -> tuple[Layout, Batch]:
-        layout = Layout.of(rows, len(bounds), self._decoder.spec.axes, self._setup)
+        layout = Layout.of(rows, len(bounds), self._decoder.spec, self._setup)
         self._fill(layout, None)
         return layout, layout.unpack(self._packed, bounds, self._setup.max_length)
 

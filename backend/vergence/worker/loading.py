@@ -64,7 +64,8 @@ def load_model(setup: Setup, device: torch.device, peers: Collectives, progress:
 
     tensors = load(decoder_table, setup.dtype)
     decoder_bytes = tensors.nbytes
-    kind = CpuGraphDecoder if setup.c_kernels and peers.ranks == 1 and not family.decoder.awq else Decoder
+    all_in_c = setup.c_kernels and peers.ranks == 1 and not (family.decoder.awq or family.decoder.per_layer_inputs)
+    kind = CpuGraphDecoder if all_in_c else Decoder
     decoder = kind(family.decoder, part, tensors, ops, peers, setup.max_length)
     if not family.vision:
         return RankModel(decoder, decoder_bytes)

@@ -17,8 +17,8 @@ class Sampler:
         self.state = SamplerState.empty(request_slots, vocabulary, device)
 
     def resolve(self, tokens: Tensor) -> Tensor:
-        """Puts in the tokens that only the device knows yet."""
-        return torch.where(tokens < 0, self.state.last_tokens[(-1 - tokens).clamp(min=0)], tokens)
+        """Puts in the tokens that only the device knows yet, in place."""
+        return torch.where(tokens < 0, self.state.last_tokens[(-1 - tokens).clamp(min=0)], tokens, out=tokens)
 
     def set_up(self, setup: SlotSetup) -> None:
         for rows, ids, values in (

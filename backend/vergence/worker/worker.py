@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from vergence_kernels import sample_params
-from vergence_kernels.torch.paged_attention import Extent
 
 from ..hardware import use_one_thread
 from ..models.capture import Capturer
 from ..models.collectives import Collectives
-from ..models.decoder.parts import Batch, StateSpec
+from ..models.decoder.parts import Batch, SharedCacheSpec, StateSpec
 from ..runtime.protocol import EncoderWork, Loaded, Masks, Progress, Reset, ScheduledBatch, Setup, Step, StepOutput
 from ..transfers import download, upload
 from .batching import Layout
@@ -133,15 +132,18 @@ class Worker:
         """One tensor a layer, so that growing needs room for only one more layer at a time."""
         self.blocks = 0  # until every layer has its room
         for index, (mixer, _) in enumerate(self.decoder.part.layers):
-            if isinstance(mixer.cache, StateSpec):
-                if index == len(self.cache):  # it never grows, and on a CPU only the slots that were used take memory
-                    shape = (self.setup.state_slots, *mixer.cache.shape)
-                    self.cache.append(torch.empty(shape, dtype=torch.float32, device=self.device))
-                continue
-            shape = (2, blocks * self.setup.block_size, *mixer.cache)
-            layer = torch.empty(shape, dtype=self.decoder.dtype, device=self.device)
-            if index < len(self.cache):
-                layer[:, : self.cache[index].shape[1]] = self.cache[index]
+            spec, old = mixer.cache, self.cache[index] if index < len(self.cache) else None
+            if isinstance(spec, SharedCacheSpec):
+                layer = self.cache[spec.layer]
+            elif old is not None and (isinstance(spec, StateSpec) or spec.window):
+                layer = old  # these never grow, and on a CPU only the parts that were used take memory
+            elif isinstance(spec, StateSpec):
+                layer = torch.empty(self.setup.state_slots, *spec.shape, dtype=torch.float32, device=self.device)
+            else:
+                slots = (self.setup.window_blocks if spec.window else blocks) * self.setup.block_size
+                layer = torch.empty(2, slots, spec.heads, spec.head_size, dtype=self.decoder.dtype, device=self.device)
+                if old is not None:
+                    layer[:, : old.shape[1]] = old
             self.cache[index : index + 1] = [layer]
         self.blocks = blocks
 
@@ -162,12 +164,8 @@ class Worker:
             hidden = self.graphs.forward(scheduled, lambda batch: self._embed(scheduled, batch)[0])
             if hidden is not None:
                 return hidden
-        layout = Layout.of(len(scheduled.tokens), len(scheduled.extents), self.decoder.spec.axes, self.setup)
-        extents = list(map(Extent._make, scheduled.extents.tolist()))
-        longest = max(extent.length for extent in extents)
-        residual, batch = self._embed(
-            scheduled, layout.unpack(upload(layout.pack(scheduled), self.device), extents, longest)
-        )
+        layout = Layout.of(len(scheduled.tokens), len(scheduled.extents), self.decoder.spec, self.setup)
+        residual, batch = self._embed(scheduled, layout.exactly(scheduled, upload(layout.pack(scheduled), self.device)))
         record = recording.of_sequences(scheduled) if self.decoder.peers.rank == 0 else None  # all have the same rows
         return self.decoder.forward(residual, batch, self.cache, record)
 

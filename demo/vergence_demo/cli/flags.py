@@ -14,6 +14,7 @@ from .. import version
 _FLAGS: dict[str, tuple[type, str]] = {
     "model": (str, "Hub id or folder. Default: Qwen2-VL-2B-Instruct with a CUDA GPU, else SmolVLM2-500M."),
     "revision": (str, "The hub's branch, tag or commit. Default: main."),
+    "model_impl": (str, "auto, or transformers: its processor and tower, even for a family that has our own."),
     "chat_template": (str, "A file with a Jinja template, in place of the checkpoint's."),
     "device": (str, "auto, cpu, cuda, or cuda:N to start at that GPU."),
     "tp": (int, "Ranks: processes that each hold a share of the model, one to a GPU."),

@@ -7,7 +7,7 @@ Rotation = struct(
     "Rotation",
     qkv=Array, cos_sin=Array, cache=Array, query_weight=Array, key_weight=Array, slot_mapping=pointer,
     rows=i64, stride=i64, query_heads=i64, kv_heads=i64, size=i64, rotary_size=i64, cache_slots=i64, unit_offset=i64,
-    threads=i64, eps=double,
+    normed_values=i64, threads=i64, eps=double,
 )  # fmt: skip
 
 
@@ -33,5 +33,5 @@ def rotate_and_cache(
         job.cache, job.cache_slots, job.slot_mapping = array(cache), cache.shape[1], address(slot_mapping)
     if norm:
         job.query_weight, job.key_weight, job.eps = array(norm.query_weight), array(norm.key_weight), norm.eps
-        job.unit_offset = norm.unit_offset
+        job.unit_offset, job.normed_values = norm.unit_offset, norm.of_values
     run("rotate_and_cache", job)

@@ -9,6 +9,11 @@ from .norm import Norm, add_norm
 from .rotary import rotate_and_cache
 
 
+def project(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> Tensor:
+    """In float32. `x` may be in that too."""
+    return library_linear(x.to(weight.dtype), weight, bias, activation).float()
+
+
 def norm_project(
     residual: Tensor,
     norm: Norm,

@@ -15,6 +15,7 @@ class HeadNorm(NamedTuple):
     key_weight: Tensor
     eps: float
     unit_offset: bool = False  # it multiplies by 1 + weight, in float32
+    of_values: bool = False  # value heads pass one too, which has no weight
 
 
 def rotate_and_cache(
@@ -42,6 +43,9 @@ def rotate_and_cache(
                 x = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + norm.eps) * (weight.float() + norm.unit_offset)
             low, high, rest = x.tensor_split([cos.shape[-1], angles.shape[-1]], dim=-1)
             heads.copy_(torch.cat((low * cos - high * sin, high * cos + low * sin, rest), dim=-1))
+    if norm and norm.of_values:
+        x = (values := qkv[:, query_heads + kv_heads :]).float()
+        values.copy_(x * torch.rsqrt((x * x).mean(-1, keepdim=True) + norm.eps))
     if cache is not None and slot_mapping is not None:
         real = slot_mapping >= 0
         cache[:, slot_mapping[real]] = qkv[real, query_heads:].unflatten(1, (2, kv_heads)).transpose(0, 1)

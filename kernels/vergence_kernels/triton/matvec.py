@@ -78,7 +78,7 @@ def _norm_project(
 ) -> None:
     OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
     row = weight_row(tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), columns, GATED)
-    gains = _load_chunks(norm_weight, DEPTH, CHUNK, "")
+    gains = None if norm_weight is None else _load_chunks(norm_weight, DEPTH, CHUNK, "")
     weights = _load_chunks(weight + row.to(tl.int64)[:, None] * DEPTH, DEPTH, CHUNK, "evict_first")
     offset = 0.0 if bias is None else tl.load(bias + row).to(tl.float32)
     await_inputs(OVERLAP, RUN_AHEAD=True)
@@ -235,6 +235,12 @@ def _settings(weight: Tensor, paired: bool = False) -> tuple[tuple[int], dict[st
 def _sizes(weight: Tensor, tile: Tile) -> dict[str, Any]:
     sizes = {"DEPTH": weight.shape[1], "COLUMNS": tile.columns, "CHUNK": tile.chunk, "num_warps": tile.warps}
     return sizes | overlapped(weight.device)
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> Tensor:
+    out, (grid, settings) = weight.new_empty(1, len(weight), dtype=torch.float32), _settings(weight)
+    _norm_project[grid](x.contiguous(), None, weight, bias, out, 0.0, False, len(weight), activation, False, **settings)
+    return out
 
 
 def norm_project(

@@ -17,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..torch.matmul import FEW_ROWS
-from ..torch.paged_attention import PARTIAL_RESULTS, Grouping, PagedBatch
+from ..torch.paged_attention import CAUSAL, PARTIAL_RESULTS, Grouping, PagedBatch, Scope
 from .launch import await_inputs, first_that_fits, gpu, overlapped, power_of_two
 from .split_kv import FLOOR, common_peak, keys_of, locate, merge_parts, share_of, store_result
 
@@ -60,11 +60,15 @@ def _attend(
     KEYS: tl.constexpr,
     FIXED_ORDER: tl.constexpr,
     each_tile: tl.tuple | None,
+    first_visible: tl.tensor | None,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Over the keys `start:stop`: the peak score (base 2), the sum of the weights and the weighted sum of values.
 
     `each_tile` says whether and where to store the same for every tile of keys, in the fixed order.
+    `first_visible` is each query's first key, under a window. The first query's is the earliest.
     """
+    if first_visible is not None:
+        earliest = tl.min(first_visible)
     peak = tl.full((query.shape[0],), FLOOR, tl.float32)
     mass = tl.zeros((query.shape[0],), tl.float32)
     mixed = tl.zeros(query.shape, tl.float32)
@@ -77,10 +81,14 @@ def _attend(
         block = tl.load(blocks + (position + KEYS) // BLOCK_SIZE, position + KEYS < stop, 0)
         where = slot.to(tl.int64)[:, None] * (KV_HEADS * SIZE) + column
         inside = (position < stop)[:, None] & (column < SIZE)  # stale slots may hold another request's NaN
+        if first_visible is not None:
+            inside &= (position >= earliest)[:, None]
         key, value = tl.load(keys + where, inside, 0.0), tl.load(values + where, inside, 0.0)
         scores = _scores(query, key)
         if at + KEYS > seen_by_all:
             scores = tl.where(position[None, :] <= last_visible[:, None], scores, float("-inf"))
+        if first_visible is not None:
+            scores = tl.where(position[None, :] >= first_visible[:, None], scores, float("-inf"))
         own_peak = tl.maximum(tl.max(scores, 1) * scale, FLOOR)
         peak, old, new = common_peak(peak, own_peak)
         weights = tl.exp2(tl.fma(scores, scale, -(own_peak if FIXED_ORDER else peak)[:, None]))
@@ -107,6 +115,7 @@ def _prefill(
     out: tl.tensor,
     table: tl.tensor,
     blocks: tl.tensor,
+    ahead: tl.tensor,
     first_sequence: int,
     scale: float,
     Q_STRIDE: tl.constexpr,
@@ -119,6 +128,7 @@ def _prefill(
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
     FIXED_ORDER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -135,11 +145,17 @@ def _prefill(
     real = ((token < queries) & (head >= 0) & (head < HEADS))[:, None] & (column < SIZE)
     query = tl.load(q + (row * Q_STRIDE + head * SIZE)[:, None] + column, real, 0.0)
     cached = length - queries
+    first_query, last_visible = cached + tile * ROWS // GROUP, cached + token
     stop = tl.minimum(length, cached + tl.cdiv((tile + 1) * ROWS, GROUP))
+    if ahead is not None:
+        last_visible += tl.load(ahead + row, token < queries, 0)
+        stop = tl.minimum(length, tl.max(last_visible) + 1)
+    start = tl.maximum(first_query - WINDOW + 1, 0) // KEYS * KEYS if WINDOW else 0
     _, mass, mixed = _attend(
-        *(query, cached + token, keys + kv_head * SIZE, values + kv_head * SIZE, blocks),
-        *(0, stop, cached + tile * ROWS // GROUP, scale, KV_HEADS, SIZE, BLOCK_SIZE, KEYS, FIXED_ORDER),
+        *(query, last_visible, keys + kv_head * SIZE, values + kv_head * SIZE, blocks),
+        *(start, stop, first_query, scale, KV_HEADS, SIZE, BLOCK_SIZE, KEYS, FIXED_ORDER),
         None,
+        cached + token - WINDOW + 1 if WINDOW else None,
     )
     tl.store(out + ((row * HEADS + head) * SIZE)[:, None] + column, mixed / mass[:, None], real)
 
@@ -168,6 +184,7 @@ def _decode(
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
     FIXED_ORDER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -189,6 +206,7 @@ def _decode(
         *(query, tl.full((ROWS,), length - 1, tl.int32), keys + kv_head * SIZE, values + kv_head * SIZE, blocks),
         *(start, stop, stop, scale, KV_HEADS, SIZE, BLOCK_SIZE, KEYS, FIXED_ORDER),
         (index > 0, partial, stats, place, HEADS, real),
+        tl.full((ROWS,), length - WINDOW, tl.int32) if WINDOW else None,
     )
     if stop - start == length:
         mixed /= tl.where(length > 0, mass, 1.0)[:, None]
@@ -202,6 +220,8 @@ def choose_tile(decodes: int, fixed_order: bool, columns: int, dtype: torch.dtyp
     """`decodes` is 0 for a prefill. Measured on Hopper GPUs."""
     if dtype == torch.float32:
         tiles = Tile(16, 64, 4, 1), Tile(16, 32, 4, 1), Tile(16, 16, 4, 1)
+    elif columns > 256:  # 64 rows of such heads would not fit in the registers
+        tiles = Tile(16 if decodes or fixed_order else 32, 32, 8, 2), Tile(16, 32, 8, 1), Tile(16, 16, 4, 1)
     elif fixed_order:  # decode keeps prefill's tile though most rows are empty: another would sum in another order
         tiles = Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 32, 4, 2)
     elif decodes == 1:  # its parts have a tile or so each, which leaves nothing to pipeline
@@ -217,13 +237,20 @@ def choose_tile(decodes: int, fixed_order: bool, columns: int, dtype: torch.dtyp
 
 
 def paged_attention(
-    qkv: Tensor, heads: int, cache: Tensor, batch: PagedBatch, grouping: Grouping, *, fixed_order: bool = False
+    qkv: Tensor,
+    heads: int,
+    cache: Tensor,
+    batch: PagedBatch,
+    grouping: Grouping,
+    scope: Scope = CAUSAL,
+    *,
+    fixed_order: bool = False,
 ) -> Tensor:
     out = qkv.new_empty(len(qkv), heads, qkv.shape[2])
     if batch.decodes:
-        decode(qkv, out, cache, batch, grouping, fixed_order)
+        decode(qkv, out, cache, batch, grouping, scope, fixed_order)
     if batch.decodes < len(batch.extents):
-        _launch_prefill(qkv, out, cache, batch, grouping, fixed_order)
+        _launch_prefill(qkv, out, cache, batch, grouping, scope, fixed_order)
     return out
 
 
@@ -231,21 +258,34 @@ fixed_order_attention = functools.partial(paged_attention, fixed_order=True)
 
 
 def _launch_prefill(
-    qkv: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch, grouping: Grouping, fixed_order: bool
+    qkv: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch, grouping: Grouping, scope: Scope, fixed_order: bool
 ) -> None:
-    settings = _settings(qkv, out, cache, batch, grouping, fixed_order, decoding=False)
+    settings = _settings(qkv, out, cache, batch, grouping, scope, fixed_order, decoding=False)
     extents = batch.extents[batch.decodes :]
     tiles = -(-max(extent.queries for extent in extents) * grouping.size // settings["ROWS"])
     _prefill[tiles * cache.shape[2], len(extents)](
-        qkv, *cache, out, batch.table, batch.blocks, batch.decodes, **settings
+        qkv,
+        *cache,
+        out,
+        batch.table,
+        batch.blocks,
+        batch.ahead if scope.looks_ahead else None,
+        batch.decodes,
+        **settings,
     )
 
 
 def decode(
-    qkv: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch, grouping: Grouping, fixed_order: bool = False
+    qkv: Tensor,
+    out: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    grouping: Grouping,
+    scope: Scope,
+    fixed_order: bool = False,
 ) -> None:
     """Fills the rows of `out` that belong to sequences with one query."""
-    settings = _settings(qkv, out, cache, batch, grouping, fixed_order, decoding=True)
+    settings = _settings(qkv, out, cache, batch, grouping, scope, fixed_order, decoding=True)
     (_, heads, size), kv_heads, columns = out.shape, cache.shape[2], settings["COLUMNS"]
     sequences, fixed_order = batch.decodes, settings["FIXED_ORDER"]
     resident = (2 if fixed_order else 4) * gpu(qkv.device).multiprocessors
@@ -260,7 +300,7 @@ def decode(
     few = sequences <= _FEW_SEQUENCES and not fixed_order
     merge_parts[heads, sequences](
         *(partial, stats, out, batch.table, spread, room, size, columns, settings["KEYS"], fixed_order),
-        RESULTS=32 if few else 16 if fixed_order else 8,
+        RESULTS=(32 if few else 16 if fixed_order else 8) // max(1, columns // 256),
         RUN_AHEAD=few,
         num_warps=4 if few else 1,
         maxnreg=128,  # left to itself, ptxas saves registers by making each load wait for the one before
@@ -270,13 +310,20 @@ def decode(
 
 
 def _settings(
-    qkv: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch, grouping: Grouping, fixed_order: bool, decoding: bool
+    qkv: Tensor,
+    out: Tensor,
+    cache: Tensor,
+    batch: PagedBatch,
+    grouping: Grouping,
+    scope: Scope,
+    fixed_order: bool,
+    decoding: bool,
 ) -> dict[str, Any]:
     _, heads, size = out.shape
     fixed_order |= qkv.dtype == torch.float32  # summing each tile apart keeps float32's accuracy in long contexts
     tile = choose_tile(batch.decodes if decoding else 0, fixed_order, power_of_two(size), qkv.dtype, qkv.device)
     return {
-        "scale": math.log2(math.e) / math.sqrt(size),
+        "scale": math.log2(math.e) * scope.scale if scope.scale else math.log2(math.e) / math.sqrt(size),
         "Q_STRIDE": qkv.stride(0),
         "HEADS": heads,
         "KV_HEADS": cache.shape[2],
@@ -287,6 +334,7 @@ def _settings(
         "BLOCK_SIZE": batch.block_size,
         "ROWS": max(tile.rows, power_of_two(grouping.size)),
         "KEYS": tile.keys,
+        "WINDOW": scope.window,
         "FIXED_ORDER": fixed_order,
         "num_warps": tile.warps,
         "num_stages": tile.stages,

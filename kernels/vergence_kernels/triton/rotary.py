@@ -32,6 +32,7 @@ def _rotate_and_cache(
     key_weight: tl.tensor,
     eps: float,
     UNIT_OFFSET: tl.constexpr,
+    NORMED_VALUES: tl.constexpr,
     STRIDE: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -62,12 +63,14 @@ def _rotate_and_cache(
         x, y = low.to(tl.float32), high.to(tl.float32)
         if query_weight is not None:
             shrink = tl.rsqrt(tl.sum(tl.where(inside, x * x + y * y, 0.0), 1) / (2 * HALF) + eps)[:, None]
+            if NORMED_VALUES:
+                low, high = (x * shrink).to(low.dtype), (y * shrink).to(low.dtype)
             x = x * shrink * _gains(query_weight, key_weight, first, pair < HALF, head < QUERY_HEADS, UNIT_OFFSET)
             y = y * shrink * _gains(query_weight, key_weight, second, pair < HALF, head < QUERY_HEADS, UNIT_OFFSET)
         low = tl.where(turns, (x * cos - y * sin).to(low.dtype), low)
         high = tl.where(turns, (y * cos + x * sin).to(low.dtype), high)
-        tl.store(here + first, low, inside & turns)
-        tl.store(here + second, high, inside & turns)
+        tl.store(here + first, low, inside & (turns | NORMED_VALUES))
+        tl.store(here + second, high, inside & (turns | NORMED_VALUES))
     if keys is not None:
         slot = tl.load(slot_mapping + token).to(tl.int64)
         is_key = inside & (slot >= 0) & (head >= QUERY_HEADS) & (head < first_value)
@@ -89,12 +92,12 @@ def rotate_and_cache(
     norm: HeadNorm | None = None,
 ) -> None:
     tokens, heads, size = qkv.shape
-    kv_heads, head_block = (heads - query_heads) // 2, 16
+    kv_heads, head_block = (heads - query_heads) // 2, 16 if size <= 256 else 4
     touched = heads - kv_heads if cache is None else heads
     keys, values = (None, None) if cache is None else cache
     turning = (size if cos_sin is None else cos_sin.shape[1]) // 2
     _rotate_and_cache[tokens, -(-touched // head_block)](
-        *(qkv, cos_sin, keys, values, slot_mapping, *(norm or (None, None, 0.0, False)), qkv.stride(0)),
+        *(qkv, cos_sin, keys, values, slot_mapping, *(norm or (None, None, 0.0, False, False)), qkv.stride(0)),
         *(query_heads, kv_heads, size // 2, turning, head_block, power_of_two(size // 2)),
         enable_fp_fusion=False,  # which product joins the sum must not depend on a rank's head count
         **overlapped(qkv.device),

@@ -23,7 +23,7 @@ class _Recorded:
 
 
 class CpuGraphDecoder(Decoder):
-    """Replays the last step's layers while the shapes stay the same. Every matrix must be packed."""
+    """Replays the last step's layers while the shapes stay the same. No work of PyTorch's may lie in them."""
 
     _last: _Recorded | None = None
 
@@ -50,14 +50,16 @@ class CpuGraphDecoder(Decoder):
 def _arrays(batch: Batch) -> list[Tensor]:
     """Those that the layers read."""
     rotation = [] if batch.cos_sin is None else [batch.cos_sin]
-    return [batch.slot_mapping, batch.paged.table, batch.paged.blocks, *rotation, *(batch.state_slots or ())]
+    own = [batch.slot_mapping, batch.paged.table, batch.paged.blocks, *rotation, *(batch.state_slots or ())]
+    return own + (_arrays(batch.windowed) if batch.windowed else [])
 
 
 def _cloned(batch: Batch) -> Batch:
     return replace(
         batch,
         slot_mapping=batch.slot_mapping.clone(),
-        paged=replace(batch.paged, table=batch.paged.table.clone(), blocks=batch.paged.blocks.clone()),
+        paged=replace(batch.paged, table=batch.paged.table.clone(), blocks=batch.paged.blocks.clone(), ahead=None),
         cos_sin=None if batch.cos_sin is None else batch.cos_sin.clone(),
         state_slots=batch.state_slots and StateSlots(*map(Tensor.clone, batch.state_slots)),
+        windowed=batch.windowed and _cloned(batch.windowed),
     )

@@ -33,6 +33,8 @@ class DecoderNames:
     mlp_norm: str = "post_attention_layernorm"
     mlp_in: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     mlp_out: str = "mlp.down_proj"
+    branch_norms: tuple[str, str] = ("", "")  # after attention and after the MLP, in a model that has such
+    layer_scale: str = ""
     delta_net: str = "linear_attn"
     experts: str = "mlp"
     expert_layout: ExpertLayout = ExpertLayout.ONE_BY_ONE

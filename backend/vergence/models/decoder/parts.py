@@ -35,6 +35,7 @@ class Batch:
     cos_sin: Tensor | None = None  # float32 [rows, rotary size]; the decoder fills it in
     # A first row, and `[rows, layers, width]` that are added to the stream from there, after each of the first layers.
     deepstack_features: tuple[tuple[int, Tensor], ...] = ()
+    windowed: "Batch | None" = None  # the same rows as the layers with a sliding window see them
 
 
 class Placement(NamedTuple):
@@ -73,9 +74,16 @@ class KVCacheSpec(NamedTuple):
 
     heads: int
     head_size: int
+    window: int = 0  # if not 0, only the last so many tokens are kept
 
     def token_bytes(self, dtype: torch.dtype) -> int:
         return 2 * self.heads * self.head_size * dtype.itemsize
+
+
+class SharedCacheSpec(NamedTuple):
+    """A layer that keeps nothing, and reads an earlier one's keys and values."""
+
+    layer: int
 
 
 class StateSpec(NamedTuple):
@@ -107,7 +115,7 @@ class PartSpec(Protocol):
 
 class MixerSpec(PartSpec, Protocol):
     @property
-    def cache(self) -> KVCacheSpec | StateSpec: ...
+    def cache(self) -> KVCacheSpec | SharedCacheSpec | StateSpec: ...
 
     def build(self, weights: Weights, ops: Ops) -> Mixer: ...
 

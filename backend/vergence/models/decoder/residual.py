@@ -1,6 +1,7 @@
 """The residual stream: each part of a layer reads it through a norm, and adds its branch to it."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,6 +13,14 @@ from ..collectives import Collectives
 from ..linear import Projection
 
 
+class Junction(NamedTuple):
+    """What happens where one part ends and the next begins."""
+
+    norm: Norm  # through which the next part reads
+    branch_norm: Norm | None = None  # which the last part's result passes before it is added
+    sum_scale: Tensor | None = None  # multiplies the sum
+
+
 class ResidualStream:
     """It stays in float32 whatever the weights' dtype.
 
@@ -20,12 +29,13 @@ class ResidualStream:
     """
 
     def __init__(
-        self, values: Tensor, norms: Iterable[Norm], ops: Ops, peers: Collectives, branch_scale: Tensor | None
+        self, values: Tensor, junctions: Iterable[Junction], ops: Ops, peers: Collectives, branch_scale: Tensor | None
     ) -> None:
-        """`norms` are one for each part in turn, and then the final one."""
-        self.values, self._norms, self._ops, self._peers, self._scale = values, iter(norms), ops, peers, branch_scale
-        self.norm = next(self._norms)
-        self._normed: Tensor | None = None
+        """`junctions` are one before each part, and one after the last."""
+        self.values, self._ops, self._peers, self._scale = values, ops, peers, branch_scale
+        self._junctions = iter(junctions)
+        self._next = next(self._junctions)
+        self.advance()
         self._fusable = len(values) == 1 and peers.ranks == 1 and not self.norm.centered
 
     def normed(self) -> Tensor:
@@ -44,21 +54,28 @@ class ResidualStream:
 
     def add(self, x: Tensor, output: Projection, split_bounds: tuple[int, ...]) -> None:
         """Ends a part with its last product. Ranks each hold some of the columns of `x`."""
-        if fused := self.one_row(output):
+        if not (fused := self.one_row(output)):
+            self.add_k_splits(output.k_splits(x, split_bounds), output.bias)
+        elif self._next.branch_norm:
+            self.add_whole(fused.project(x, output.weight, output.bias)[None])
+        else:
             fused.project_add(self.values, x, output.weight, output.bias, self._scale)
             self.advance()
-        else:
-            self.add_k_splits(output.k_splits(x, split_bounds), output.bias)
 
     def add_k_splits(self, k_splits: Tensor, bias: Tensor | None = None) -> None:
         """Ends a part with this rank's share of its result."""
+        self.add_whole(self._peers.combine(k_splits), bias)
+
+    def add_whole(self, k_splits: Tensor, bias: Tensor | None = None) -> None:
+        """Ends a part with a result that every rank has."""
+        norm, branch_norm, sum_scale = self._next
         self.advance()
-        self._normed = self._ops.add_norm(self.values, self.norm, self._peers.combine(k_splits), bias, self._scale)
+        self._normed = self._ops.add_norm(self.values, norm, k_splits, bias, self._scale, None, branch_norm, sum_scale)
 
     def advance(self) -> None:
         """Ends a part that has added to `values` itself."""
-        self.norm = next(self._norms)
-        self._normed = None
+        self.norm, self._next = self._next.norm, next(self._junctions, self._next)
+        self._normed: Tensor | None = None
 
     def add_to_rows(self, first: int, features: Tensor) -> None:
         rows = slice(first, first + len(features))

@@ -51,9 +51,12 @@ class RopeSpec:
     interleaved: bool = False  # the axes take turns, instead of each having one stretch of frequencies
     scaling: LinearScaling | None = None
     amplitude: float = 1.0  # of the cosines and sines; YaRN's "attention factor"
+    turning: int | None = None  # Gemma 4's "proportional" kind: all but the first so many frequencies are 0
 
     def frequencies(self) -> Tensor:
         plain = 1.0 / self.theta ** (torch.arange(0, self.size, 2).float() / self.size)
+        if self.turning is not None:
+            plain[self.turning :] = 0
         if self.scaling is None:
             return plain
         spared = self.scaling.spared(plain, self.theta)

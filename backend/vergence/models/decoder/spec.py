@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from vergence_kernels.torch.activation import Activation
+from vergence_kernels.torch.paged_attention import Scope
 
 from ...errors import SetupError
 from ..linear import Matrix
@@ -18,6 +19,7 @@ from .mlp import MlpSpec
 from .names import DecoderNames as DecoderNames
 from .names import LayerTables
 from .parts import K_SPLITS, FeedForwardSpec, KVCacheSpec, LayerSpec, MixerSpec, Placement, StateSpec, StepSize
+from .per_layer_inputs import PerLayerInputsSpec
 from .rope import RopeSpec
 
 _VOCABULARY_ALIGNMENT = 16
@@ -46,6 +48,17 @@ class ExpertSizes:
 
 
 @dataclass(frozen=True)
+class SlidingLayers:
+    """Those whose attention keeps to a window. The decoder's own heads and rotary positions are those of the others."""
+
+    layers: frozenset[int]
+    window: int
+    kv_heads: int
+    head_size: int
+    rope: RopeSpec
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     layers: int
     width: int
@@ -67,12 +80,23 @@ class DecoderSpec:
     rope: RopeSpec | None = None  # None: learned positions
     head_norm: bool = False  # queries and keys pass an RMSNorm, head by head
     gated_attention: bool = False
+    attention_scale: float | None = None  # in place of 1 / sqrt(head size)
+    normed_values: bool = False
+    values_from_keys: bool = False  # in the layers without a window
+    sliding: SlidingLayers | None = None
+    two_way_layers: frozenset[int] = frozenset()  # those in which the tokens of one picture all see each other
+    shared_layers: int = 0  # so many at the end read the keys and values of the last earlier layer of their kind
+    shared_mlp_width: int = 0  # of those
+    per_layer_inputs: PerLayerInputsSpec | None = None
     delta_net: DeltaNetSizes | None = None
     experts: ExpertSizes | None = None
     embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False  # to the model's dtype
     branch_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     spare_rows: int = 0  # stored in the embedding and the head beyond `vocabulary`, and never used
+    overflows_float16: bool = False  # its published weights are reported to
     awq: Awq | None = None  # how the layers' matrices are quantized
 
     @property
@@ -89,10 +113,12 @@ class Shard:
     layers: tuple[LayerSpec, ...]
     vocabulary: range
     vocabulary_stride: int  # the last rank's share is padded to this for the gather
+    per_layer_inputs: PerLayerInputsSpec | None = None
 
-    def token_bytes(self, dtype: torch.dtype) -> int:
-        """In the KV cache."""
-        return sum(mixer.cache.token_bytes(dtype) for mixer, _ in self.layers if isinstance(mixer.cache, KVCacheSpec))
+    def token_bytes(self, dtype: torch.dtype, windowed: bool = False) -> int:
+        """In the KV cache of the layers without a sliding window, or of those with one."""
+        caches = (mixer.cache for mixer, _ in self.layers if isinstance(mixer.cache, KVCacheSpec))
+        return sum(cache.token_bytes(dtype) for cache in caches if bool(cache.window) == windowed)
 
     @property
     def state_bytes(self) -> int:
@@ -102,11 +128,13 @@ class Shard:
     def working_bytes(self, step: StepSize) -> int:
         layers = (sum(part.working_bytes(step) for part in layer) for layer in set(self.layers))
         copies = _STREAM_COPIES + (_GATHERED_COPIES if self.ranks > 1 else 0)
-        return step.tokens * copies * 4 * self.width + max(layers)
+        vectors = self.per_layer_inputs.working_bytes(step) if self.per_layer_inputs else 0
+        return step.tokens * copies * 4 * self.width + max(layers) + vectors
 
     def flop(self, tokens: int) -> int:
         """Of the layers, for a prompt of so many tokens."""
-        return sum(part.flop(tokens) for layer in self.layers for part in layer)
+        vectors = self.per_layer_inputs.flop(tokens) if self.per_layer_inputs else 0
+        return sum(part.flop(tokens) for layer in self.layers for part in layer) + vectors
 
 
 def shard(spec: DecoderSpec, rank: int, ranks: int, deterministic: bool) -> Shard:
@@ -121,6 +149,9 @@ def shard(spec: DecoderSpec, rank: int, ranks: int, deterministic: bool) -> Shar
         head_norm_eps=spec.eps if spec.head_norm else None,
         unit_offset=spec.unit_offset,
         gated=spec.gated_attention,
+        scope=Scope(spec.attention_scale),
+        normed_values=spec.normed_values,
+        values_from_keys=spec.values_from_keys,
         column_group=group,
         placement=placement,
     )
@@ -139,9 +170,30 @@ def shard(spec: DecoderSpec, rank: int, ranks: int, deterministic: bool) -> Shar
     if stride * (ranks - 1) >= spec.vocabulary:
         raise SetupError(f"--tp {ranks} is too many for a vocabulary of {spec.vocabulary} tokens.", "Lower it.")
     vocabulary = range(rank * stride, min((rank + 1) * stride, spec.vocabulary))
-    delta_nets, experts = _delta_nets(spec, placement), _experts(spec, mlp)
-    layers = (LayerSpec(delta_nets.get(index, attention), experts.get(index, mlp)) for index in range(spec.layers))
-    return Shard(spec.width, ranks, tuple(layers), vocabulary, stride)
+    mixers = _attentions(spec, attention) | _delta_nets(spec, placement)
+    mlps = dict.fromkeys(_shared(spec), replace(mlp, hidden=spec.shared_mlp_width or mlp.hidden)) | _experts(spec, mlp)
+    layers = (LayerSpec(mixers[index], mlps.get(index, mlp)) for index in range(spec.layers))
+    return Shard(spec.width, ranks, tuple(layers), vocabulary, stride, spec.per_layer_inputs)
+
+
+def _shared(spec: DecoderSpec) -> range:
+    return range(spec.layers - spec.shared_layers, spec.layers)
+
+
+def _attentions(spec: DecoderSpec, full: AttentionSpec) -> dict[int, MixerSpec]:
+    mixers: dict[int, MixerSpec] = {}
+    last_of_kind: dict[int, int] = {}
+    for index in range(spec.layers):
+        own, window = full, 0
+        if (sliding := spec.sliding) and index in sliding.layers:
+            own = replace(full, total_kv_heads=sliding.kv_heads, head_size=sliding.head_size, values_from_keys=False)
+            window = sliding.window
+        if index in _shared(spec):
+            own = replace(own, reads_layer=last_of_kind[window])
+        else:
+            last_of_kind[window] = index
+        mixers[index] = replace(own, scope=Scope(spec.attention_scale, window, index in spec.two_way_layers))
+    return mixers
 
 
 def _delta_nets(spec: DecoderSpec, placement: Placement) -> dict[int, MixerSpec]:
@@ -174,6 +226,13 @@ def decoder_table(spec: DecoderSpec, names: DecoderNames, part: Shard) -> Table:
         layer = LayerTables(names, index, spec.width, spec.awq)
         entries = layer.norm("mixer_norm", names.attention_norm, spec.width, spec.centered_norm) | mixer.table(layer)
         entries |= layer.norm("feed_forward_norm", names.mlp_norm, spec.width, spec.centered_norm)
+        for ours, theirs in zip(("mixer", "feed_forward"), names.branch_norms, strict=True):
+            entries |= layer.norm(f"{ours}_branch_norm", theirs, spec.width) if theirs else {}
+        if names.layer_scale:
+            entries["scale"] = [Source(layer.stored(names.layer_scale), (1,), float32=True)]
+        entries |= spec.per_layer_inputs.layer_table(layer) if spec.per_layer_inputs else {}
         table |= {f"{index}.{name}": entry for name, entry in (entries | feed_forward.table(layer)).items()}
+    if spec.per_layer_inputs:
+        table |= spec.per_layer_inputs.table(names.body, spec.vocabulary, part.vocabulary)
     table |= whole("final_norm", names.body + names.final_norm, (spec.width,), spec.centered_norm)
     return table if spec.tied else table | {"head.weight": Matrix(by_vocabulary(names.head))}

@@ -18,7 +18,11 @@ typedef struct {
     const Extent *extents;
     i64 sequences, most_queries;
     const int32_t *blocks;  // with block tables attention is causal; without, a sequence's keys are in its own rows
-    i64 block_entries, block_size, cache_slots, threads;
+    i64 block_entries, block_size, cache_slots;
+    const int32_t *ahead;  // for each row, how many later tokens it sees
+    i64 window;
+    double scale;  // 0 is the usual one
+    i64 threads;
 } Attention;
 
 // out[i][v] = the sum over k of a[i * across + k * along] * b[k][v], for `count` values of i.
@@ -46,7 +50,8 @@ typedef struct {
 
 typedef struct {  // up to WIDE vectors of queries
     vec peak[WIDE], mass[WIDE];
-    ints last_visible[WIDE];
+    ints first_visible[WIDE], last_visible[WIDE];
+    i64 all_see_from, all_see_until;  // outside these, a key may be hidden from some query
     vec *q, *mixed;  // [size][vectors]
 } Bundle;
 
@@ -54,11 +59,11 @@ INLINE void attend(int wide, Bundle *bundle, const Segment *segment) {
     vec scores[SEGMENT * WIDE], peak[WIDE], mass[WIDE], decay[WIDE];
     i64 count = segment->count;
     mix(wide, scores, count, segment->keys, segment->padded, 1, bundle->q, segment->size, NULL);
-    // The first query sees least. Later keys may be hidden.
-    i64 hidden = bundle->last_visible[0][0] + 1 - segment->start;
-    for (i64 key = hidden < 0 ? 0 : hidden; key < count; key++)
+    int all_seen = segment->start >= bundle->all_see_from && segment->start + count <= bundle->all_see_until;
+    for (i64 key = 0; !all_seen && key < count; key++)
         UNROLLED for (int v = 0; v < wide; v++) {
-            ints unseen = (int32_t)(segment->start + key) > bundle->last_visible[v];
+            int32_t token = segment->start + key;
+            ints unseen = (token < bundle->first_visible[v]) | (token > bundle->last_visible[v]);
             scores[key * wide + v] = where(unseen, splat(-INFINITY), scores[key * wide + v]);
         }
     UNROLLED for (int v = 0; v < wide; v++) peak[v] = bundle->peak[v], mass[v] = splat(0);
@@ -77,6 +82,10 @@ INLINE void attend(int wide, Bundle *bundle, const Segment *segment) {
 INLINE i64 slot_of(const Attention *job, Extent extent, uint32_t token) {
     uint32_t size = job->block_size;
     return job->blocks ? job->blocks[extent.first_block + token / size] * (i64)size + token % size : extent.first_row + token;
+}
+
+INLINE i64 window_start(const Attention *job, i64 token) {
+    return job->window && token >= job->window ? token - job->window + 1 : 0;
 }
 
 // One head of a token as float32, with zeros up to `padded`.
@@ -109,26 +118,33 @@ static void attention_task(const void *argument, i64 index) {
     i64 size = job->size, padded = 16 * pieces(size, 16), vectors = padded / LANES, past = extent.length - extent.queries;
     i64 wide = count <= 2 * LANES ? 1 : WIDE, each = wide * LANES, used = pieces(count, each);
     vec q[used][padded * wide], mixed[used][padded * wide], keys[SEGMENT][vectors], values[SEGMENT][vectors], row[vectors];
-    float *numbers = (float *)row, scale = 1 / sqrtf(size);
+    float *numbers = (float *)row, scale = job->scale ? (float)job->scale : 1 / sqrtf(size);
     Bundle bundles[BUNDLES];
     memset(q, 0, sizeof q), memset(mixed, 0, sizeof mixed);
     for (i64 i = 0; i < used; i++) {
-        bundles[i] = (Bundle){.q = q[i], .mixed = mixed[i]};
+        bundles[i] = (Bundle){.q = q[i], .mixed = mixed[i], .all_see_until = extent.length};
         for (int v = 0; v < WIDE; v++) bundles[i].peak[v] = splat(FLOOR);
     }
+    i64 length = 0;
     for (i64 n = 0; n < count; n++) {
         i64 token = (first + n) / heads, head = first_head + (first + n) % heads, lane = n % each;
         widen(row, job->q, (extent.first_row + token) * job->q_stride + head * size, size, padded);
         for (i64 i = 0; i < size; i++) ((float *)q[n / each])[i * each + lane] = numbers[i] * scale;
-        bundles[n / each].last_visible[lane / LANES][lane % LANES] = job->blocks ? past + token : extent.length - 1;
+        Bundle *bundle = bundles + n / each;
+        i64 ahead = job->ahead ? job->ahead[extent.first_row + token] : 0;
+        i64 stop = job->blocks ? least(past + token + ahead + 1, extent.length) : extent.length;
+        bundle->first_visible[lane / LANES][lane % LANES] = bundle->all_see_from = window_start(job, past + token);
+        bundle->last_visible[lane / LANES][lane % LANES] = stop - 1;
+        bundle->all_see_until = least(bundle->all_see_until, stop);
+        if (stop > length) length = stop;
     }
 
-    i64 length = job->blocks ? past + (first + count - 1) / heads + 1 : extent.length;
-    for (i64 start = 0; start < length; start += SEGMENT) {
+    i64 earliest = window_start(job, past + first / heads);
+    for (i64 start = earliest - earliest % SEGMENT; start < length; start += SEGMENT) {
         Segment segment = {(float *)keys, (float *)values, start, least(SEGMENT, length - start), size, padded};
         for (i64 i = 0; i < segment.count; i++) {
             if (start + i + AHEAD < length) prefetch(job, slot_of(job, extent, start + i + AHEAD), kv_head);
-            i64 slot = slot_of(job, extent, start + i);
+            i64 slot = slot_of(job, extent, start + i < earliest ? earliest : start + i);  // a freed one may hold NaN
             widen(keys[i], job->keys, slot * job->key_stride + kv_head * size, size, padded);
             widen(values[i], job->values, slot * job->value_stride + kv_head * size, size, padded);
         }

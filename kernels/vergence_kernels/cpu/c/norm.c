@@ -2,24 +2,36 @@
 #include "threads.h"
 
 typedef struct {
-    Array residual, weight, bias, branch, branch_bias, branch_scale, out;
+    Array residual, weight, bias, branch, branch_bias, branch_scale, branch_weight, sum_scale, out;
     i64 rows, width, k_splits, centered, unit_offset, threads;
     double eps;
 } AddNorm;
 
+INLINE vec branch_at(const AddNorm *job, i64 at, i64 i) {
+    i64 count = job->width - i;
+    vec total = load(job->branch, at + i, count);
+    for (i64 split = 1; split < job->k_splits; split++)
+        total += load(job->branch, split * job->rows * job->width + at + i, count);
+    return job->branch_bias.start ? total + load(job->branch_bias, i, count) : total;
+}
+
 static void add_norm_row(const void *argument, i64 row) {
     const AddNorm *job = argument;
     i64 width = job->width, at = row * width;
-    vec sum = {0}, squares = {0};
+    vec sum = {0}, squares = {0}, branch_squares = {0};
+    for (i64 i = 0; job->branch_weight.start && i < width; i += LANES) {
+        vec total = branch_at(job, at, i);
+        branch_squares = mad(total, total, branch_squares);
+    }
+    float shrink = 1 / sqrtf(sum_of_lanes(branch_squares) / width + (float)job->eps);
     for (i64 i = 0; i < width; i += LANES) {
         i64 count = width - i;
         if (job->branch.start) {
-            vec total = load(job->branch, at + i, count);
-            for (i64 split = 1; split < job->k_splits; split++)
-                total += load(job->branch, split * job->rows * width + at + i, count);
-            if (job->branch_bias.start) total += load(job->branch_bias, i, count);
+            vec total = branch_at(job, at, i);
+            if (job->branch_weight.start) total *= shrink * (load(job->branch_weight, i, count) + (float)job->unit_offset);
             if (job->branch_scale.start) total *= load(job->branch_scale, i, count);
-            store(job->residual, at + i, count, load(job->residual, at + i, count) + total);
+            total += load(job->residual, at + i, count);
+            store(job->residual, at + i, count, job->sum_scale.start ? total * load(job->sum_scale, 0, 1)[0] : total);
         }
         sum += load(job->residual, at + i, count);
     }
