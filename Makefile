@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
 
-.PHONY: run test test-quick test-gpu trials lint
+.PHONY: run test test-quick test-gpu trials survey lint
 
 # make run FLAGS="--tp 2"
 run: .venv/.installed
@@ -24,6 +24,10 @@ test-gpu: .venv/.installed-dev
 # Hard input at full size, against a server of its own: make trials FLAGS="one_8k_clip"
 trials: .venv/.installed-dev
 	PYTHONPATH=tests $(BIN)/python -m trials $(FLAGS)
+
+# Each of transformers' image-and-text architectures, tiny, against Vergence: make survey FLAGS="llava gemma3"
+survey: .venv/.installed-dev
+	@PYTHONPATH=tests $(BIN)/python tools/survey.py $(FLAGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

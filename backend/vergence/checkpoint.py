@@ -109,11 +109,13 @@ class Checkpoint:
         revision: str | None = None,
         chat_template: str | None = None,
         progress: Progress | None = None,
+        model_impl: str = "auto",
     ) -> None:
         """`name` is a folder or a hub id. Of a hub model only the small files are fetched, until `tensors` is read.
 
         `chat_template` is a file that takes the place of the checkpoint's template. `progress` follows downloads.
         """
+        self.model_impl = model_impl
         self.name, path = name, Path(name).expanduser()
         self.chat_template = Path(chat_template).expanduser().absolute() if chat_template else None
         if path.is_file():
@@ -130,7 +132,9 @@ class Checkpoint:
 
     @classmethod
     def of(cls, options: Options, default_model: str = "", progress: Progress | None = None) -> Self:
-        return cls(options.model or default_model, options.revision, options.chat_template, progress)
+        return cls(
+            options.model or default_model, options.revision, options.chat_template, progress, options.model_impl
+        )
 
     @functools.cached_property
     def config(self) -> Fields:

@@ -6,6 +6,7 @@ import torch
 
 from .ceilings import Ceilings, measure_ceilings
 from .inputs.prompt import Prompt, View
+from .inputs.vision import VisionProcessor
 from .loaded import LoadedModel
 from .models.decoder.experts import ExpertsSpec
 from .models.decoder.spec import shard
@@ -22,7 +23,7 @@ class Cost(NamedTuple):
 
 
 class Costs:
-    """For a model on one rank. What is left out (norms, the softmax, activations) only adds to the real cost."""
+    """For a model on one rank. What is left out (norms, the softmax, an adapted tower) only adds to the cost."""
 
     def __init__(self, model: LoadedModel) -> None:
         spec, setup = model.family.decoder, model.decisions.setup
@@ -78,7 +79,7 @@ class Costs:
         return self._weight_bytes * (1 - sum(one.unread_parameters(tokens) for one in self._experts) / self._parameters)
 
     def _tower_flop(self, view: View) -> int:
-        assert self._vision
+        assert isinstance(self._vision, VisionProcessor)
         tower = self._vision.spec
         patches = tower.rows(*view.size)
         whole = len(tower.whole_view_blocks) if tower.window else tower.layers

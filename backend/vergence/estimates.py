@@ -5,7 +5,7 @@ from typing import Any
 
 from .costs import Costs
 from .errors import RequestError, SetupError
-from .inputs.vision import ImagePlan, PixelRange, Size, VisionProcessor
+from .inputs.vision import ImagePlan, PixelRange, Size, Vision
 from .loaded import LoadedModel
 from .startup import decide
 from .worker.loading import ops_for
@@ -42,7 +42,7 @@ class Estimator:
             return f"{str(error.__cause__ or error).rstrip('.')}."
         return None
 
-    def _vision(self, min_pixels: int | None, max_pixels: int | None) -> tuple[VisionProcessor, PixelRange]:
+    def _vision(self, min_pixels: int | None, max_pixels: int | None) -> tuple[Vision, PixelRange]:
         if not (vision := self._model.family.vision):
             raise RequestError("This model takes text only.")
         return vision, self._model.input_processor.pixel_range(min_pixels, max_pixels)[0]

@@ -10,10 +10,14 @@ from contextlib import ExitStack, closing
 from .errors import SetupError, VergenceError, is_out_of_memory, one_line
 from .executor.cluster import Cluster
 from .executor.create import create_executor
+from .families.family import Family
+from .inputs.adapted import AdaptedVision
 from .inputs.host_memory import HostMemory
 from .inputs.native import NativeProcessor
 from .inputs.processor import InputProcessor
+from .inputs.protocol import MediaProcessor
 from .inputs.text.tokenizer import Tokenizer
+from .inputs.vision import VisionProcessor
 from .loaded import LoadedModel
 from .options import Options
 from .runtime.loop import Loop
@@ -49,7 +53,7 @@ class Launch:
             setup, memory = decisions.setup, decisions.memory
             loaded = executor.load(setup, self._report)
             self.host_memory = HostMemory(decisions.host_bytes)
-            media = NativeProcessor(family.vision, family.audio, family.decoder.axes, options.audio_dither)
+            media = _media_processor(family, options)
             inputs = InputProcessor(
                 media, tokenizer, family.decoder.vocabulary, memory.max_length, decisions.pixels, self.host_memory
             )
@@ -108,6 +112,13 @@ class Launch:
         if self._abandoned:
             raise SetupError("Loading was interrupted.")
         self._progress(activity, share)
+
+
+def _media_processor(family: Family, options: Options) -> MediaProcessor:
+    if isinstance(vision := family.vision, AdaptedVision):
+        return vision
+    assert isinstance(vision, VisionProcessor | None)
+    return NativeProcessor(vision, family.audio, family.decoder.axes, options.audio_dither)
 
 
 def _log_each_activity() -> Progress:

@@ -65,9 +65,8 @@ def check(
 
 def refuse_faults(options: Options) -> None:
     """Raises one `SetupError` that lists every error, or else logs the warnings. The engine adds its own notes."""
-    draft = Draft(
-        options.model or Options.DEFAULT_MODELS[select_device(options).type], options.revision, options.chat_template
-    )
+    model = options.model or Options.DEFAULT_MODELS[select_device(options).type]
+    draft = Draft(model, options.revision, options.chat_template, options.model_impl)
     if family := examine(draft, may_read=False, with_weights=not options.random_weights):
         with draft.reporting():
             shard(family.decoder, 0, options.tp, options.deterministic)

@@ -37,8 +37,10 @@ class Inventory:
 
 
 class Draft(Checkpoint):
-    def __init__(self, name: str, revision: str | None = None, chat_template: str | None = None) -> None:
-        super().__init__(name, revision, chat_template)
+    def __init__(
+        self, name: str, revision: str | None = None, chat_template: str | None = None, model_impl: str = "auto"
+    ) -> None:
+        super().__init__(name, revision, chat_template, model_impl=model_impl)
         self.findings: list[Finding] = []
         self.changes: list[str] = []
         self.files: dict[str, Path | bytes | None] = {}  # where it differs from the source; None: left out

@@ -132,12 +132,10 @@ class EngineRun:
 
     def _gather(self, probe: Probe) -> None:
         """Puts each stage's rows in the order that the published model has them."""
-        vision, items = (
-            self.model.family.vision,
-            {f"{probe.salt}-{n}": s.item for n, s in enumerate(self.prompt.spans)},
-        )
+        vision = self.model.family.vision
+        items = {f"{probe.salt}-{n}": span.item for n, span in enumerate(self.prompt.spans)}
         for stage, parts in probe.stages.items():
-            if vision and stage.startswith(("pixels", "vision")):
+            if isinstance(vision, VisionProcessor) and stage.startswith(("pixels", "vision")):
                 by_view = [(parts[key], item) for key, item in items.items() if isinstance(item, View) and key in parts]
                 if stage == "pixels":
                     self.views = [_picture(vision, *view) for view in by_view]

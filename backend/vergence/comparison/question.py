@@ -36,6 +36,7 @@ class Question:
     penalises_prompt: bool = True
     chat_template: str | None = None  # given in place of the checkpoint's
     # The rest is filled in by `sharing`, from the engine's limits and settings.
+    adapted: bool = False  # whether the engine's processor and tower are transformers' too
     image_settings: dict[str, object] = field(default_factory=dict)
     view_sizes: list[tuple[int, int]] = field(default_factory=list)
     most_pixels: int | None = None  # that the limits allow for all the views

@@ -24,7 +24,10 @@ Dtypes = tuple[str, str]  # the decoder's and the vision tower's
 Watch = Callable[[str, list[int]], None]  # a side's name and its tokens so far; or a status, with no tokens
 
 ATTENTIONS = Comparison.ATTENTIONS
-_SHARED = ("max_tokens", "repetition_penalty", "stop_ids", "image_settings", "view_sizes", "most_pixels", "video")
+_SHARED = (
+    *("max_tokens", "repetition_penalty", "stop_ids"),
+    *("adapted", "image_settings", "view_sizes", "most_pixels", "video"),
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class ReferenceRun:
             "turns": question.template_turns(),
             "pillow": True,
             "forced_ids": None,
+            "may_lack_weights": False,
             "out": str(scratch),
         }
         job |= _media(checkpoint, question, scratch)

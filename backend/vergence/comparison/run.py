@@ -18,6 +18,7 @@ from .. import machine
 from ..checkpoint import Checkpoint
 from ..families.quantization import quantization_of
 from ..inputs.prompt import Prompt
+from ..inputs.vision import VisionProcessor
 from ..limits import GIB
 from ..loaded import LoadedModel
 from .defaults import differing_defaults
@@ -65,6 +66,7 @@ def compare_engine(
         dtypes = (setup.dtype, setup.vision_dtype if prompt.spans else setup.dtype)
         grant = _grant_memory(model, checkpoint, wider_than(dtypes), lambda size: loan.enter_context(lend_memory(size)))
         settings = grant | {"trust_remote_code": trust, "vocabulary": model.family.decoder.vocabulary}
+        settings["may_lack_weights"] = setup.random_weights and not other  # only those that we run are drawn
         reference = ReferenceRun(checkpoint, options, question, dtypes, watch, Path(folder), ours.record, **settings)
     ours.force(reference.forced)
 
@@ -128,7 +130,7 @@ def _most_different_views(engine: EngineRun, reference: ReferenceRun) -> list[st
         return float(np.abs(pair[0] - pair[1]).mean()) if pair[0].shape == pair[1].shape else math.inf
 
     vision = engine.model.family.vision
-    assert vision
+    assert isinstance(vision, VisionProcessor)
     ours = (vision.spec.mean, vision.spec.std)  # for code that does not tell
     mean, std = (np.array(theirs or own) for theirs, own in zip(reference.facts["mean_and_std"], ours, strict=True))
     encoded = []

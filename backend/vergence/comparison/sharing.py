@@ -1,6 +1,7 @@
 """Gives the reference the engine's limits and settings, and the media that it has no reader for."""
 
 from ..errors import RequestError
+from ..inputs.adapted import AdaptedVision
 from ..inputs.media.audio import read_samples
 from ..inputs.media.video import open_video
 from ..inputs.media.views import plan_video
@@ -15,6 +16,9 @@ def share_settings(model: LoadedModel, question: Question, asked: tuple[int | No
     question.penalises_prompt = model.family.chat_format.penalises_prompt
     if vision := model.family.vision:
         pixels, _ = model.input_processor.pixel_range(*asked)
+        if isinstance(vision, AdaptedVision):
+            return _share_scaled_pictures(vision, question, pixels)
+        assert isinstance(vision, VisionProcessor)
         if question.pictures:
             _share_pixel_limits(vision, question, pixels)
         for file in question.files_of("video"):
@@ -25,6 +29,12 @@ def share_settings(model: LoadedModel, question: Question, asked: tuple[int | No
             samples, rate = read_samples(file, audio.most_seconds, [])
             dither = audio.dither if model.options.audio_dither is None else model.options.audio_dither
             question.sound = {"samples": samples, "rate": rate, "dither": dither, "seed": DITHER_SEED}
+
+
+def _share_scaled_pictures(vision: AdaptedVision, question: Question, pixels: PixelRange) -> None:
+    """The adapter's pixel limits act before the processor, so the reference gets what ours got."""
+    vision, question.adapted = vision.for_images(len(question.pictures)), True
+    question.pictures = [vision.handed(picture, vision.plan(picture.size, pixels)) for picture in question.pictures]
 
 
 def _share_pixel_limits(vision: VisionProcessor, question: Question, pixels: PixelRange) -> None:

@@ -17,6 +17,7 @@ _REMEDIES = {
     "audio": "Look at that block's weights and attention; in block 0, at the subsampling too.",
     "audio_features": "Look at the resampling, the filter bank's settings and the dither.",
     "projector": "The encoder agrees, so look at the last norm, the merge and the connector's weights.",
+    "adapter": "It stands for the processor and the tower too. Look at their settings and weights.",
     "decoder": "Look at that layer's weights, and whether --tp 1 or --attention sdpa changes it.",
 }
 
@@ -53,6 +54,9 @@ class Judge:
         return "rounding", None, f"{words}. Every stage is within rounding, so neither side is wrong.{finer}"
 
     def notes(self) -> list[str]:
+        return [_ADAPTED] * (self._question.adapted and bool(self._engine.prompt.spans)) + self._routing_notes()
+
+    def _routing_notes(self) -> list[str]:
         routers = [logits for stage, logits in self._reference.wide.items() if stage.startswith("router.")]
         if not routers or any(finding.fault for finding in self.findings):
             return []
@@ -103,7 +107,7 @@ class Judge:
         if "positions" in self._reference.wide:
             findings.append(self._position_ids())
         encoded = blocks("vision") * has_images + blocks("audio") * has_audio
-        encoded += ["projector"] * (has_images or has_audio)
+        encoded += ["projector"] * bool(self._engine.prompt.spans)
         return [*findings, *map(self._block, encoded + blocks("decoder")), self._logits()]
 
     def _tokens(self) -> Finding:
@@ -170,9 +174,8 @@ class Judge:
             words = f"The runs part in {_title(name)}: it has {len(ours)} rows here and {len(wide)} there."
             return Finding(Stage(name, None, None), words)
         finding = self._measured(name, ours, shown, narrow, wide)
-        finding.fault = (
-            finding.fault or _beyond(finding.stage, _title(name), _REMEDIES[kind]) or self._wrong_experts(name)
-        )
+        remedy = _REMEDIES["adapter" if name == "projector" and self._question.adapted else kind]
+        finding.fault = finding.fault or _beyond(finding.stage, _title(name), remedy) or self._wrong_experts(name)
         return finding
 
     def _wrong_experts(self, layer: str) -> str:
@@ -261,6 +264,10 @@ class Judge:
         return ""
 
 
+_ADAPTED = (
+    "Both sides ran transformers' processor and tower, on the pictures as any pixel limit left them. "
+    "The stage 'projector' compares their result."
+)
 _FLOAT32 = " For equal replies, run both in float32."
 
 

@@ -13,7 +13,7 @@ from ..inputs import prompt
 from ..runtime import protocol
 
 _LENGTH = struct.Struct("<I")
-_ARRAY_TYPES = ("uint8", "int32", "float32", "float64")
+_ARRAY_TYPES = ("uint8", "int32", "int64", "bool", "float32", "float64")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Failure:
 
 _TYPES = {
     kind.__name__: kind
-    for kind in (Hello, Join, Heartbeat, Failure, prompt.View, prompt.Sound, *vars(protocol).values())
+    for kind in (Hello, Join, Heartbeat, Failure, prompt.View, prompt.Sound, prompt.Processed, *vars(protocol).values())
     if isinstance(kind, type) and dataclasses.is_dataclass(kind)
 }
 

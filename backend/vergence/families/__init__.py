@@ -5,17 +5,24 @@ from dataclasses import replace
 from ..checkpoint import CORRECT, Checkpoint, Fields
 from ..errors import SetupError
 from ..generation_config import GenerationRules, unheeded_settings
-from . import gpt2, internvl, minicpm, qwen, qwen3_5, smolvlm, text, vita
+from . import adapter, gpt2, internvl, minicpm, qwen, qwen3_5, smolvlm, text, vita
 from .family import Architecture, Family, OwnCode
 from .quantization import quantization_of, quantized
 
-_MODULES = (qwen, qwen3_5, minicpm, internvl, vita, smolvlm, text, gpt2)
+_MODULES = (qwen, qwen3_5, minicpm, internvl, vita, smolvlm, adapter, text, gpt2)
 ARCHITECTURES = [one for module in _MODULES for one in module.ARCHITECTURES]
 
 
-def architecture_of(config: Fields) -> Architecture | None:
+def architecture_of(config: Fields, model_impl: str = "auto") -> Architecture | None:
+    """A family of our own wins, unless `model_impl` asks for the adapter."""
     model_type = config.values.get("model_type")
-    return next((one for one in ARCHITECTURES if one.model_type == model_type or one.is_demo_copy(config)), None)
+    found = next((one for one in ARCHITECTURES if one.model_type == model_type or one.is_demo_copy(config)), None)
+    if found and (model_impl == "auto" or found in adapter.ARCHITECTURES):
+        return found
+    if (adapted := adapter.architecture(model_type)) is None and found:
+        cause = f"--model-impl transformers does not apply: transformers has no vision model for {found.title}."
+        raise SetupError(cause, "Drop the flag.")
+    return adapted
 
 
 def own_code_of(checkpoint: Checkpoint) -> OwnCode | None:
@@ -25,12 +32,12 @@ def own_code_of(checkpoint: Checkpoint) -> OwnCode | None:
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
-    if (architecture := architecture_of(config := checkpoint.config)) is None:
+    if (architecture := architecture_of(config := checkpoint.config, checkpoint.model_impl)) is None:
         classes = "".join(f" ({name})" for name in config.get("architectures", list, [])[:1])
-        *some, last = dict.fromkeys(one.title for one in ARCHITECTURES)
+        titles = ", ".join(dict.fromkeys(one.title for one in ARCHITECTURES))
         raise SetupError(
             f"The architecture {config.get('model_type', str)!r}{classes} of {checkpoint.name} is not supported.",
-            f"Vergence runs {', '.join(some)} and {last}.",
+            f"Vergence runs {titles}, and transformers' other vision models on these language models.",
         )
     try:
         awq, family = quantization_of(checkpoint), architecture.describe(checkpoint)

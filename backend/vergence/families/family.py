@@ -16,10 +16,9 @@ from ..checkpoint import Checkpoint, Fields, StoredTensor
 from ..generation_config import GenerationRules
 from ..inputs.text.chat_format import ChatFormat
 from ..inputs.vision import PixelRange as PixelRange
-from ..inputs.vision import VisionProcessor
+from ..inputs.vision import Vision, VisionProcessor
 from ..models.decoder.spec import DecoderNames, DecoderSpec, Shard, decoder_table, shard
 from ..models.encoders.audio import AudioSpec, audio_table
-from ..models.encoders.vision_spec import vision_table
 from ..models.loading.weights import Source, Table
 from .experts import stored_layout
 
@@ -39,11 +38,12 @@ class Family:
     decoder: DecoderSpec
     names: DecoderNames
     chat_format: ChatFormat
-    vision: VisionProcessor | None = None
+    vision: Vision | None = None
     audio: AudioSpec | None = None
     buffers: str = r"\.inv_freq$"  # stored tensors that are no weights
     drafter: str = ""  # the module for multi-token prediction that a checkpoint may hold, and the engine leaves unread
     unused: frozenset[str] = frozenset()  # other tensors that a checkpoint may hold, by their published names
+    renamed: Callable[[str], str | None] = lambda name: None  # the published name, where transformers knows it
     notes: tuple[str, ...] = ()  # what the user should know about how the checkpoint was read
     tower_from_tensors: bool = False  # the config does not give the vision tower's sizes
     speaks: bool = False  # with the speech models in the checkpoint's vita_tts_ckpt
@@ -73,7 +73,7 @@ class Family:
 
     def tables(self, part: Shard) -> tuple[Table, Table]:
         """The decoder's and the encoders'."""
-        vision = vision_table(self.vision.spec, self.vision.names) if self.vision else {}
+        vision = self.vision.table() if self.vision else {}
         audio = audio_table(self.audio) if self.audio else {}
         return decoder_table(self.decoder, self.names, part), vision | {AUDIO_PREFIX + k: v for k, v in audio.items()}
 
@@ -90,7 +90,7 @@ class Family:
     def fitted_to(self, checkpoint: Checkpoint) -> "Family":
         """With what only the tensors can tell. A stored head is used even if the config calls it tied."""
         stored, vision = self.stored(checkpoint), copy.copy(self.vision)
-        if vision and self.tower_from_tensors:
+        if isinstance(vision, VisionProcessor) and self.tower_from_tensors:
             layer = re.compile(rf"{re.escape(vision.names.blocks)}\.(\d+)\.{re.escape(vision.names.mlp_out)}\.weight")
             shapes = {
                 int(match[1]): tensor.shape for name, tensor in stored.items() if (match := layer.fullmatch(name))
@@ -107,13 +107,16 @@ class Family:
         What comes before that is a trainer's, and so are steps such as `_orig_mod` anywhere.
         """
         steps = [step for step in name.split(".") if not step.startswith("_")]
+        if known := self.renamed(".".join(steps)):
+            return known
         first = next((at for at, step in enumerate(steps) if step in self._containers), None)
-        return name if first is None else self._containers[steps[first]] + ".".join(steps[first:])
+        name = name if first is None else self._containers[steps[first]] + ".".join(steps[first:])
+        return self.renamed(name) or name
 
     @functools.cached_property
     def _containers(self) -> dict[str, str]:
         """The model's outermost own modules, each with what comes before it in a published name."""
-        splits = (_CONTAINERS.split(name) for name in (*self.sources(), self.head, self.drafter) if name)
+        splits = (_CONTAINERS.split(name) for name in (*self.sources(), *self.unused, self.head, self.drafter) if name)
         return {module: containers for _, containers, module, _ in splits}
 
 

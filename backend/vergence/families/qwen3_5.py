@@ -52,6 +52,11 @@ def _linear_layers(config: Fields, layers: int) -> frozenset[int]:
     return frozenset(index for index, kind in enumerate(kinds) if kind == _LINEAR)
 
 
+def language_model(config: Fields) -> DecoderSpec:
+    """The dense one, for the adapter."""
+    return _dense(config, config.get("tie_word_embeddings", bool, False))
+
+
 def describe(title: str, read: Callable[[Fields, bool], DecoderSpec], sees: bool, checkpoint: Checkpoint) -> Family:
     """transformers saves the language model alone under a model type of its own."""
     decoder = read(qwen.text_config(checkpoint), checkpoint.config.get("tie_word_embeddings", bool, False))

@@ -7,6 +7,7 @@ from safetensors import safe_open
 
 from ..checkpoint import PREPARE, Checkpoint, StoredTensor
 from ..errors import SetupError
+from ..inputs.vision import VisionProcessor
 from .family import Family
 
 _ONE_BY_ONE = 8  # more faults of one kind than this are reported as one
@@ -58,7 +59,8 @@ def tensor_faults(
         cause = f"The tensor {family.head} is missing, and config.json does not set tie_word_embeddings."
         remedy = "If the model shares its head with its embedding, set that to true. If not, restore the tensor."
         faults.append(SetupError(cause, remedy))
-    if family.vision and family.tower_from_tensors:  # how many blocks it has is known only from those that were seen
+    # How many blocks such a tower has is known only from those that were seen.
+    if isinstance(family.vision, VisionProcessor) and family.tower_from_tensors:
         unseen = [name for name in unseen if not name.startswith(family.vision.names.blocks)]
     extra = [stored[name].name if name in stored else name for name in [*stored, *sorted(unseen)] if name not in wanted]
     packed = [name for name in extra if name.endswith(".qweight")]

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..checkpoint import Checkpoint, Fields, json_object
 from ..errors import SetupError
+from ..inputs.vision import VisionProcessor
 from ..models.encoders.audio import AudioSpec
 from .configs import IMAGE_FILE
 from .family import Family, Files, TensorReader
@@ -62,7 +63,7 @@ def _config(checkpoint: Checkpoint, family: Family, tower: Fields, audio: AudioS
 
 
 def _vision(family: Family, tower: Fields) -> dict[str, Any]:
-    assert family.vision
+    assert isinstance(family.vision, VisionProcessor)
     spec = family.vision.spec
     return {
         **{"architectures": ["InternVisionModel"], "model_type": "intern_vit_6b", "num_channels": 3},
@@ -89,7 +90,7 @@ def _audio(spec: AudioSpec) -> dict[str, Any]:
 
 
 def _image_settings(family: Family) -> dict[str, Any]:
-    assert family.vision
+    assert isinstance(family.vision, VisionProcessor)
     vision, tile = family.vision, family.vision.smallest_view[0]
     return {
         **{"feature_extractor_type": "CLIPFeatureExtractor", "size": tile, "crop_size": tile},

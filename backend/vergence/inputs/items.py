@@ -1,6 +1,7 @@
 """What an encoder takes whole and turns into embeddings."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -37,4 +38,19 @@ class Sound:
         return self.features.nbytes
 
 
-Item = View | Sound
+@dataclass(frozen=True, eq=False)
+class Processed:
+    """A picture as transformers' processor prepared it, for that model's own tower."""
+
+    key: str
+    inputs: dict[str, Any]  # the model's keywords, with arrays in place of tensors
+    places: np.ndarray  # of its rows, among the embeddings that the model makes of them
+    tokens: int
+    record: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self.inputs.values() if isinstance(value, np.ndarray))
+
+
+Item = View | Sound | Processed

@@ -90,7 +90,7 @@ class PromptBuilder:
             self._refuse_early(text.replace(VIEW, ""), encode, counts, lease)
         size = len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
         with lease.scratch(_TOKENISING_BYTES * size, keep=TOKEN_BYTES * min(size, self._context)):
-            pieces = list(map(encode, [text] if media_counts is None else text.split(VIEW)))
+            pieces = [encode(text)] if media_counts is None else self._tokenizer.encode_around_views(text)
         counts["text"] = sum(map(len, pieces))
         self._check_length(counts)
         return pieces

@@ -29,6 +29,9 @@ class NativeProcessor:
         self.least_pixels = vision.least_pixels if vision else 0
         self.most_seconds = audio.most_seconds if audio else 0.0
 
+    def for_images(self, count: int) -> "NativeProcessor":
+        return self
+
     def plan_image(self, size: Size, pixels: PixelRange) -> ImagePlan:
         return self._vision.plan(size, pixels)
 

@@ -207,7 +207,8 @@ class InputProcessor:
 
 
 def _prompt(layout: Layout, media: list[MediaInfo], notices: Sequence[str] = ()) -> Prompt:
-    items = (item for one in media for item in one.items)
-    spans = [Span(start, item, run.time) for (start, run), item in zip(layout.placeholders, items, strict=True)]
+    items, spans = (item for one in media for item in one.items), list[Span]()
+    for start, run in layout.placeholders:
+        spans.append(Span(start, spans[-1].item if run.first else next(items), run.time, run.first, run.length))
     notices = [*notices, *(line for one in media for line in one.notices)]
     return Prompt(layout.token_ids, layout.positions, spans, notices, media)

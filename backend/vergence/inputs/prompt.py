@@ -9,6 +9,7 @@ import numpy as np
 from ..parsing.boxes import BoxReader
 from ..parsing.reply_format import ReplyFormat
 from .items import Item as Item
+from .items import Processed as Processed
 from .items import Sound as Sound
 from .items import View as View
 from .protocol import Plan, Size

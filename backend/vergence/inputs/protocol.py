@@ -4,7 +4,7 @@ Each file goes through the same steps. It is *planned* from its header. The plan
 so a request can be refused, or given memory before anything is decoded. Then it is *processed* into items.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -41,6 +41,13 @@ class ImagePlan:
     tokens: int
     tiles: tuple[int, int] = (1, 1)  # columns and rows
     padding: Size | None = None  # a picture that is too thin first goes in the corner of a white one of this shape
+    approximate: bool = False  # transformers' processor cuts it up, and the last size is an estimate from the tokens
+    cropped: bool = False  # that processor keeps only the middle
+
+    @property
+    def drawn_size(self) -> Size:
+        """At which a PDF's page is drawn."""
+        return self.resizes[-1]
 
     @property
     def pixels(self) -> int:
@@ -100,6 +107,7 @@ class Placeholder(NamedTuple):
     length: int
     grid: Size | None = None  # columns and rows of tokens, for positions that follow the picture
     time: int | None = None  # as in `Span`
+    first: int = 0  # likewise. If it is not 0, the run goes on with the item of the one before it
 
 
 class Replacement(NamedTuple):
@@ -109,7 +117,7 @@ class Replacement(NamedTuple):
     placeholders: list[Placeholder]
 
 
-class MediaProcessor(Protocol):
+class MediaProcessor(Hashable, Protocol):
     """Every method is pure and safe from several threads. Only those for the kinds that it `takes` are called."""
 
     @property
@@ -123,6 +131,9 @@ class MediaProcessor(Protocol):
     @property
     def most_seconds(self) -> float:
         """Of a recording."""
+
+    def for_images(self, count: int) -> "MediaProcessor":
+        """The one that plans the pictures of a conversation with so many."""
 
     def plan_image(self, size: Size, pixels: PixelRange) -> ImagePlan: ...
 
@@ -143,7 +154,7 @@ class MediaProcessor(Protocol):
         """int32 `[axes, length]` for a whole prompt, in which each placeholder starts at the index beside it."""
 
     def process_image(self, picture: Image.Image, plan: ImagePlan) -> list[Item]:
-        """One item for each placeholder, from an upright RGB picture. So for the two below."""
+        """One item for each placeholder that starts one, from an upright RGB picture. So for the two below."""
 
     def process_video(self, frames: Iterable[Image.Image], plan: VideoPlan) -> list[Item]:
         """The frames of `plan.indices` come one at a time, at full size. Do not keep them."""

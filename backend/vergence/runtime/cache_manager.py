@@ -103,8 +103,10 @@ class CacheManager:
             if self._coming.get(block_hash) is request:
                 del self._coming[block_hash]
         self.pool.release(request.blocks.tolist())
-        for other in filter(None, (self.states, self.windows)):
-            other.free(request)
+        if self.states:
+            self.states.free(request)
+        if self.windows:
+            self.windows.free(request)
         self._free_slots.append(request.request_slot)
         request.request_slot, request.scheduled = None, 0
 

@@ -54,11 +54,9 @@ class WindowCache:
         return self._needed(request) <= self._unreserved
 
     def admit(self, request: Request, resumed: int) -> None:
-        first, table = (
-            self._first_seen(resumed * self._block_size),
-            np.zeros(self._blocks(request.most_tokens), np.int32),
-        )
-        table[first:resumed] = self.pool.take(self.pool.find(request.block_hashes[first:resumed]), 0)
+        first = self._first_seen(resumed * self._block_size)
+        table = np.zeros(self._blocks(request.most_tokens), np.int32)
+        table[first:resumed] = self.pool.take(self.pool.find(request.block_hashes[first:resumed]), 0) or []
         self._holdings[request] = holding = _Holding(self._needed(request), table, first, resumed)
         self._unreserved -= holding.reserved
 

@@ -88,7 +88,7 @@ class Layout:
             extents[:, : len(batch.extents)], packed[self.tables_at :] = batch.extents, batch.blocks
             if batch.state_slots is not None:
                 by_row[2:4, :rows] = batch.state_slots
-            if batch.window_extents is not None:
+            if batch.window_slots is not None and batch.window_extents is not None:
                 by_row[self.slots_end - 1, :rows] = batch.window_slots
                 extents[1, : len(batch.extents)] = batch.window_extents
             for splice in batch.splices if self.looks_ahead else ():

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..errors import is_out_of_memory
-from ..inputs.prompt import Item, Sound, View
+from ..inputs.prompt import Item, Processed, Sound, View
 from ..models.collectives import Collectives
 from ..models.encoders.audio import AudioEncoder
 from ..models.encoders.protocol import Encoding, ItemEncoder
+from ..models.encoders.transformers_tower import TransformersTower
 from ..models.encoders.vision import Tower
 from ..runtime.protocol import Setup
 from ..transfers import upload
@@ -30,13 +31,15 @@ class _Job:
 class Encoder:
     """Rows live in one pool, so that views of ever new sizes cannot fragment the device's memory."""
 
-    def __init__(self, tower: Tower, audio_encoder: AudioEncoder | None, setup: Setup, peers: Collectives) -> None:
+    def __init__(
+        self, tower: Tower | TransformersTower, audio_encoder: AudioEncoder | None, setup: Setup, peers: Collectives
+    ) -> None:
         self.tower, self._peers = tower, peers
-        self._encoders: dict[type[Item], ItemEncoder[Any]] = {View: tower}
+        self._encoders: dict[type[Item], ItemEncoder[Any]] = {View if isinstance(tower, Tower) else Processed: tower}
         if audio_encoder:
             self._encoders[Sound] = audio_encoder
         self._most_tokens, self._deterministic = setup.encode_tokens, setup.deterministic
-        self._pool = tower.patches.weight.new_empty(setup.encoder_rows, tower.spec.row_width)
+        self._pool = torch.empty(setup.encoder_rows, tower.row_width, dtype=tower.dtype, device=tower.device)
         self.clear()
 
     def clear(self) -> None:

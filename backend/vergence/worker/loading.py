@@ -12,11 +12,14 @@ from ..errors import SetupError
 from ..families import family_of
 from ..families.family import AUDIO_PREFIX
 from ..families.tensor_check import require_tensors
+from ..inputs.adapted import AdaptedVision
+from ..inputs.vision import VisionProcessor
 from ..models.collectives import Collectives
 from ..models.decoder.cpu_graph import CpuGraphDecoder
 from ..models.decoder.model import Decoder
 from ..models.decoder.spec import shard
 from ..models.encoders.audio import AudioEncoder
+from ..models.encoders.transformers_tower import TransformersTower
 from ..models.encoders.vision import Tower
 from ..models.loading import packed, weights
 from ..runtime.protocol import Progress, Setup
@@ -40,9 +43,9 @@ def ops_for(setup: Setup, dtype: str, device: torch.device) -> Ops:
 
 def load_model(setup: Setup, device: torch.device, peers: Collectives, progress: Progress) -> RankModel:
     if Path(setup.folder).is_dir():
-        checkpoint = Checkpoint(setup.folder)
+        checkpoint = Checkpoint(setup.folder, model_impl=setup.model_impl)
     else:  # a rank on another machine
-        checkpoint = Checkpoint(setup.model, setup.revision, progress=progress)
+        checkpoint = Checkpoint(setup.model, setup.revision, progress=progress, model_impl=setup.model_impl)
     family = family_of(checkpoint)
     family = family if setup.random_weights else require_tensors(family, checkpoint)
     ops, vision_ops = (ops_for(setup, dtype, device) for dtype in (setup.dtype, setup.vision_dtype))
@@ -71,5 +74,10 @@ def load_model(setup: Setup, device: torch.device, peers: Collectives, progress:
         return RankModel(decoder, decoder_bytes)
     tensors = load(vision_table, setup.vision_dtype)
     audio = AudioEncoder(family.audio, tensors.under(AUDIO_PREFIX), vision_ops) if family.audio else None
-    encoder = Encoder(Tower(family.vision.spec, tensors, vision_ops), audio, setup, peers)
-    return RankModel(decoder, decoder_bytes, encoder)
+    tower: Tower | TransformersTower
+    if isinstance(family.vision, AdaptedVision):
+        tower = TransformersTower(family.vision.config, tensors, getattr(torch, setup.vision_dtype), device)
+    else:
+        assert isinstance(family.vision, VisionProcessor)
+        tower = Tower(family.vision.spec, tensors, vision_ops)
+    return RankModel(decoder, decoder_bytes, Encoder(tower, audio, setup, peers))

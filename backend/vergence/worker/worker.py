@@ -124,7 +124,7 @@ class Worker:
 
     def report(self) -> Loaded:
         ops = self.decoder.ops
-        vision = {"vision": self.encoder.tower.ops.packed_name} if self.encoder else {}
+        vision = {"vision": self.encoder.tower.attention} if self.encoder else {}
         attention = vision | {"prefill": ops.prefill_name, "decode": ops.decode_name}
         return Loaded(attention, self.graphs is not None, self._decoder_bytes)
 
@@ -159,7 +159,7 @@ class Worker:
         return failed + (encoder.encode(work.items, recording) if work.items else [])
 
     def _hidden_states(self, scheduled: ScheduledBatch, recording: Recording) -> Tensor:
-        has_deepstack = scheduled.splices and self.encoder and self.encoder.tower.spec.tapped_blocks
+        has_deepstack = scheduled.splices and self.encoder and self.encoder.tower.row_width > self.decoder.spec.width
         if self.graphs and not (scheduled.recorded or has_deepstack):
             hidden = self.graphs.forward(scheduled, lambda batch: self._embed(scheduled, batch)[0])
             if hidden is not None:

@@ -1,5 +1,6 @@
 """A model that transformers has a class for. Its own processor prepares the request, and we read back what it did."""
 
+import functools
 from contextlib import nullcontext
 from typing import Any
 from unittest import mock
@@ -45,7 +46,7 @@ class BuiltIn(ReferenceModel):
         return self.model(**self._followed_by(reply), use_cache=False).logits[0]
 
     def views(self) -> list[np.ndarray]:
-        if not self.pictures:
+        if not self.pictures or self.job["adapted"]:  # whose processors each lay pixels out in their own way
             return []
         name = "pixel_values_videos" if "pixel_values_videos" in self._tensors else "pixel_values"
         values = self._tensors[name].float()
@@ -57,6 +58,14 @@ class BuiltIn(ReferenceModel):
             frames = split.permute(5, 0, 2, 6, 1, 3, 7, 4).reshape(-1, rows * patch, columns * patch, 3).numpy()
             views.append(frames if self.job["video"] else frames[0])
         return views
+
+    def in_encoder(self, name: str) -> bool:
+        return not f"{name}.".startswith(self._language_model) if self.job["adapted"] else super().in_encoder(name)
+
+    @functools.cached_property
+    def _language_model(self) -> tuple[str, ...]:
+        parts = (self.model.get_decoder(), self.model.get_output_embeddings())
+        return tuple(f"{name}." for name, module in self.model.named_modules() if module in parts)
 
     @property
     def _imager(self) -> Any:
@@ -73,6 +82,9 @@ class BuiltIn(ReferenceModel):
         for name, value in (("attention_mask", 1), ("mm_token_type_ids", 0), ("token_type_ids", 0)):
             if name in longer:
                 longer[name] = torch.cat((longer[name], torch.full_like(more, value)), dim=1)
+        if self.job["adapted"]:  # not every tower casts its pixels
+            dtype = next(weight.dtype for name, weight in self.model.named_parameters() if self.in_encoder(name))
+            longer = dict(transformers.BatchFeature(longer).to(dtype))
         return {name: value.to(self.device) if isinstance(value, Tensor) else value for name, value in longer.items()}
 
     def _render(self, turns: list[dict[str, Any]]) -> str:
@@ -114,7 +126,10 @@ class BuiltIn(ReferenceModel):
 
     def _process(self, settings: dict[str, Any]) -> dict[str, Any]:
         media: dict[str, Any] = {"images": self.pictures, **settings} if self.pictures else {}
-        if self._has_template and not hasattr(self._processor, "tokenizer"):  # the template writes any BOS itself
+        if self.job["adapted"] and self.pictures:  # some take a flat list for as many prompts
+            media["images"] = [self.pictures]
+        tokenizer = getattr(self._processor, "tokenizer", None)
+        if self._has_template and (not tokenizer or self._text.startswith(tokenizer.bos_token or "\0")):
             media["add_special_tokens"] = False
         resizing: Any = nullcontext()
         if video := self.job["video"]:

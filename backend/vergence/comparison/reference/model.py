@@ -1,5 +1,6 @@
 """What a comparison needs of a reference model, however it is loaded and asked."""
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -10,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 Job = dict[str, Any]
+ENCODERS = re.compile(r"visual|vision|connector|projector|^vpm|^resampler|^mlp1|audio_encoder")
 NEWER = int(transformers.__version__.split(".")[0]) >= 5
 
 
@@ -38,6 +40,10 @@ class ReferenceModel(ABC):
     def views(self) -> list[np.ndarray]:
         """What the tower was last fed, normalised: `[height, width, 3]`, or `[frames, height, width, 3]`."""
 
+    def in_encoder(self, name: str) -> bool:
+        """Whether this module or weight belongs to a tower or its projector."""
+        return bool(ENCODERS.search(name))
+
     def in_order(self, rows: np.ndarray) -> np.ndarray:
         """A vision block's rows, view by view, with no padding."""
         return rows
@@ -55,7 +61,7 @@ class ReferenceModel(ABC):
             **{"dtype" if NEWER else "torch_dtype": dtype},
             **settings,
         )
-        if missing := sorted(loading["missing_keys"]):
+        if (missing := sorted(loading["missing_keys"])) and not self.job["may_lack_weights"]:
             raise ValueError(f"it found no weights for {len(missing)} tensors, such as {missing[0]}")
         return model.eval()
 

@@ -13,7 +13,6 @@ from .fingerprint import fingerprint
 from .model import ReferenceModel
 from .routing import is_router
 
-ENCODERS = re.compile(r"visual|vision|connector|projector|^vpm|^resampler|^mlp1|audio_encoder")
 _STACK = re.compile(r"\.(blocks|layers|encoders|h)$")
 _WEIGHT_SHARE = 0.6  # of the memory granted; the rest is for activations
 
@@ -23,12 +22,15 @@ class Network:
         self._reference, self.model, self.device = reference, reference.model, reference.device
         self._memory, self._notes = reference.job["memory"], reference.notes
         self._stored = {name: weight.data for name, weight in self.model.named_parameters()}
+        for module in filter(lambda one: hasattr(one, "scalar_embed_scale"), self.model.modules()):
+            # Gemma's was rounded to the stored dtype. Each run should round it to its own.
+            module.embed_scale = torch.tensor(module.scalar_embed_scale, dtype=torch.float64)
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(self.device)
         self._blocks: dict[str, tuple[str, nn.Module]] = {}
         for name, stack in self.model.named_modules():
             if _STACK.search(name) and isinstance(stack, nn.ModuleList | nn.Sequential):
-                kind = "audio" if "audio" in name else "vision" if ENCODERS.search(name) else "decoder"
+                kind = "audio" if "audio" in name else "vision" if self._reference.in_encoder(name) else "decoder"
                 self._blocks |= {f"{kind}.{index}": (f"{name}.{index}.", block) for index, block in enumerate(stack)}
         self.routers = {
             stage.replace("decoder", "router"): module
@@ -40,7 +42,9 @@ class Network:
     @contextmanager
     def running_in(self, decoder: str, vision: str) -> Iterator[None]:
         """Only weights are cast: tables such as the rotary frequencies keep their precision."""
-        dtypes = {name: getattr(torch, vision if ENCODERS.search(name) else decoder) for name in self._stored}
+        dtypes = {
+            name: getattr(torch, vision if self._reference.in_encoder(name) else decoder) for name in self._stored
+        }
         weights = dict(self.model.named_parameters())
 
         def mover(names: list[str], in_: bool) -> Callable[..., None]:
@@ -94,10 +98,11 @@ class Network:
                 if isinstance(value, Tensor) and not value.is_floating_point():
                     seen["positions"] = [value.reshape(-1, value.shape[-1]).T.cpu().numpy()]
 
-        hooks = [block.register_forward_hook(output_of(stage)) for stage, (_, block) in self._blocks.items()]
+        traced = [stage for stage in self._blocks if stage.startswith("decoder") or not self._reference.job["adapted"]]
+        hooks = [self._blocks[stage][1].register_forward_hook(output_of(stage)) for stage in traced]
         hooks.append(self._blocks["decoder.0"][1].register_forward_pre_hook(keep_embeddings, with_kwargs=True))
         for name, module in self.model.named_modules():
-            if name.endswith(("rotary_emb", "wpe")) and not ENCODERS.search(name):
+            if name.endswith(("rotary_emb", "wpe")) and not self._reference.in_encoder(name):
                 hooks.append(module.register_forward_pre_hook(keep_positions, with_kwargs=True))
         with ExitStack() as cleanup:
             for hook in (*hooks, self.scoring(len(reply))):

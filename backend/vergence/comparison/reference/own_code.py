@@ -15,7 +15,6 @@ import transformers
 from torch import Tensor, nn
 
 from .model import Job, ReferenceModel
-from .network import ENCODERS
 
 _NO_HABITS = ("inputs_embeds", "attention_mask", "position_ids", "pad_token_id", "eos_token_id", "max_new_tokens")
 
@@ -43,7 +42,7 @@ class OwnCode(ReferenceModel):
             self.model = self._build()
         self.decoder = self.model.get_submodule(self.decoder_name)
         for name, module in self.model.named_modules():
-            if ENCODERS.search(name) and isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.LayerNorm):
+            if self.in_encoder(name) and isinstance(module, nn.Linear | nn.Conv1d | nn.Conv2d | nn.LayerNorm):
                 module.register_forward_pre_hook(_in_its_dtype)  # such code takes one dtype for granted
         self._tower_calls: list[tuple[Tensor, dict[str, Any]]] = []
 

@@ -75,7 +75,7 @@ class PdfPageJob(Job):
         self._processor, self._reader, plan = processor, reader, processor.plan_image(reader.size, pixels)
         self._cutting = replace(plan, resizes=plan.resizes[-1:])
         if not plan.padding:
-            reader.drawn_size = plan.resizes[-1]
+            reader.drawn_size = plan.drawn_size
         self.media = Media(reader.size, plan, describe_changes(reader.size, plan, drawn=not plan.padding), [])
 
     def bytes_needed(self) -> tuple[int, int]:

@@ -81,10 +81,11 @@ class MediaLoader:
     def plan(self, files: Sequence[Wanted], access: Access, lease: Lease) -> list[Pending]:
         """Reads headers, and one frame of each video."""
         pending, size, counted = [], 0, set[MediaFile]()
+        processor = self._processor.for_images(sum(file.kind == "image" for file in files))
         for file in files:
             with about(file.kind, file.number, file.place):
                 if isinstance(source := file.source, Image.Image):
-                    pending.append(Pending(file, None, self._picture_job(source, file.pixels, lease)))
+                    pending.append(Pending(file, None, _picture_job(processor, source, file.pixels, lease)))
                     continue
                 if not isinstance(source, MediaFile | Page):
                     source = open_source(source, access, file.kind, lease)
@@ -92,9 +93,11 @@ class MediaLoader:
                 if content not in counted and (size := size + content.size) > limits.REQUEST_MEDIA_BYTES:
                     raise RequestError(f"takes the request past {limits.in_units(limits.REQUEST_MEDIA_BYTES)}.")
                 counted.add(content)
-                key = (file.kind, content.digest(lease), page, file.pixels, file.tokens, file.fps)
+                key = (file.kind, content.digest(lease), page, file.pixels, file.tokens, file.fps, processor)
                 cached = self.cache.get(key)
-                pending.append(Pending(file, key, CachedJob(cached) if cached else self._job(file, source, lease)))
+                pending.append(
+                    Pending(file, key, CachedJob(cached) if cached else _job(processor, file, source, lease))
+                )
         return pending
 
     def decode(self, files: Sequence[Pending], lease: Lease) -> None:
@@ -120,18 +123,6 @@ class MediaLoader:
 
     def close(self) -> None:
         self._helpers.shutdown(wait=False)
-
-    def _job(self, file: Wanted, content: MediaFile | Page, lease: Lease) -> Job:
-        if file.kind == "image" or isinstance(content, Page):
-            return self._picture_job(content, file.pixels, lease)
-        if file.kind == "video":
-            return VideoJob(self._processor, content, file.pixels, file.tokens, lease, file.fps)
-        return AudioJob(self._processor, content, lease)
-
-    def _picture_job(self, source: PictureSource, pixels: PixelRange, lease: Lease) -> Job:
-        if isinstance(reader := reader_of(source, lease), PdfPageReader):
-            return PdfPageJob(self._processor, reader, pixels)
-        return ImageJob(self._processor, reader, pixels)
 
     def _decode_in_turn(self, file: Pending, lease: Lease) -> None:
         while not file.result:
@@ -175,6 +166,20 @@ def about(kind: str, number: int, index: int = 0) -> Iterator[None]:
         raise HostMemoryExceeded(message, "messages", needed=error.needed, limit=error.limit) from None
     except RequestError as error:
         raise MediaError(kind, number, index, str(error), error.param or "messages") from error
+
+
+def _job(processor: MediaProcessor, file: Wanted, content: MediaFile | Page, lease: Lease) -> Job:
+    if file.kind == "image" or isinstance(content, Page):
+        return _picture_job(processor, content, file.pixels, lease)
+    if file.kind == "video":
+        return VideoJob(processor, content, file.pixels, file.tokens, lease, file.fps)
+    return AudioJob(processor, content, lease)
+
+
+def _picture_job(processor: MediaProcessor, source: PictureSource, pixels: PixelRange, lease: Lease) -> Job:
+    if isinstance(reader := reader_of(source, lease), PdfPageReader):
+        return PdfPageJob(processor, reader, pixels)
+    return ImageJob(processor, reader, pixels)
 
 
 def _next_of(queue: list[Pending]) -> Pending | None:

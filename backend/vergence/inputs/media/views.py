@@ -42,8 +42,9 @@ def plan_video(
 def describe_changes(size: Size, plan: ImagePlan, drawn: bool = False) -> list[str]:
     tiles = "" if len(plan.views) == 1 else f" and shown as {len(plan.views)} views"
     if drawn:
-        return ["is a PDF page, drawn at {}x{}".format(*plan.resizes[-1]) + f"{tiles}."]
-    resized = "was resized from {}x{} to {}x{}".format(*size, *plan.resizes[-1]) + f"{tiles}."
+        return ["is a PDF page, drawn at {}x{}".format(*plan.drawn_size) + f"{tiles}."]
+    how, about = "cropped and resized" if plan.cropped else "resized", "about " * plan.approximate
+    resized = "was {} from {}x{} to {}{}x{}{}.".format(how, *size, about, *plan.resizes[-1], tiles)
     if plan.padding:
         return [resized, "was too thin for the model, and was padded with white."]
     return [resized] if plan.resizes[-1] != size else []

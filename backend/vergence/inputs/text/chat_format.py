@@ -33,6 +33,8 @@ class ChatFormat:
     penalises_prompt = True  # as transformers does; code that generates from embeddings never sees the prompt
     generation_prompt = ""  # with which `write` ends, if it has its own format
     grounding: Grounding | None = None
+    adds_bos = True  # if false, the processor adds none even though its tokenizer would
+    anchor = ""  # stands in for a VIEW while the text beside it is tokenised, for a vocabulary that minds
 
     def write(self, turns: list[Turn], template: Template) -> str:
         """Holds a SLOT for each image, video and recording, in their order."""

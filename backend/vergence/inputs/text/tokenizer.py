@@ -6,12 +6,13 @@ Other special tokens, such as a grounding tag or a fine-tune's label, reach the 
 
 import functools
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from ...checkpoint import Checkpoint
 from ...errors import RequestError, SetupError
 from ...parsing.parser import THINKING_FORMATS
-from .chat_format import BREAK, CUT, ChatFormat, words
+from .chat_format import BREAK, CUT, VIEW, ChatFormat, words
 from .control_tokens import ControlGuard, any_of, turn_marks
 from .messages import Turn
 from .streaming import TextStream
@@ -61,7 +62,9 @@ class Tokenizer:
         }
         # transformers' chat templates write their own BOS. A processor, or a call with bare text, may add one.
         bos = vocabulary.named_tokens.get("bos_token", "")
-        may_add = chat_format.through_processor or not (self.template or chat_format.own_format)
+        may_add = (chat_format.through_processor and chat_format.adds_bos) or not (
+            self.template or chat_format.own_format
+        )
         self._bos = bos if may_add and bos in self.special and self.encode_plain("")[:1] == [self.id_of(bos)] else ""
         declared: list[int | None] = [*checkpoint.declared_ids("eos_token_id")] or [vocabulary.eos]
         ends = {*declared, *map(self.id_of, chat_format.stop_tokens), self._end_of_turn()}
@@ -90,6 +93,14 @@ class Tokenizer:
 
     def encode_rendered(self, text: str) -> list[int]:
         return [token for piece in text.split(BREAK) for token in self._encode(piece, opening=False)]
+
+    def encode_around_views(self, text: str) -> list[list[int]]:
+        """The ids before, between and after the VIEWs of a rendered text."""
+        if not (anchor := self.chat_format.anchor):
+            return list(map(self.encode_rendered, text.split(VIEW)))
+        ids = self.encode_rendered(text.replace(VIEW, anchor))
+        cuts = [-1, *(at for at, token in enumerate(ids) if token == self.special[anchor]), len(ids)]
+        return [ids[start + 1 : stop] for start, stop in pairwise(cuts)]
 
     def last_turn(self, rendered: str) -> str:
         """All that follows the last control token."""

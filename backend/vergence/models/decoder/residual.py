@@ -35,6 +35,7 @@ class ResidualStream:
         self.values, self._ops, self._peers, self._scale = values, ops, peers, branch_scale
         self._junctions = iter(junctions)
         self._next = next(self._junctions)
+        self._normed: Tensor | None = None
         self.advance()
         self._fusable = len(values) == 1 and peers.ranks == 1 and not self.norm.centered
 
@@ -75,7 +76,7 @@ class ResidualStream:
     def advance(self) -> None:
         """Ends a part that has added to `values` itself."""
         self.norm, self._next = self._next.norm, next(self._junctions, self._next)
-        self._normed: Tensor | None = None
+        self._normed = None
 
     def add_to_rows(self, first: int, features: Tensor) -> None:
         rows = slice(first, first + len(features))

@@ -55,7 +55,8 @@ class Tower:
             for index, tapped in enumerate(spec.tapped_blocks):
                 self.taps[tapped] = Merging(replace(spec.connector, norm_eps=spec.eps), weights, f"tap.{index}", ops)
         self.graphs: TowerGraphs | None = None
-        self.device = self.patches.weight.device
+        self.dtype, self.device = self.patches.weight.dtype, self.patches.weight.device
+        self.row_width, self.attention = spec.row_width, ops.packed_name
         mean_std = torch.tensor([spec.mean, spec.std], dtype=torch.float32, device=self.device)
         self.patch_format = PatchFormat(spec.patch, spec.merge, spec.frames or 1, spec.scale, mean_std)
         half = spec.width // spec.heads // 2

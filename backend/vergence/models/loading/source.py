@@ -41,6 +41,8 @@ class Source:
     @property
     def our_shape(self) -> tuple[int, ...]:
         """A convolution's kernel becomes a matrix, as does a table that was stored as a batch of one."""
+        if not self.shape:
+            return (1,)
         is_batch = self.stacked or (len(self.shape) == 3 and self.shape[0] == 1)
         count, *shape = self.shape if is_batch else (1, *self.shape)
         rows, *rest = shape[::-1] if self.transposed else shape

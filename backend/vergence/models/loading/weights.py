@@ -116,7 +116,7 @@ def file_reader(stored: Mapping[str, StoredTensor]) -> Reader:
     def read(source: Source) -> Tensor:
         nonlocal touched
         tensor = stored[source.name]
-        values = opened(tensor.file).get_slice(tensor.name)[source.index]
+        values = opened(tensor.file).get_slice(tensor.name)[source.index or ...]
         if (touched := touched + math.prod(tensor.shape)) > _MAPPED_NUMBERS:
             opened.cache_clear()
             touched = 0

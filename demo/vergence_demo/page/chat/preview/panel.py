@@ -58,6 +58,7 @@ class Preview:
             shown = view.picture(picture.whole, small, plan, vision.resample, query.spot)
         notes = [f"It {phrase}" for phrase in picture.phrases]
         notes += ["It is too thin for the model, and is padded with white."] * bool(plan.padding)
+        notes += ["The model gets only its middle, which is not shown here."] * plan.cropped
         notes += [_DRAWN_TO_SIZE] * (bool(file.page_count) and file.name.lower().endswith(".pdf"))
         return shown + hint(*notes, _next_step(engine, numbers, picture.whole.size))
 

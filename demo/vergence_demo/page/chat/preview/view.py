@@ -16,7 +16,7 @@ _FRAMES_SHOWN, _FRAME_SIDE = 8, 200
 
 def picture(whole: Image.Image, small: Image.Image, plan: ImagePlan, resample: int, spot: Spot | None) -> str:
     fed, (columns, rows) = plan.resizes[-1], plan.tiles
-    sizes = "{:,} × {:,} → {:,} × {:,}".format(*whole.size, *fed)
+    sizes = "{:,} × {:,} → {}{:,} × {:,}".format(*whole.size, "about " * plan.approximate, *fed)
     if len(plan.views) > 1:
         sizes += f", in {columns} × {rows} tiles" + " and an overview" * (len(plan.views) > columns * rows)
     facts = f'<p><strong class="tokens">{plan.tokens:,} tokens</strong> · {sizes}</p>'
