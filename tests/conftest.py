@@ -19,12 +19,12 @@ os.environ.setdefault("VERGENCE_SHARE_GPU", "1")
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(family)` is the folder of a tiny random checkpoint."""
-    from support.tiny import BUILDERS
+    from support.architectures import build
 
     @functools.cache
     def folder_of(family):
         folder = tmp_path_factory.mktemp(family)
-        BUILDERS[family](folder)
+        build(family, folder)
         return folder
 
     return folder_of

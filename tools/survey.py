@@ -42,7 +42,7 @@ def verdict(model_type: str, folder: Path) -> tuple[str, str]:
     except SetupError as error:
         return "Refused", found[1] if (found := _REFUSAL.search(str(error))) else one_line(error)
     with engine:
-        way = "adapter" if engine.info.attention["vision"] == "transformers" else "native"
+        way = "adapter" if engine.info.model.vision and engine.info.model.vision.adapted else "native"
         try:
             for messages in (ask("Hello."), ONE, SEVERAL):
                 assert_same(engine, reference, messages, tokens=6)

@@ -19,6 +19,7 @@ class VisionInfo:
     token_pixels: int  # the area that one token stands for
     tiled: bool  # whether every view has the smallest size
     resample: int  # Pillow's filter
+    adapted: bool = False  # whether transformers' own processor and tower do the work
 
     @property
     def smallest_view_pixels(self) -> int:

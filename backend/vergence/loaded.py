@@ -7,6 +7,7 @@ import torch
 from .checkpoint import Checkpoint
 from .families.family import Family
 from .info import EngineInfo, ModelInfo, VisionInfo
+from .inputs.adapted import AdaptedVision
 from .inputs.processor import InputProcessor
 from .inputs.text.tokenizer import Tokenizer
 from .options import Options
@@ -30,7 +31,8 @@ class LoadedModel:
 def model_info(checkpoint: Checkpoint, family: Family, tokenizer: Tokenizer, why_mute: str | None) -> ModelInfo:
     vision = None
     if sees := family.vision:
-        vision = VisionInfo(*sees.own_range, sees.smallest_view, sees.token_pixels, sees.tiled, sees.filter)
+        adapted = isinstance(sees, AdaptedVision)
+        vision = VisionInfo(*sees.own_range, sees.smallest_view, sees.token_pixels, sees.tiled, sees.filter, adapted)
     return ModelInfo(
         name=checkpoint.name,
         folder=checkpoint.folder,

@@ -5,24 +5,28 @@ import pytest
 import torch
 
 from support.accuracy import ON_GPU
+from support.architectures import Canonical
+from support.reference import assert_same
 from support.requests import Started, ask, noise, run, turn
 from vergence.worker.graphs import StepGraphs
 
 pytestmark = pytest.mark.slow
 
 
+def with_graphs(engine):
+    worker = engine._loop.executor.worker
+    if not ON_GPU:
+        if not worker.setup.c_kernels:
+            pytest.skip("PyTorch's attention reads its lengths on the host")
+        with torch.inference_mode():
+            worker.graphs = StepGraphs(worker.decoder, worker.cache, worker.sampler, worker.setup, lambda work: work)
+    return engine
+
+
 @pytest.fixture(scope="module")
 def graphed(start, tiny):
     with start(tiny("qwen2_vl"), max_batch_size=48, num_blocks=256) as engine:
-        worker = engine._loop.executor.worker
-        if not ON_GPU:
-            if not worker.setup.c_kernels:
-                pytest.skip("PyTorch's attention reads its lengths on the host")
-            with torch.inference_mode():
-                worker.graphs = StepGraphs(
-                    worker.decoder, worker.cache, worker.sampler, worker.setup, lambda work: work
-                )
-        yield engine
+        yield with_graphs(engine)
 
 
 @pytest.fixture
@@ -61,3 +65,9 @@ def test_a_padded_batch_samples_what_each_request_does_alone(graphed, qwen, repl
             [e.logprob for e in expected.logprobs], abs=1e-3
         )
     assert {3, 5} & set(replayed)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4"])
+def test_windows_and_two_way_pictures_in_padded_steps(start, tiny, family):
+    with start(tiny(family), max_batch_size=2, num_blocks=64) as engine:
+        assert_same(with_graphs(engine), Canonical(tiny(family)), ask("Look:", noise(60, 90), "Well?"), tokens=40)

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from support import oracles
 from support.checkpoints import of_level, write_sparse
@@ -137,6 +139,45 @@ def test_qwen3_5_thinks_calls_tools_and_ends_as_published(reader):
     (parser := prompt.reply_format.parser()).push(tokenizer.decode(tokenizer.encode_rendered(reply)))
     assert (parser.reasoning, decoded(parser.tool_calls)) == ("Hm.", [("f", {"x": "y"})])
     assert prompt.box_reader.read('[{"bbox_2d": [0, 250, 500, 1000]}]')[0].box == (0, 16, 32, 64)
+
+
+@pytest.mark.parametrize(
+    ("name", "unread"), [("gemma3-4b", "^$"), ("gemma4-e2b", r"^model\.(audio_tower|embed_audio)\.")]
+)
+def test_a_published_gemma_is_read_whole_but_for_its_ears(skeleton, tmp_path, name, unread):
+    folder = shutil.copytree(skeleton(name), tmp_path / "model")
+    listed = json.loads(Path(os.environ["VERGENCE_TEST_MODELS"], name, "tensor_shapes.json").read_text())
+    write_sparse(folder / "model.safetensors", listed)
+    assert not of_level(check(str(folder)), "error", "warning")
+    sources = family_of(Checkpoint(str(folder))).sources()
+    assert {name: list(source.shape) for name, source in sources.items()} == {
+        name: shape for name, shape in listed.items() if not re.search(unread, name)
+    }
+
+
+@pytest.mark.parametrize(("name", "stop_ids"), [("gemma3-4b", {1, 106}), ("gemma4-e2b", {1, 106, 50})])
+def test_a_published_gemma_writes_the_prompt_of_its_processor(reader, skeleton, name, stop_ids):
+    tokenizer, prepare = reader(name)
+    messages = [*ask("Look:\n", noise(930, 600), noise(20, 70), "\nWell?"), turn("assistant", "No."), *ask("Sure?")]
+    theirs = transformers.AutoProcessor.from_pretrained(skeleton(name))
+    ids = prepare(messages).token_ids
+    assert [ids] == theirs.apply_chat_template(messages, add_generation_prompt=True, tokenize=True)
+    assert (ids.count(2), tokenizer.stop_ids) == (1, stop_ids)
+
+
+def test_gemma_4_thinks_and_calls_tools_as_published(reader):
+    tokenizer, prepare = reader("gemma4-e2b")
+    assert tokenizer.thinks and tokenizer.knows_tools
+    prompt = prepare(first := ask(noise(64, 64), "Where?"), tools=TOOLS, chat_template_kwargs={"enable_thinking": True})
+    assert tokenizer.decode(prompt.token_ids, False).startswith("<bos><|turn>system\n<|think|>")
+    reply = '<|channel>thought\nHm.<channel|><|tool_call>call:f{n:2,x:<|"|>y, "z"<|"|>}<tool_call|>'
+    (parser := prompt.reply_format.parser()).push(tokenizer.decode(tokenizer.encode_rendered(reply)))
+    assert (parser.reasoning, decoded(parser.tool_calls)) == ("Hm.", [("f", {"n": 2, "x": 'y, "z"'})])
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"n": 2}'}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "<turn|>Here"}
+    later = prepare([*first, {"role": "assistant", "tool_calls": [call]}, result], tools=TOOLS).token_ids
+    assert "<|tool_call>call:f{n:2}<tool_call|><|tool_response>" in tokenizer.decode(later, False)
+    assert later.count(106) == 2  # those of the system's turn and the user's
 
 
 def test_the_resaved_qwen3_names_the_tensors_of_its_index(skeleton):

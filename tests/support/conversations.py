@@ -4,6 +4,7 @@ from support.requests import noise
 from vergence import Access
 from vergence.checkpoint import Checkpoint
 from vergence.families import family_of
+from vergence.inputs.adapted import AdaptedVision
 from vergence.inputs.host_memory import HostMemory
 from vergence.inputs.native import NativeProcessor
 from vergence.inputs.processor import InputProcessor, PixelLimits
@@ -34,7 +35,8 @@ class Prompts:
     def __init__(self, folder, chat_template=None):
         family = family_of(checkpoint := Checkpoint(str(folder), chat_template=chat_template))
         self.tokenizer = Tokenizer(checkpoint, family.chat_format)
-        media = NativeProcessor(family.vision, family.audio, family.decoder.axes)
+        adapted = isinstance(family.vision, AdaptedVision)
+        media = family.vision if adapted else NativeProcessor(family.vision, family.audio, family.decoder.axes)
         pixels = family.vision and PixelLimits(family.vision.own_range, "")
         self._inputs = InputProcessor(
             media, self.tokenizer, family.decoder.vocabulary, 32768, pixels, HostMemory(2**32)

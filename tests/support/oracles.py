@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import tokenizers
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
@@ -56,6 +57,14 @@ _PUBLISHED = {
     "vita-1.5": ["qwen2-vocab", "vita-1.5/oracle/tiny/VITA-1.5"],
 }
 _REAL_VITA = ["reconstructed", "side_files", "demo_overlay/tokenizer_config.json"]
+_GEMMA_TOKENS = {
+    "gemma3-4b": dict(enumerate(["<start_of_turn>", "<end_of_turn>"], 105))
+    | {255_999: "<start_of_image>", 256_000: "<end_of_image>", 262_144: "<image_soft_token>"},
+    "gemma4-e2b": dict(enumerate(["<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>", "<|tool_response>"], 46))
+    | {51: "<tool_response|>", 52: '<|"|>', 98: "<|think|>", 100: "<|channel>", 101: "<channel|>"}
+    | {105: "<|turn>", 106: "<turn|>", 255_999: "<|image>", 256_000: "<|audio>"}
+    | dict(enumerate(["<|image|>", "<|audio|>", "<image|>", "<audio|>", "<|video|>"], 258_880)),
+}
 
 
 def read(name, file):
@@ -104,6 +113,9 @@ def write_skeleton(name, folder, models):
     """A published checkpoint at its real shape, without its weights."""
     skeleton = models / name / "skeleton"
     sources = [skeleton / part for part in _REAL_VITA] if name == "vita-1.5" else [skeleton]
+    if name.startswith("gemma"):
+        copy_into(folder, skeleton)
+        return _write_gemma_tokenizer(name, folder)
     copy_into(folder, *sources, *[models / "qwen2-vocab"] * (not (skeleton / "tokenizer.model").exists()))
     if name.startswith("qwen3.5"):
         _write_qwen3_5_tokenizer(folder, models)
@@ -120,6 +132,24 @@ def _write_qwen3_5_tokenizer(folder, models):
     tokenizer = {"version": "1.0", "added_tokens": added, "pre_tokenizer": by_bytes, "decoder": by_bytes}
     tokenizer["model"] = {"type": "BPE", "vocab": words, "merges": merges}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+
+def _write_gemma_tokenizer(name, folder):
+    """Its vocabulary is not at hand, so this spells by letters and bytes, with runs of newlines as single tokens."""
+    if name.startswith("gemma3"):
+        settings = {"tokenizer_class": "GemmaTokenizer", "add_bos_token": True, "processor_class": "Gemma3Processor"}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    specials = dict(enumerate(["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"])) | _GEMMA_TOKENS[name]
+    words = [f"<0x{byte:02X}>" for byte in range(256)] + ["▁", "\n", "\n\n", "\n\n\n", *map(chr, range(33, 127))]
+    by_id = {number: f"[{number}]" for number in range(262_144)} | dict(enumerate(words, 238)) | specials
+    vocabulary, merges = {word: number for number, word in by_id.items()}, [("\n", "\n"), ("\n\n", "\n")]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer, decoders = tokenizers.normalizers.Replace(" ", "▁"), tokenizers.decoders
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens(list(specials.values()))
+    if name.startswith("gemma3"):
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 2)])
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
 
 
 @dataclass

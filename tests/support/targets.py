@@ -18,7 +18,7 @@ from triton.runtime.jit import JITFunction
 from vergence_kernels.torch.delta_net import DeltaNet, DeltaShape, StateSlots
 from vergence_kernels.torch.experts import Routes
 from vergence_kernels.torch.packed_attention import Packing
-from vergence_kernels.torch.paged_attention import Extent, Grouping, PagedBatch
+from vergence_kernels.torch.paged_attention import Extent, Grouping, PagedBatch, Scope
 from vergence_kernels.torch.quantized import Quantized
 from vergence_kernels.triton import delta_chunks, experts, launch, matmul, packed_attention, paged_attention, quantized
 
@@ -49,6 +49,12 @@ def launch_largest_tiles():
     paged_attention.fixed_order_attention(qkv, 12, cache, decode, Grouping(6))
     packed_attention.packed_attention(*empty(9, 3, 16, 128).unbind(1), Packing.of([9], torch.device("cpu")))
     paged_attention.paged_attention(empty(9, 16, 256), 12, empty(2, 32, 2, 256), prefill, Grouping(6))
+    for size in (256, 512):  # Gemma's
+        for batch in (prefill, decode):
+            for attend in (paged_attention.paged_attention, paged_attention.fixed_order_attention):
+                attend(
+                    empty(9, 10, size), 8, empty(2, 32, 1, size), batch, Grouping(8), Scope(window=512 * (size == 256))
+                )
     shape, floats = DeltaShape(1, 2, 128, 128, 4, Grouping(2)), empty(9, 4, dtype=torch.float32)
     net, states = DeltaNet(shape, empty(512, 4), floats, floats, floats, 1e-6), floats.new_empty(1, *shape.state)
     delta_chunks.launch_chunks(empty(9, 772), net, states, StateSlots(table, table), prefill, empty(9, 256))

@@ -121,12 +121,14 @@ def _describe(title: str, plain_decoder: bool, folder: str) -> Family:
         why_one_image=why_one_image,
     )
     unread = {name: published for name, published in stored.published.items() if name not in own and name not in table}
+    patterns = model._keys_to_ignore_on_load_unexpected or ()  # they are meant only for names that it does not have
+    ignored = [pattern for pattern in patterns if not any(re.search(pattern, name) for name in stored.tensors)]
     return replace(
         text_only,
         decoder=_as_called(text_only.decoder, placeholders, runs[0], plain_decoder),
         chat_format=_chat_format(processor, outlines[1].ids, placeholders, opens_with_bos),
         vision=vision,
-        buffers="|".join((*_NOT_WEIGHTS, *(model._keys_to_ignore_on_load_unexpected or ()))),
+        buffers="|".join((*_NOT_WEIGHTS, *ignored)),
         unused=text_only.unused | frozenset(unread.values()),
         renamed=stored.as_published,
         notes=_notes(title, vision, [name for name in unread if stored.tensors[name].is_floating_point()]),

@@ -79,6 +79,8 @@ class Workload:
         work = cls.for_any_model(on_gpu)
         if vision is None:
             return replace(work, picture=None, small_picture=None)
+        if vision.adapted:  # transformers' side could not be held to a limit
+            return work
         if not on_gpu:
             return replace(work, max_pixels=min(512**2, most_pixels))
         if vision.tiled:

@@ -1,7 +1,6 @@
 """A checkpoint's chat template: found where transformers finds it, and run as transformers runs it."""
 
 import functools
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -95,22 +94,31 @@ def load_template(checkpoint: Checkpoint, chat_format: ChatFormat) -> ChatTempla
 
 def find_template(checkpoint: Checkpoint, through_processor: bool = True) -> ChatTemplate | None:
     """The one that transformers' processor would load, or else the tokenizer's. A text model's tokenizer goes first."""
-    from transformers.processing_utils import ProcessorMixin
-
     in_tokenizer = tokenizer_template(checkpoint)
     tokenizer_has_one = in_tokenizer or any(map(checkpoint.has, TEMPLATE_FILES[2:]))
     files = TEMPLATE_FILES[2:] if tokenizer_has_one and not through_processor else TEMPLATE_FILES
+    held = {file: _source_in(checkpoint, file) for file in filter(checkpoint.has, files)}
+    sources = {source for file, source in held.items() if source or file != TEMPLATE_FILES[0]}
+    # Asking transformers takes seconds of imports, so it only settles what is in doubt.
+    source = _processors_choice(checkpoint, files) if len(sources) > 1 or None in sources else next(iter(sources), None)
+    return next((ChatTemplate(source, file) for file in held if source and held[file] == source), in_tokenizer)
+
+
+def _processors_choice(checkpoint: Checkpoint, files: tuple[str, ...]) -> str | None:
+    from transformers.processing_utils import ProcessorMixin
+
     with checkpoint.plain_copy(files) as folder:
         try:
-            source = _default_of(ProcessorMixin.get_processor_dict(folder)[0].get("chat_template"))
+            return _default_of(ProcessorMixin.get_processor_dict(folder)[0].get("chat_template"))
         except Exception as error:
             cause = f"transformers cannot load the chat template of {checkpoint.name}: {one_line(error)}"
             raise ChatTemplateError(cause, f"Keep the template in {JINJA_FILE} alone.") from error
-        for file in filter(checkpoint.has, files) if source else ():
-            text = (folder / file).read_text(encoding="utf-8")
-            if source == text or json.dumps(source) in text:
-                return ChatTemplate(str(source), file)
-    return in_tokenizer
+
+
+def _source_in(checkpoint: Checkpoint, file: str) -> str | None:
+    if file.endswith(".json"):
+        return _default_of(checkpoint.fields(file).values.get("chat_template"))
+    return checkpoint.text(file)
 
 
 def tokenizer_template(checkpoint: Checkpoint) -> ChatTemplate | None:
@@ -122,12 +130,7 @@ def _given(checkpoint: Checkpoint) -> ChatTemplate | None:
     if (path := checkpoint.chat_template) is None:
         return None
     file = str(path)  # absolute, so it is read from where it lies
-    source = (
-        _default_of(checkpoint.fields(file).values.get("chat_template"))
-        if path.suffix == ".json"
-        else checkpoint.text(file)
-    )
-    if not source:
+    if not (source := _source_in(checkpoint, file)):
         raise ChatTemplateError(f"--chat-template {file} holds no chat template.", "Give a Jinja file.")
     return ChatTemplate(source, file, is_given=True)
 

@@ -136,6 +136,8 @@ def random_reader(device: torch.device) -> Reader:
         values = torch.empty(source.shape, dtype=torch.bfloat16, device=device)
         if source.role == "scales":  # with such levels, the same spread as the other weights'
             return values.uniform_(0.002, 0.004, generator=generator)[source.index]
+        if not source.shape and source.name.endswith(("_min", "_max")):  # bounds, within which a layer clamps
+            return values.fill_(4.0 if source.name.endswith("_max") else -4.0)
         is_norm_scale = len(source.shape) == 1 and source.name.endswith((".weight", "_scalar"))
         return values.normal_(1.0 if is_norm_scale else 0.0, 0.02, generator=generator)[source.index]
 
