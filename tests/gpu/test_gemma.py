@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 from support.accuracy import DEVICE, ON_GPU, needs_gpu
 from support.architectures import Canonical
 from support.determinism import differing_requests, results_alone
-from support.requests import CAT, Started, ask, noise, run, turn
+from support.requests import CAT, Started, ask, run, turn
 from support.workloads import mixed_requests
 from vergence import Engine
 from vergence.checkpoint import Checkpoint
@@ -20,15 +21,32 @@ from vergence.families.adapter_names import StoredNames
 from vergence.models.loading import weights
 
 pytestmark = needs_gpu
-FIRST = ask("Some words. " * 100, noise(1280, 1024), "What is this?")  # longer than either window
+PHOTO = Image.open(CAT).convert("RGB")  # over noise, attention averages to nearly nothing, which a norm then magnifies
+FIRST = ask("Some words. " * 100, PHOTO, "What is this?")  # longer than either window
 MESSAGES = {
     "a long prompt": FIRST,
-    "its follow-up": [*FIRST, turn("assistant", "Noise."), turn("user", "Are you sure?")],
-    "a picture": ask(CAT, "And this?"),
+    "its follow-up": [*FIRST, turn("assistant", "A cat."), turn("user", "Are you sure?")],
+    "a picture": ask(PHOTO.rotate(90, expand=True), "And this?"),
     "text": ask("Tell me a story about a lighthouse."),
 }
 FORCED = list(range(1000, 13000, 1000))
 OPTIONS = {"random_weights": True, "dtype": "bfloat16", "max_batch_size": 4, "num_blocks": 512}
+
+
+@pytest.fixture(autouse=True)
+def soft_attention(monkeypatch):
+    """With the usual random norms each head would attend to one token, and rounding alone would change the logits."""
+
+    def reader(device, usual=weights.random_reader):
+        def read(source):
+            values = usual(device)(source)
+            if not source.name.endswith("q_norm.weight"):
+                return values
+            return values / 16 if source.name.startswith("model.") else values - 1.5  # Gemma 3 adds one
+
+        return read
+
+    monkeypatch.setattr(weights, "random_reader", reader)
 
 
 def in_transformers(folder, dtype):
@@ -59,7 +77,9 @@ def test_the_error_in_bfloat16_is_within_that_of_transformers(skeleton, name):
     exact = logits(torch.float32)
     theirs = np.linalg.norm(logits(torch.bfloat16) - exact, axis=(1, 2))
     shares = {path: np.linalg.norm(ours - exact, axis=(1, 2)) / theirs for path, ours in paths.items()}
-    print(f"{name}: transformers' errors {theirs / np.linalg.norm(exact, axis=(1, 2))}; ours as shares: {shares}")
+    relative = theirs / np.linalg.norm(exact, axis=(1, 2))
+    print(f"{name}: transformers' errors {relative}; ours as shares: {shares}")
+    assert relative.max() < 0.2, "any answer would pass"
     assert np.max(list(shares.values())) <= 1.5
 
 

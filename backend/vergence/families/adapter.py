@@ -104,7 +104,7 @@ def _describe(title: str, plain_decoder: bool, folder: str) -> Family:
     token_pixels = max(1, math.prod(outlines[1].shape) // (3 * processor.frames * most))
     side = math.ceil(math.sqrt(fewest * token_pixels * (1 if is_fixed and fewest == most else _HEADROOM)))
     most_pixels = -(-most // fewest) * side**2  # a multiple, as the page's sliders need
-    table = _tower_table(stored, own, runs)
+    table = _tower_table(stored, own, runs, plain_decoder)
     vision = AdaptedVision(
         config=config,
         weights=table,
@@ -186,14 +186,14 @@ def _shapes(area: int) -> list[Size]:
     return [(int(math.sqrt(area * aspect)), int(math.sqrt(area / aspect))) for aspect in _ASPECTS]
 
 
-def _tower_table(stored: StoredNames, of_decoder: set[str], runs: tuple[Trial, ...]) -> Table:
+def _tower_table(stored: StoredNames, of_decoder: set[str], runs: tuple[Trial, ...], plain_decoder: bool) -> Table:
     """A part that no picture passes, such as an audio encoder, stays on disk. The others are read whole."""
     read = {name for run in runs for name in run.read}
-    if shared := sorted(read & of_decoder):
+    if plain_decoder and (shared := sorted(read & of_decoder)):  # others are read for the decoder's further inputs
         raise SetupError(f"its tower reads {shared[0]}, which belongs to the language model")
     if whole_numbers := sorted(name for name in read if not stored.tensors[name].is_floating_point()):
         raise SetupError(f"its tower reads stored whole numbers, {whole_numbers[0]}")
-    parts, table = set(map(_part, read)), Table()
+    parts, table = set(map(_part, read - of_decoder)), Table()
     for name, tensor in stored.tensors.items():
         is_loose = "." not in name.removeprefix("model.")  # such as a separator, which only some pictures need
         if name not in of_decoder and tensor.is_floating_point() and (is_loose or _part(name) in parts):

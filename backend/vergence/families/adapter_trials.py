@@ -30,6 +30,16 @@ class Trial(NamedTuple):
     caps_logits: bool
 
 
+class _DecoderOutput(dict[str, Tensor]):
+    """Read by name, by index or as a mapping, as models variously do. What it lacks is None."""
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self.get(name)
+
+    def __missing__(self, index: int) -> Tensor:
+        return list(self.values())[index]
+
+
 class ModelTrials:
     def __init__(
         self, config: Any, processor: TransformersProcessor, plain_decoder: bool, logit_cap: float | None
@@ -41,8 +51,6 @@ class ModelTrials:
         fill(self._model, self._weights, _CPU)
 
     def run(self, size: Size) -> Trial:
-        from transformers.modeling_outputs import BaseModelOutputWithPast
-
         inputs = self._processor.call(f"a{self._processor.token}b", [blank(size)])
         ids, calls, model = inputs["input_ids"][0], list[dict[str, Any]](), self._model
 
@@ -52,7 +60,7 @@ class ModelTrials:
                 embeddings := kwargs.get("inputs_embeds"), Tensor
             ):
                 raise SetupError("it does not give its language model embeddings")
-            return BaseModelOutputWithPast(last_hidden_state=embeddings[:, -1:])
+            return _DecoderOutput(last_hidden_state=embeddings[:, -1:])
 
         with torch.no_grad(), DryRun(self._weights.values()) as dry_run:
             stub_language_model(model, dry_run.follow, language_model)
