@@ -9,6 +9,7 @@ The exit status is 1 if a model was accepted and answered otherwise.
 import logging
 import re
 import sys
+import textwrap
 import warnings
 from collections import defaultdict
 from pathlib import Path
@@ -36,7 +37,7 @@ def verdict(model_type: str, folder: Path) -> tuple[str, str]:
         reference = architectures.Canonical(folder)
         reference.generate(ONE, 1)
     except Exception as error:  # any of a hundred models' constructors
-        return "Not buildable", f"{type(error).__name__}: {one_line(error):.100}"
+        return "Not buildable", f"{type(error).__name__}: {textwrap.shorten(one_line(error), 80, placeholder='...')}"
     try:
         engine = Engine(folder, dtype="float32", gpu_memory="8GiB")
     except SetupError as error:
@@ -73,12 +74,13 @@ def main() -> int:
         with TemporaryDirectory() as folder:
             name, remark = verdict(model_type, Path(folder))
         print(f"{model_type}: {name.lower()} ({remark})", file=sys.stderr, flush=True)
-        lists.setdefault(name, defaultdict(list))[re.sub(r" is '\S+',", " is one", remark)].append(f"`{model_type}`")
+        general = re.sub(r"rearranges \S+", "rearranges a tensor", re.sub(r" is '\S+',", " is one", remark))
+        lists.setdefault(name, defaultdict(list))[general].append(f"`{model_type}`")
     print(f"transformers {transformers.__version__}")
     for name, groups in lists.items():
         print(f"\n{name}: {sum(map(len, groups.values()))}\n\n| | model types |\n| --- | --- |")
         for remark, types in groups.items():
-            print(f"| {remark[0].upper()}{remark[1:]} | {', '.join(types)} |")
+            print(f"| {remark.replace('<', '&lt;')} | {', '.join(types)} |")
     return int(len(lists) > 3)
 
 
