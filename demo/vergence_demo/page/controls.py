@@ -73,6 +73,7 @@ class ImageTokens(Control):
     """It moves in the family's own steps: a tile if it tiles, and otherwise one token."""
 
     step_pixels: int = 1
+    tiled: bool = False
 
     def read(self, text: str) -> Any:
         """The nearest step below, within the server's limits."""
@@ -84,7 +85,7 @@ class ImageTokens(Control):
 
     def describe(self, text: str) -> dict[str, Any]:
         count, pixels = self.read(text) // self.step, self.pixels(self.read(text))
-        views, side = f"{count} view{'s' * (count > 1)}, " * (self.step > 1), math.isqrt(pixels)
+        views, side = f"{count} view{'s' * (count > 1)}, " * (self.tiled and self.step > 1), math.isqrt(pixels)
         limit = ": the server's limit" * bool(text and self._number(text) > self.most)
         return super().describe(text) | {"remark": f"{views}{pixels:,} pixels, as in {side:,} × {side:,}{limit}"}
 
@@ -152,6 +153,6 @@ def _image_controls(engine: Engine) -> dict[str, Control]:
     least, most = (max(1, (limit or 0) // pixels) * step for limit in (info.min_pixels, info.max_pixels))
     first = min(most, max(least, _FIRST_PIXELS_ON_A_CPU // pixels * step)) if info.device_type == "cpu" else most
     return {
-        "most_tokens": ImageTokens(step, most, first, step, step_pixels=pixels),
-        "fewest_tokens": ImageTokens(step, most, least, step, step_pixels=pixels),
+        "most_tokens": ImageTokens(step, most, first, step, step_pixels=pixels, tiled=vision.tiled),
+        "fewest_tokens": ImageTokens(step, most, least, step, step_pixels=pixels, tiled=vision.tiled),
     }
