@@ -101,6 +101,10 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
 
+    def read(self) -> Any:
+        with safe_open(self.file, "pt") as file:
+            return file.get_tensor(self.name)
+
 
 class Checkpoint:
     def __init__(

@@ -10,7 +10,8 @@ from .inputs.vision import VisionProcessor
 from .loaded import LoadedModel
 from .models.decoder.experts import ExpertsSpec
 from .models.decoder.spec import shard
-from .models.loading.weights import parameters
+from .models.linear import Matrix
+from .models.loading.weights import held_bytes
 
 
 class Cost(NamedTuple):
@@ -39,7 +40,11 @@ class Costs:
         self._window_bytes = part.token_bytes(dtype, windowed=True)
         self._weight_bytes = model.loaded[0].decoder_bytes - looked_up * dtype.itemsize
         self._experts = [one for _, one in part.layers if isinstance(one, ExpertsSpec)]
-        self._parameters = parameters(model.family.tables(part)[0]) - looked_up
+        table = model.family.tables(part)[0]
+        of_experts = [entry for name, entry in table.items() if ".experts_" in name and isinstance(entry, Matrix)]
+        held = sum(one.method.held_bytes(one, dtype) for one in of_experts) * model.loaded[0].decoder_bytes
+        numbers = sum(one.rows * one.columns for one in of_experts) * held_bytes(table, dtype)
+        self._expert_weight_bytes = held / max(1, numbers)  # a CPU may hold all in a narrower type than `dtype`
 
     def ceilings(self) -> Ceilings:
         """Measures the device, in two seconds and up to 2 GiB of its memory. Best once the engine has closed."""
@@ -76,7 +81,9 @@ class Costs:
 
     def _read_for(self, tokens: int) -> float:
         """The bytes of weights, without those of the experts that none of so many tokens chooses."""
-        return self._weight_bytes * (1 - sum(one.unread_parameters(tokens) for one in self._experts) / self._parameters)
+        return self._weight_bytes - self._expert_weight_bytes * sum(
+            one.unread_parameters(tokens) for one in self._experts
+        )
 
     def _tower_flop(self, view: View) -> int:
         assert isinstance(self._vision, VisionProcessor)

@@ -7,7 +7,7 @@ from .costs import Costs
 from .errors import RequestError, SetupError
 from .inputs.vision import ImagePlan, PixelRange, Size, Vision
 from .loaded import LoadedModel
-from .startup import decide
+from .startup import Decisions, decide
 from .worker.loading import ops_for
 
 
@@ -32,15 +32,23 @@ class Estimator:
 
     def why_not(self, **changes: Any) -> str | None:
         """Why this model could not start on this hardware with these options changed; None if it could."""
-        model = self._model
         try:
-            options = replace(model.options, **changes)
-            setup = decide(options, model.checkpoint, model.family, model.device.type, model.hardware).setup
+            setup = self._decide(changes).setup
             for dtype in (setup.dtype, setup.vision_dtype):
-                ops_for(setup, dtype, model.device)
+                ops_for(setup, dtype, self._model.device)
         except SetupError as error:
             return f"{str(error.__cause__ or error).rstrip('.')}."
         return None
+
+    def weights(self, **changes: Any) -> int:
+        """The bytes of one rank's weights with these options changed. Raises `SetupError` if it could not start so."""
+        return self._decide(changes).memory.weights
+
+    def _decide(self, changes: dict[str, Any]) -> Decisions:
+        model = self._model
+        return decide(
+            replace(model.options, **changes), model.checkpoint, model.family, model.device.type, model.hardware
+        )
 
     def _vision(self, min_pixels: int | None, max_pixels: int | None) -> tuple[Vision, PixelRange]:
         if not (vision := self._model.family.vision):

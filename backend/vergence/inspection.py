@@ -1,5 +1,7 @@
 """All that `vergence_ckpt` may use of the engine's inside: the means to read a checkpoint without loading it."""
 
+from vergence_kernels.torch.quantized import Levels
+
 from .checkpoint import (
     CORRECT,
     DOWNLOAD_AGAIN,
@@ -39,6 +41,7 @@ from .inputs.text.tokenizer import Tokenizer
 from .inputs.text.vocabularies import COPY_TOKENIZER, TOKENIZER_FILES, vocabulary_files
 from .limits import MIB, in_units
 from .models.decoder.spec import shard
+from .models.loading.rounding import rounded
 from .options import size_in_bytes
 from .runtime.memory import Planner
 from .sampling import checkpoint_defaults
@@ -73,6 +76,7 @@ __all__ = [
     "Checkpoint",
     "Family",
     "Fields",
+    "Levels",
     "MediaPart",
     "Planner",
     "StoredTensor",
@@ -90,6 +94,7 @@ __all__ = [
     "one_line",
     "own_code_of",
     "read_header",
+    "rounded",
     "select_device",
     "shard",
     "size_in_bytes",

@@ -80,10 +80,13 @@ def _summary(info: EngineInfo, decisions: Decisions) -> tuple[str, ...]:
     jobs = ", ".join(f"{name} for {job}" for job, name in info.attention.items())
     images = f"; images of {info.min_pixels:,} to {info.max_pixels:,} pixels" if info.max_pixels else ""
     kernels = "" if info.device_type != "cpu" else ", C kernels" if decisions.setup.c_kernels else ", no C kernels"
+    vision = f", vision {info.vision_dtype}" if info.vision_dtype else ""
+    quantization = decisions.planner.spec.quantization
+    weights = f"; the language model's matrices in {quantization.kind}" if quantization else ""
     return (
         f"Model: {info.model.name} ({info.model.family}{', random weights' if options.random_weights else ''})",
         f"Device: {info.device_name}, {ranks}{kernels}{', deterministic' if options.deterministic else ''}",
-        f"Dtype: {info.dtype}" + (f", vision {info.vision_dtype}" if info.vision_dtype else ""),
+        f"Dtype: {info.dtype}{vision}{weights}",
         f"Attention: {jobs}{'; decode runs in CUDA graphs' if info.cuda_graphs else ''}",
         f"Memory{' of each rank' if options.tp > 1 else ''}: {decisions.memory}",
         f"Limits: a context of {info.max_length:,} tokens{images}",

@@ -16,6 +16,7 @@ _CHOICES = {
     "dtype": ("auto", *DTYPES),
     "vision_dtype": ("auto", *DTYPES),
     "attention": ("auto", "triton", "flash-attn", "sdpa"),
+    "quantization": ("none", "int8", "int4", "fp8"),
     "model_impl": ("auto", "transformers"),
 }
 _COUNTS = (
@@ -32,6 +33,7 @@ class Options:
 
     DTYPES: ClassVar = DTYPES
     ATTENTIONS: ClassVar = _CHOICES["attention"]
+    QUANTIZATIONS: ClassVar = _CHOICES["quantization"]
     DEFAULT_MODELS: ClassVar = DEFAULT_MODELS  # for each type of device
 
     model: str | None = None
@@ -59,6 +61,7 @@ class Options:
     random_weights: bool = False
     trust_remote_code: bool = False
     model_impl: str = "auto"
+    quantization: str = "none"
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":

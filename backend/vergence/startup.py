@@ -1,6 +1,7 @@
 """Settles what the options leave open: the device, the model, the dtypes, the pixel limits and the memory plan."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -75,7 +76,8 @@ def open_model(options: Options, device_type: str) -> tuple[Checkpoint, Family]:
     ):
         raise SetupError(f"--min-pixels, --max-pixels and --vision-dtype do not apply: {family.title} takes text only.")
     shard(family.decoder, 0, options.tp, options.deterministic)  # which refuses a --tp that cannot be
-    return checkpoint, family if options.random_weights else require_tensors(family, checkpoint)
+    family = family if options.random_weights else require_tensors(family, checkpoint)
+    return checkpoint, family.quantized_to(options.quantization)
 
 
 def decide(
@@ -91,18 +93,24 @@ def decide(
     c_kernels = not on_gpu and _uses_c_kernels(options, devices, notes)
     dtype, vision_dtype = _dtypes(options, checkpoint, family, devices, on_gpu, notes)
     wanted = _pixel_range(options, family, notes)
-    parts = [shard(family.decoder, rank, options.tp, options.deterministic) for rank in range(options.tp)]
     budget = min(_budget(options, device, notes) for device in devices)
     fused = on_gpu and _uses_triton(options, devices, notes) and options.attention != "sdpa"
     held_bytes: Callable[[weights.Table, torch.dtype], int] = weights.held_bytes
     if c_kernels:
         held_bytes = partial(packed.held_bytes, None if options.random_weights else family.stored(checkpoint))
-    planner = Planner(options, family, parts, (dtype, vision_dtype), on_gpu, fused, speech_bytes, held_bytes)
+
+    def planner_for(quantization: str) -> Planner:
+        own = family.quantized_to(quantization)
+        parts = [shard(own.decoder, rank, options.tp, options.deterministic) for rank in range(options.tp)]
+        return Planner(options, own, parts, (dtype, vision_dtype), on_gpu, fused, speech_bytes, held_bytes)
+
+    planner = planner_for(options.quantization)
     host_bytes = _host_budget(options, devices[0], planner, notes)
     if not on_gpu and not options.gpu_memory:  # they share the RAM; where it is short, each gets half of what is spare
         budget -= max(0, min(host_bytes // devices[0].sharers, (budget - planner.least_budget) // 2))
     narrow_dtype = next((name for name in ("bfloat16", "float16") if _native(name, devices)), None)
-    memory = replace(planner.plan(budget, wanted.most if wanted else 0, narrow_dtype), host_bytes=host_bytes)
+    fitting = _quantization_that_fits(budget, planner_for) if planner.least_budget > budget else None
+    memory = replace(planner.plan(budget, wanted.most if wanted else 0, narrow_dtype, fitting), host_bytes=host_bytes)
 
     pixels = None
     if family.vision and wanted:
@@ -133,9 +141,18 @@ def decide(
         state_slots=capacity.most_states,
         window_blocks=capacity.most_window_blocks,
         model_impl=options.model_impl,
+        quantization=options.quantization,
     )
     notes = list(dict.fromkeys(notes + memory.notes))
     return Decisions(setup, memory, pixels, notes, planner, _wider_range(devices))
+
+
+def _quantization_that_fits(budget: int, planner_for: Callable[[str], Planner]) -> str | None:
+    for choice in ("int8", "int4"):
+        with suppress(SetupError):  # it does not apply to this model
+            if planner_for(choice).least_budget <= budget:
+                return choice
+    return None
 
 
 def _wider_range(devices: list[Hardware]) -> str:

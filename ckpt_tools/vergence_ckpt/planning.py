@@ -16,6 +16,7 @@ from .draft import Draft, json_bytes, walk
 from .findings import Finding, counted, listing, some_of
 from .lora import adapter_weights, merge_adapter
 from .prompts import set_template
+from .quantizing import quantize
 from .side_files import keep_original_config, write_demo_files
 from .tensors import check_dtype, with_dtype
 from .values import SPELLING, Weight, is_pickle
@@ -36,6 +37,7 @@ class Recipe:
     shard_size: int | None
     revision: str | None
     chat_template: str | None
+    quantization: str = "none"
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,12 @@ def plan(
     shard_size: str | None = None,
     revision: str | None = None,
     chat_template: str | Path | None = None,
+    quantization: str | None = None,
 ) -> Plan:
     """Raises `SetupError` if no sound copy can be made. A hub model's weights are downloaded only by `prepare`."""
-    options = Options.parse(model=model, dtype=dtype, revision=revision, chat_template=chat_template)
+    options = Options.parse(
+        model=model, dtype=dtype, revision=revision, chat_template=chat_template, quantization=quantization
+    )
     limit = size_in_bytes(shard_size) if shard_size is not None else None
     if shard_size is not None and not limit:
         raise SetupError(f"--shard-size {shard_size} is not a size such as 4GB or 500MiB.")
@@ -77,7 +82,17 @@ def plan(
     target = Path(target).expanduser().absolute()
     dtype = None if options.dtype == "auto" else options.dtype
     return plan_of(
-        Recipe(str(options.model), target, dtype, lora, overlay, limit, options.revision, options.chat_template)
+        Recipe(
+            str(options.model),
+            target,
+            dtype,
+            lora,
+            overlay,
+            limit,
+            options.revision,
+            options.chat_template,
+            options.quantization,
+        )
     )
 
 
@@ -145,6 +160,8 @@ def _mend(draft: Draft, recipe: Recipe) -> Family:
         _convert(draft, family, recipe.dtype)
     else:
         check_dtype(draft)
+    if recipe.quantization != "none":
+        quantize(draft, family, recipe.quantization)
     write_demo_files(draft, family)
     return family
 
@@ -155,7 +172,7 @@ def _convert(draft: Draft, family: Family, dtype: str) -> None:
     plain = {name for name, source in family.sources().items() if source.role == "numbers" and not source.float32}
     if names := [name for name, weight in draft.weights.items() if name in plain and weight.dtype != wanted]:
         draft.weights |= {name: replace(draft.weights[name], dtype=wanted) for name in names}
-        kept = "; the quantized layers stay as they are" if family.decoder.awq else ""
+        kept = "; the quantized layers stay as they are" if family.decoder.quantization else ""
         draft.changes.append(f"Convert {counted(len(names), 'tensor')} to {dtype}{kept}.")
     if (config := with_dtype(draft, dtype)) != draft.config.values:
         draft.put("config.json", config)

@@ -32,10 +32,15 @@ class Weight:
     dtype: str  # to be written
     file: str  # the source's file in whose copy it belongs
     update: Callable[[Tensor, slice], Tensor] | None = None  # given some rows and their place
+    new_shape: tuple[int, ...] | None = None  # if `update` changes it
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.new_shape or self.stored.shape
 
     @property
     def size(self) -> int:
-        return math.prod(self.stored.shape) * TORCH_DTYPES[self.dtype].itemsize
+        return math.prod(self.shape) * TORCH_DTYPES[self.dtype].itemsize
 
 
 def is_pickle(file: Path | str) -> bool:
@@ -76,6 +81,7 @@ class Reader:
             yield slice(None), self.read(tensor)
             return
         step = max(1, _CHUNK // math.prod(tensor.shape[1:]))
+        step += -step % 8 if len(tensor.shape) == 2 else 0  # zero points are packed for eight rows at a time
         for start in range(0, tensor.shape[0], step):
             rows = slice(start, min(start + step, tensor.shape[0]))
             yield rows, self.read(tensor, rows)

@@ -166,7 +166,7 @@ def _safetensors(shard: Shard) -> Iterator[bytes | memoryview]:
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name, weight in weights.items():
-        header[name] = {"dtype": weight.dtype, "shape": weight.stored.shape, "data_offsets": [end, end + weight.size]}
+        header[name] = {"dtype": weight.dtype, "shape": weight.shape, "data_offsets": [end, end + weight.size]}
         end += weight.size
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

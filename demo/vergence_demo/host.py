@@ -141,7 +141,7 @@ class Host:
             return options
         # These were meant for the first model.
         options = replace(options, revision=None, chat_template=None, random_weights=False, trust_remote_code=False)
-        options = replace(options, model_impl="auto")
+        options = replace(options, model_impl="auto", quantization="none")
         bare = Options(model=options.model, device=options.device)
         refuse_faults(bare)
         model = Engine.inspect(bare)

@@ -62,7 +62,10 @@ class Products(NamedTuple):
 _PLAIN = Products(
     matmul.library_linear, matmul.library_linear, matmul.library_k_splits, experts=experts.library_experts
 )
-_FOUR_BIT = Products(quantized.library_linear, quantized.library_linear, quantized.library_k_splits)
+_QUANTIZED = Products(
+    *(quantized.library_linear, quantized.library_linear, quantized.library_k_splits, quantized.look_up),
+    experts=quantized.expanding(experts.library_experts, quantized.dequantize),
+)
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Ops:
     """Everything that a model computes with. The defaults are PyTorch's, which document each signature."""
 
     plain: Products = _PLAIN
-    four_bit: Products = _FOUR_BIT
+    quantized: Products = _QUANTIZED
     packed: Products | None = None  # only with the C kernels
     patchify: Callable[..., None] = patchify.patchify
     add_norm: Callable[..., Tensor] = norm.add_norm
@@ -111,9 +114,10 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
     if attention == "sdpa" and (no_triton or device.type == "cpu"):
         if not deterministic:
             return Ops()
+        mix = quantized.expanding(experts.experts, quantized.dequantize)
         return Ops(
             plain=_PLAIN._replace(linear=matmul.linear, k_splits=matmul.k_splits, experts=experts.experts),
-            four_bit=_FOUR_BIT._replace(linear=quantized.linear, k_splits=quantized.k_splits),
+            quantized=_QUANTIZED._replace(linear=quantized.linear, k_splits=quantized.k_splits, experts=mix),
             paged_attention=paged_attention.fixed_order_attention,
             prefill_name="fixed-order PyTorch",
             decode_name="fixed-order PyTorch",
@@ -131,7 +135,6 @@ def c_ops(deterministic: bool) -> Ops:
     packed = Products(matmul.linear, matmul.linear, k_splits, lambda rows, weight: weight.look_up(rows))
     return Ops(
         plain=pytorch.plain._replace(bulk_linear=matmul.library_linear),
-        four_bit=pytorch.four_bit,
         packed=packed._replace(experts=experts.experts if deterministic else experts.one_split),
         add_norm=norm.add_norm,
         rotate_and_cache=rotary.rotate_and_cache,
@@ -170,9 +173,11 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
     if not deterministic:
         one_row = OneRow(*(getattr(matvec, name) for name in OneRow._fields))
         plain = plain._replace(one_row=one_row, logits=matmul_triton.fastest_logits, experts=experts_triton.one_split)
+    assert plain.experts
+    mix = quantized.expanding(plain.experts, quantized_triton.dequantize)
     ops = Ops(
         plain=plain,
-        four_bit=products(quantized_triton),
+        quantized=products(quantized_triton)._replace(look_up=quantized.look_up, experts=mix),
         patchify=patchify_triton.patchify,
         add_norm=norm_triton.add_norm,
         rotate_and_cache=rotary_triton.rotate_and_cache,

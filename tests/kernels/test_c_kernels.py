@@ -2,6 +2,7 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -18,6 +19,7 @@ from support.kernels import (
     exact_activation,
     exact_attention,
     exact_rotation,
+    random_levels,
 )
 from support.mixtures import ROUTINGS, Mixture, assert_routes
 from support.recurrent import PUBLISHED, RAGGED, Recurrent, Span, lay_out, with_snapshots
@@ -110,6 +112,44 @@ def test_bits_do_not_depend_on_the_batch_the_shard_or_the_threads(dtype, use_thr
             assert torch.equal(part, whole[rows, columns])
         second_rank = c_matmul.k_splits(x[rows, 768:], c_matmul.arrange(weight[:, 768:]), split_bounds[:3])
         assert torch.equal(second_rank, whole_splits[2:, rows])
+
+
+def packed_levels(levels, gated=False, rounds_inputs=False):
+    form = c_matmul.Quantization(levels.values.dtype, levels.values.shape[2], rounds_inputs)
+    return replace(c_matmul.arrange(c_matmul.words_of(levels), gated), quantization=form)
+
+
+@pytest.mark.parametrize(("kind", "group_size"), [("int4", 32), ("int4", 128), ("int8", 64), ("fp8", 128)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_quantized_linear(kind, group_size, gated):
+    (levels, weight), bias = random_levels(kind, 2 * 75, 640, group_size), randn(2 * 75, dtype=F32)
+    for rows in (*range(1, 8), 100):
+        x = randn(rows, 640, dtype=F32)
+        exact = exact_activation(F.linear(x.double(), weight, bias.double()), "silu", gated)
+        pytorch = matmul.linear(x, weight.float(), bias, "silu", gated)
+        assert_as_accurate(c_matmul.linear(x, packed_levels(levels, gated), bias, "silu", gated), pytorch, exact)
+    if kind != "int4":
+        assert torch.equal(packed_levels(levels).look_up(torch.tensor([149, 0])), weight[[149, 0]].float())
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_integer_products_are_those_of_the_rounded_inputs_in_any_batch(kind, use_threads):
+    levels, weight = random_levels(kind, 70, 384, 128)
+    pieces = torch.randint(-127, 128, (11, 12, 32)).float()
+    pieces[..., 0], pieces[0], pieces[1] = 127, 127, -127  # the largest sums that there can be
+    steps = 2.0 ** torch.randint(-9, 3, (11, 12, 1))
+    x = (pieces + (torch.rand_like(pieces) - 0.5) * 0.9 * (pieces.abs() < 127)) * steps
+    x, rounded, packed = x.flatten(1), (pieces * steps).flatten(1), packed_levels(levels, rounds_inputs=True)
+    bounds = (0, 128, 128, 384)
+    exact = torch.stack([rounded[:, a:b].double() @ weight[:, a:b].T for a, b in pairwise(bounds)])
+    assert_as_accurate(
+        whole := c_matmul.k_splits(x, packed, bounds), matmul.k_splits(rounded, weight.float(), bounds), exact
+    )
+    use_threads(3)
+    assert torch.equal(c_matmul.k_splits(x[4:5], packed, bounds), whole[:, 4:5])
+    x[2, 7], x[3, 300], x[4] = torch.nan, torch.inf, 0
+    result = c_matmul.linear(x, packed)
+    assert result[2:4].isnan().all() and not result[4].any() and result[5:].isfinite().all()
 
 
 def test_callers_on_several_threads_get_their_own_results(use_threads):

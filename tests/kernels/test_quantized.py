@@ -4,19 +4,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support.accuracy import DEVICE, ON_GPU, assert_as_accurate, each_dtype, randn, sized
+from support.accuracy import ON_GPU, assert_as_accurate, each_dtype, randn, sized
+from support.kernels import random_levels
 from vergence_kernels.torch import quantized
 from vergence_kernels.torch.quantized import Quantized
 from vergence_kernels.triton import quantized as quantized_triton
 
+each_kind = pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
 
-def random_weight(columns, depth, group_size=128):
-    """A 4-bit weight, and the matrix that it stands for in float64."""
-    shape = (depth // group_size, columns)
-    levels, zeros = torch.randint(16, (*shape, group_size), device=DEVICE), torch.randint(16, shape, device=DEVICE)
-    scales = randn(*shape, dtype=torch.float16, scale=0.15 * depth**-0.5)
-    exact = (levels - zeros[..., None]) * scales.double()[..., None]
-    return quantized.pack(levels, zeros, scales), exact.transpose(0, 1).flatten(1)
+
+def random_weight(columns, depth, group_size=128, kind="int4"):
+    levels, exact = random_levels(kind, columns, depth, group_size)
+    return quantized.pack(levels), exact
 
 
 @pytest.fixture(autouse=True)
@@ -26,19 +25,30 @@ def several_slabs(monkeypatch):
 
 @each_dtype
 @pytest.mark.parametrize("group_size", quantized.GROUP_SIZES)
-def test_dequantizing_rounds_once(dtype, group_size):
-    weight, exact = random_weight(sized(40, 1000), sized(256, 1536), group_size)
+@each_kind
+def test_dequantizing_rounds_once(dtype, group_size, kind):
+    weight, exact = random_weight(sized(40, 1000), sized(256, 1536), group_size, kind)
     for module in (quantized, quantized_triton):
         assert torch.equal(module.dequantize(weight, dtype), exact.float().to(dtype))
     assert torch.equal(exact.float().double(), exact)
 
 
 @each_dtype
-@pytest.mark.parametrize(("rows", "group_size"), [(1, 128), (9, 32), (19, 128), (sized(66, 1301), 64)])
+@pytest.mark.parametrize(
+    ("rows", "group_size", "kind"),
+    [
+        (1, 128, "int4"),
+        (9, 32, "int4"),
+        (19, 128, "int4"),
+        (sized(66, 1301), 64, "int4"),
+        (1, 128, "int8"),
+        (19, 64, "fp8"),
+    ],
+)
 @pytest.mark.parametrize("gated", [False, True])
-def test_linear(dtype, rows, group_size, gated):
+def test_linear(dtype, rows, group_size, kind, gated):
     columns, depth = sized((24, 128 + group_size), (2 * 1000, 1664))
-    (weight, exact_weight), x = random_weight(columns, depth, group_size), randn(rows, depth, dtype=dtype)
+    (weight, exact_weight), x = random_weight(columns, depth, group_size, kind), randn(rows, depth, dtype=dtype)
     bias = randn(columns, dtype=dtype)
     exact = F.linear(x.double(), exact_weight, bias.double())
     exact = F.silu(exact[:, : columns // 2]) * exact[:, columns // 2 :] if gated else exact

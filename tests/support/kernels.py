@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support.accuracy import DEVICE, assert_as_accurate, randn
 from vergence_kernels.torch import activation, norm, rotary
 from vergence_kernels.torch.paged_attention import CAUSAL, Extent, Grouping, PagedBatch, Scope
+from vergence_kernels.torch.quantized import Levels
 
 EXACT = {
     "silu": F.silu,
@@ -150,3 +151,21 @@ class Paged:
         batch = PagedBatch(extents, table, self.blocks, self.block_size, decodes, longest, ahead)
         qkv = torch.cat([self.qkv[index][start:stop] for index, start, stop in spans])
         return attention(qkv, self.heads, self.cache, batch, grouping, scope).split([e.queries for e in extents])
+
+
+def random_levels(kind, rows, depth, group_size):
+    """A quantized matrix with every level in it, and what it stands for in float64."""
+    shape = (rows, depth // group_size)
+    levels = torch.randint(16 if kind == "int4" else 256, (*shape, group_size), device=DEVICE).byte()
+    scales, zeros = randn(*shape, dtype=torch.float16, scale=0.15 * depth**-0.5).float(), None
+    if kind == "int4":
+        zeros = torch.randint(16, shape, device=DEVICE)
+    else:  # two of FP8's bytes are NaN
+        levels = (
+            levels.view(torch.int8)
+            if kind == "int8"
+            else levels.where(levels % 128 != 127, 0).view(torch.float8_e4m3fn)
+        )
+        scales = scales / 16
+    exact = (levels.double() - (0 if zeros is None else zeros[..., None])) * scales.double()[..., None]
+    return Levels(levels, scales, zeros), exact.flatten(1)

@@ -43,6 +43,9 @@ def launch_largest_tiles():
         matmul.k_splits(empty(rows, 1536), empty(1536, 1536), (0, 768, 1536))
     four_bit = Quantized(empty(12, 17920, 32, dtype=torch.int16), empty(12, 17920, dtype=torch.int32))
     quantized.linear(empty(matmul.ROW_CLASSES[-1], 1536), four_bit, None, "silu", True)
+    for dtype in (torch.int8, torch.uint8):
+        eight_bit = Quantized(empty(12, 17920, 128, dtype=dtype), four_bit.scales)
+        quantized.linear(empty(matmul.ROW_CLASSES[-1], 1536), eight_bit, None, "silu", True)
     table, qkv, cache = empty(2, 4, dtype=torch.int32), empty(9, 16, 128), empty(2, 32, 2, 128)
     prefill, decode = (PagedBatch([Extent(0, n, 9, 0)], table, table, 16, int(n == 1), 9) for n in (9, 1))
     paged_attention.paged_attention(qkv, 12, cache, prefill, Grouping(6))

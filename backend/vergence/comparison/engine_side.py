@@ -88,6 +88,7 @@ class EngineRun:
         settings = {"model": model.checkpoint.name, "dtype": setup.dtype, "attention": attention}
         if views := [span.item.pixels for span in self.prompt.spans if isinstance(span.item, View)]:
             settings |= {"vision dtype": setup.vision_dtype, "resize": "Pillow", "views": describe_views(views)}
+        settings |= {"quantization": own.kind} if (own := model.family.decoder.quantization) else {}
         settings |= {"ranks": str(model.options.tp), "deterministic": str(setup.deterministic)}
         settings |= {"hardware": model.hardware[0].name, "python": platform.python_version()}
         cached = memory.request_bytes(len(self.prompt.token_ids) + len(self.token_ids))

@@ -2,11 +2,11 @@
 
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from ..checkpoint import Checkpoint
@@ -15,9 +15,9 @@ from ..families import architecture_of
 from ..families.quantization import quantization_of
 from ..loaded import LoadedModel
 from ..models.loading import weights
+from .plain_weights import as_rounded_on_load, dequantized
 
 Tensors = Iterable[tuple[str, torch.Tensor]]
-_NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 def for_reference(checkpoint: Checkpoint, folder: Path, trusted: bool, model: LoadedModel | None = None) -> Checkpoint:
@@ -27,13 +27,7 @@ def for_reference(checkpoint: Checkpoint, folder: Path, trusted: bool, model: Lo
     """
     if trusted:
         checkpoint.fetch(["*.py"])
-    tensors = None
-    if model and model.decisions.setup.random_weights:
-        draw = weights.random_reader(model.device)
-        whole = {name: weights.Source(name, s.shape, role=s.role) for name, s in model.family.sources().items()}
-        tensors = _dequantized(whole, lambda name: draw(whole[name]).cpu())
-    elif (stored := checkpoint.tensors) and quantization_of(checkpoint):
-        tensors = _dequantized(stored, lambda name: safe_open(stored[name].file, "pt").get_tensor(name))
+    tensors = _stand_ins(checkpoint, model)
     try:
         _stage(checkpoint, folder, tensors)
     except (OSError, SafetensorError) as error:
@@ -42,6 +36,25 @@ def for_reference(checkpoint: Checkpoint, folder: Path, trusted: bool, model: Lo
     copy = Checkpoint(str(folder))
     copy.name = checkpoint.name
     return copy
+
+
+def _stand_ins(checkpoint: Checkpoint, model: LoadedModel | None) -> Tensors | None:
+    """For weights that are random or quantized."""
+    drawn = {}
+    if model and model.decisions.setup.random_weights:
+        drawn = {name: weights.Source(name, s.shape, role=s.role) for name, s in model.family.sources().items()}
+    names = drawn or checkpoint.tensors
+
+    def read(name: str) -> torch.Tensor:
+        if model and drawn:
+            return weights.random_reader(model.device)(drawn[name]).cpu()
+        return checkpoint.tensors[name].read()
+
+    if form := quantization_of(checkpoint):
+        return dequantized(form, names, read)
+    if model and model.family.decoder.quantization:
+        return as_rounded_on_load(model.family, names, read)
+    return ((name, read(name)) for name in drawn) if drawn else None
 
 
 def _stage(checkpoint: Checkpoint, folder: Path, tensors: Tensors | None) -> None:
@@ -73,20 +86,3 @@ def _link(source: Path, link: Path) -> None:
 
 def _unquantized(section: dict[str, object]) -> dict[str, object]:
     return {key: value for key, value in section.items() if key != "quantization_config"}
-
-
-def _dequantized(names: Iterable[str], read: Callable[[str], torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-    """AWQ's matrices in float32, which is exact. It shares no code with the engine, so that a fault there shows."""
-
-    def levels(name: str) -> torch.Tensor:
-        words = read(name)
-        return torch.stack([words >> 4 * nibble & 15 for nibble in _NIBBLE_OF_OUTPUT], dim=-1).flatten(1)
-
-    for name in names:
-        module, _, kind = name.rpartition(".")
-        if kind == "qweight":
-            scales, zeros = read(f"{module}.scales").float(), levels(f"{module}.qzeros")
-            grouped = levels(name).unflatten(0, (len(scales), -1))
-            yield f"{module}.weight", ((grouped - zeros[:, None]) * scales[:, None]).flatten(0, 1).T
-        elif kind not in ("qzeros", "scales"):
-            yield name, read(name)

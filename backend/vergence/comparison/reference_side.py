@@ -78,6 +78,7 @@ class ReferenceRun:
             "pillow": True,
             "forced_ids": None,
             "may_lack_weights": False,
+            "rounds_inputs": False,
             "out": str(scratch),
         }
         job |= _media(checkpoint, question, scratch)

@@ -67,6 +67,8 @@ def compare_engine(
         grant = _grant_memory(model, checkpoint, wider_than(dtypes), lambda size: loan.enter_context(lend_memory(size)))
         settings = grant | {"trust_remote_code": trust, "vocabulary": model.family.decoder.vocabulary}
         settings["may_lack_weights"] = setup.random_weights and not other  # only those that we run are drawn
+        quantization = model.family.decoder.quantization
+        settings["rounds_inputs"] = bool(quantization and quantization.rounds_inputs and setup.c_kernels and not other)
         reference = ReferenceRun(checkpoint, options, question, dtypes, watch, Path(folder), ours.record, **settings)
     ours.force(reference.forced)
 
@@ -78,7 +80,11 @@ def compare_engine(
     moved = ["The GPU had no room to spare, so transformers ran on the CPU."] * (
         grant["device"] == "cpu" != model.device.type
     )
-    unpacked = ["The reference ran the 4-bit weights, dequantized."] * bool(quantization_of(other or model.checkpoint))
+    theirs = quantization_of(other) if other else quantization
+    unpacked = [f"The reference ran the {theirs.kind[-1]}-bit weights, dequantized."] if theirs else []
+    unpacked += ["The engine rounds each product's input to 8 bits here, which counts as rounding."] * settings[
+        "rounds_inputs"
+    ]
     return Comparison(
         verdict=verdict,
         first_stage=first_stage,
@@ -114,7 +120,7 @@ def _grant_memory(
 def _what_else_differs(model: LoadedModel, other: Checkpoint) -> str:
     if model.decisions.setup.random_weights:
         return " The engine runs random weights."
-    if bool(quantization_of(model.checkpoint)) != bool(quantization_of(other)):
+    if bool(model.family.decoder.quantization) != bool(quantization_of(other)):
         return " Only one side is quantized, so this is expected: the errors and the KL divergence show what it costs."
     ours, theirs = ({name: t.shape for name, t in model.family.stored(c).items()} for c in (model.checkpoint, other))
     if differing := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:

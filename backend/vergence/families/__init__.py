@@ -5,9 +5,11 @@ from dataclasses import replace
 from ..checkpoint import CORRECT, Checkpoint, Fields
 from ..errors import SetupError
 from ..generation_config import GenerationRules, unheeded_settings
+from ..models.decoder.names import ExpertLayout
+from ..models.loading.formats import Scaled
 from . import adapter, gpt2, internvl, minicpm, qwen, qwen3_5, smolvlm, text, vita
 from .family import Architecture, Family, OwnCode
-from .quantization import quantization_of, quantized
+from .quantization import UNUSED_SCALES, quantization_of, quantized
 
 _MODULES = (qwen, qwen3_5, minicpm, internvl, vita, smolvlm, adapter, text, gpt2)
 ARCHITECTURES = [one for module in _MODULES for one in module.ARCHITECTURES]
@@ -40,13 +42,16 @@ def family_of(checkpoint: Checkpoint) -> Family:
             f"Vergence runs {titles}, and transformers' other vision models on these language models.",
         )
     try:
-        awq, family = quantization_of(checkpoint), architecture.describe(checkpoint)
+        stored, family = quantization_of(checkpoint), architecture.describe(checkpoint)
     except SetupError as error:
         raise SetupError(error.cause, error.remedy or CORRECT) from error
     generation, decoder = checkpoint.generation_config, family.decoder
+    if stored and not isinstance(stored, Scaled):  # packed formats know only linear layers
+        family = replace(family, names=replace(family.names, expert_layout=ExpertLayout.ONE_BY_ONE))
     return replace(
         family,
-        decoder=quantized(decoder, awq) if awq else decoder,
+        decoder=quantized(decoder, stored) if stored else decoder,
+        buffers=f"{family.buffers}|{UNUSED_SCALES}" if stored else family.buffers,
         generation=GenerationRules.read(generation, decoder.vocabulary, family.chat_format.penalises_prompt),
         notes=(*family.notes, *unheeded_settings(generation)),
     )

@@ -19,8 +19,11 @@ from ..inputs.vision import PixelRange as PixelRange
 from ..inputs.vision import Vision, VisionProcessor
 from ..models.decoder.spec import DecoderNames, DecoderSpec, Shard, decoder_table, shard
 from ..models.encoders.audio import AudioSpec, audio_table
+from ..models.linear import Matrix
+from ..models.loading.quantized import Quantization
 from ..models.loading.weights import Source, Table
 from .experts import stored_layout
+from .quantization import rounded_on_load
 
 AUDIO_PREFIX = "audio."  # starts our names for the audio encoder's tensors
 # Modules that only hold others, which each release nests in its own way, and then the first that is more.
@@ -71,6 +74,11 @@ class Family:
         tables = self.tables(shard(self.decoder, 0, 1, False))
         return {source.name: source for table in tables for sources in table.values() for source in sources}
 
+    def quantized_sources(self) -> dict[Source, Quantization]:
+        """The plain form of each matrix that runs quantized, and how it does."""
+        matrices = (one for one in self.tables(shard(self.decoder, 0, 1, False))[0].values() if isinstance(one, Matrix))
+        return {s: one.method for one in matrices if isinstance(one.method, Quantization) for s in one.sources}
+
     def tables(self, part: Shard) -> tuple[Table, Table]:
         """The decoder's and the encoders'."""
         vision = self.vision.table() if self.vision else {}
@@ -99,7 +107,21 @@ class Family:
                 vision.spec = replace(vision.spec, layers=max(shapes) + 1, width=shapes[0][0], mlp_width=shapes[0][1])
         tied = self.decoder.tied and self.head not in stored
         names = replace(self.names, expert_layout=stored_layout(self.decoder, stored) or self.names.expert_layout)
-        return replace(self, decoder=replace(self.decoder, tied=tied), names=names, vision=vision)
+        if quantization := self.decoder.quantization:
+            quantization = replace(quantization, shapes={name: tensor.shape for name, tensor in stored.items()})
+        decoder = replace(self.decoder, tied=tied, quantization=quantization)
+        fitted = replace(self, decoder=decoder, names=names, vision=vision)
+        return replace(fitted, unused=self.unused | fitted._empty_biases(stored)) if quantization else fitted
+
+    def _empty_biases(self, stored: dict[str, StoredTensor]) -> set[str]:
+        """Some quantizers give every matrix a bias. One that the model lacks must be zero, or it stays a fault."""
+        spare = {source.name.removesuffix("weight") + "bias" for source in self.quantized_sources()} & stored.keys()
+        at_hand = {name for name in spare if stored[name].file.suffix == ".safetensors" and stored[name].file.is_file()}
+        return {name for name in spare - self.sources().keys() if name not in at_hand or not stored[name].read().any()}
+
+    def quantized_to(self, choice: str) -> "Family":
+        """As `--quantization` asks."""
+        return replace(self, decoder=rounded_on_load(self.decoder, choice))
 
     def published(self, name: str) -> str:
         """A name counts from the first of the model's own modules in it, such as `layers` or `visual`.

@@ -1,63 +1,197 @@
-"""Reads `quantization_config`. What the engine does not run is refused by name."""
+"""Reads `quantization_config`, and applies `--quantization`. What the engine does not run is refused by name."""
 
+import math
+import re
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, NoReturn
 
 from vergence_kernels.torch.quantized import GROUP_SIZES
 
 from ..checkpoint import Checkpoint, Fields
 from ..errors import SetupError
 from ..models.decoder.spec import DecoderSpec
-from ..models.loading.awq import PER_WORD, Awq
+from ..models.loading.formats import Awq, Format, Gptq, PackedIntegers, Scaled
+from ..models.loading.quantized import Quantization
+from ..models.loading.rounding import Rounding
 
-_REMEDY = 'Use the original, or a copy in 4-bit AWQ ("gemm", with zero points, in groups of 32, 64 or 128).'
+_REMEDY = "Use the original, with --quantization if need be. docs/quantization.md lists the formats that run."
+# Scales for activations and for the KV cache, which stay in the model's dtype here.
+UNUSED_SCALES = r"\.(input_scale|input_zero_point|[kv]_scale|kv_scale)$"
 
 
-def quantization_of(checkpoint: Checkpoint) -> Awq | None:
+class _Unsupported(Exception):
+    """Names what the checkpoint is quantized with."""
+
+
+def quantization_of(checkpoint: Checkpoint) -> Format | None:
     config = checkpoint.config
     holders = (config, config.section("text_config"), config.section("llm_config"))
     settings = next((found for holder in holders if (found := holder.section("quantization_config")).values), None)
     if settings is None:
         return None
-    if unsupported := _unsupported(settings):
-        raise SetupError(f"{checkpoint.name} is quantized with {unsupported}, which is not supported.", _REMEDY)
-    spared = settings.get("modules_to_not_convert", list, [])
-    if not all(type(name) is str for name in spared):
-        raise SetupError(f"{settings.file}: 'modules_to_not_convert' should be a list of names, not {spared!r}.")
-    return Awq(settings.get("group_size", int, 128), tuple(spared))
+    method = settings.get("quant_method", str, "an unnamed method")
+    try:
+        return _READERS.get(method.lower(), lambda _: _refuse(method))(settings)
+    except _Unsupported as error:
+        raise SetupError(f"{checkpoint.name} is quantized with {error}, which is not supported.", _REMEDY) from None
 
 
-def _unsupported(settings: Fields) -> str | None:
+def quantized(spec: DecoderSpec, quantization: Quantization) -> DecoderSpec:
+    """With the largest group that divides every width, and every stored group."""
+    stored = quantization.block[1] if isinstance(quantization, Format) else 0
+    sizes = [size for size in sorted(GROUP_SIZES, reverse=True) if stored % size == 0]
+    is_grouped = isinstance(quantization, Format) and quantization.block[0] == 1 and stored  # blocks may overhang
+    least = stored if is_grouped else sizes[-1]
+    for name, width in (widths := _widths(spec)).items():
+        if width % least:
+            cause = f"{quantization.title}'s groups of {least} do not divide the {name} width, {width}."
+            raise SetupError(cause, "Restore config.json from the quantized checkpoint." if is_grouped else "")
+    size = next(size for size in sizes if math.gcd(*widths.values()) % size == 0)
+    return replace(spec, quantization=replace(quantization, group_size=size))
+
+
+def rounded_on_load(spec: DecoderSpec, choice: Any) -> DecoderSpec:
+    """`choice` is `--quantization`'s. It takes the place of an earlier one."""
+    if isinstance(stored := spec.quantization, Format):
+        if choice != "none":
+            raise SetupError(f"--quantization does not apply: the checkpoint is in {stored.title} already.")
+        return spec
+    if choice == "none":
+        return replace(spec, quantization=None)
+    return quantized(spec, Rounding(kind=choice, rounds_inputs=choice != "fp8"))
+
+
+def _widths(spec: DecoderSpec) -> dict[str, int]:
+    """Those along which a layer's products sum."""
+    experts, delta_net, sliding = spec.experts, spec.delta_net, spec.sliding
+    widths = {"hidden": spec.width, "attention": spec.heads * spec.head_size}
+    widths |= {"sliding attention": spec.heads * sliding.head_size} if sliding else {}
+    widths |= {"delta net": delta_net.value_heads * delta_net.value_size} if delta_net else {}
+    widths |= {"expert": experts.width, "shared expert": experts.shared_width} if experts else {}
+    return widths | ({} if experts and len(experts.layers) == spec.layers else {"MLP": spec.mlp_width})
+
+
+def _awq(settings: Fields) -> Format:
     """The defaults are transformers'."""
-    if (method := settings.get("quant_method", str, "an unnamed method")).lower() != "awq":
-        return method
-    if (bits := settings.get("bits", int, 4)) != 4:
-        return f"{bits}-bit AWQ"
+    _require_4_bits(settings, "AWQ")
     if settings.get("backend", str, "auto") == "llm-awq":
-        return "AWQ in llm-awq's layout"
+        _refuse("AWQ in llm-awq's layout")
     if (version := settings.get("version", str, settings.get("format", str, "gemm"))).lower() != "gemm":
-        return f"AWQ version {version!r}"
+        _refuse(f"AWQ version {version!r}")
     if not settings.get("zero_point", bool, True):
-        return "AWQ without zero points"
-    if (size := settings.get("group_size", int, 128)) not in GROUP_SIZES:
-        return f"AWQ in groups of {size}"
-    return None
+        _refuse("AWQ without zero points")
+    size = _group_size(settings.get("group_size", int, 128), "AWQ")
+    return Awq(kind="int4", block=(1, size), spared=_modules(settings, "modules_to_not_convert"))
 
 
-def quantized(spec: DecoderSpec, awq: Awq) -> DecoderSpec:
-    for parts, has in (
-        ("experts", spec.experts),
-        ("gated delta nets", spec.delta_net),
-        ("per-layer inputs", spec.per_layer_inputs),
-    ):
-        if has:
-            raise SetupError(f"AWQ is not supported in a model with {parts}.", "Use the original.")
-    widths = {"hidden": spec.width, "attention": spec.heads * spec.head_size, "MLP": spec.mlp_width}
-    for name, width in widths.items():
-        if width % awq.group_size:
-            raise SetupError(
-                f"config.json: AWQ's groups of {awq.group_size} do not divide the {name} width, {width}.",
-                "Restore the file from the quantized checkpoint.",
-            )
-    if spec.head_size % PER_WORD:
-        raise SetupError(f"config.json: AWQ needs a head size that {PER_WORD} divides, not {spec.head_size}.")
-    return replace(spec, awq=awq)
+def _gptq(settings: Fields) -> Format:
+    _require_4_bits(settings, "GPTQ")
+    if (layout := settings.get("checkpoint_format", str, settings.get("format", str, "gptq"))) not in _GPTQ_LAYOUTS:
+        _refuse(f"GPTQ in the layout {layout!r}")
+    size, rules = settings.get("group_size", int, 128), settings.get("dynamic", dict, {})
+    if settings.get("desc_act", bool, False) and size != -1 and not settings.get("static_groups", bool, False):
+        _refuse("GPTQ in activation order (desc_act)")
+    if own := [rule for rule, changes in rules.items() if changes and not rule.startswith("-:")]:
+        _refuse(f"GPTQ whose settings differ for {own[0]!r}")
+    return Gptq(
+        kind="int4",
+        block=(1, 0 if size == -1 else _group_size(size, "GPTQ")),
+        spared=tuple(_pattern(rule[2:], settings) for rule in rules if rule.startswith("-:")),
+        symmetric=settings.get("sym", bool, True),
+        zeros_less_one=layout == "gptq",
+    )
+
+
+def _fp8(settings: Fields) -> Format:
+    if (kind := settings.get("fmt", str, "e4m3")) != "e4m3":
+        _refuse(f"FP8 in {kind}")
+    spared = _modules(settings, "ignored_layers") + _modules(settings, "modules_to_not_convert")
+    if (block := settings.values.get("weight_block_size")) is None:
+        return Scaled(kind="fp8", block=(0, 0), spared=spared)
+    return Scaled(kind="fp8", block=_block(block, "FP8"), spared=spared, scale_name="weight_scale_inv")
+
+
+def _compressed_tensors(settings: Fields) -> Format:
+    title, groups = "compressed-tensors", settings.section("config_groups")
+    for key in ("sparsity_config", "transform_config"):
+        if (value := settings.section(key).values) and value.get("format") != "dense":
+            _refuse(f"{title} with a {key}")
+    schemes = [groups.section(name) for name in groups.values]
+    if not schemes or any(one.values.get("weights") != schemes[0].values.get("weights") for one in schemes):
+        _refuse(f"{title} in {len(schemes)} schemes")
+    weights, layout = schemes[0].section("weights"), settings.get("format", str, "no format")
+    kind, bits = weights.get("type", str, "int"), weights.get("num_bits", int, 8)
+    if (kind, bits, layout) not in _COMPRESSED:
+        _refuse(f"{title} in {bits}-bit {kind}, {layout}")
+    if weights.values.get("actorder") in (True, "group", "dynamic"):
+        _refuse(f"{title} in activation order (actorder)")
+    if not (symmetric := weights.get("symmetric", bool, True)) and bits == 8:
+        _refuse(f"{title} with zero points in 8 bits")
+    match strategy := weights.get("strategy", str, "tensor"):
+        case "tensor" | "channel":
+            block = int(strategy == "channel"), 0
+        case "group":
+            block = 1, _group_size(weights.get("group_size", int, 128), title)
+        case "block":
+            block = _block(weights.values.get("block_structure"), title)
+        case _:
+            _refuse(f"{title} by {strategy}")
+    spared = _modules(settings, "ignore")
+    if layout == "pack-quantized":
+        return PackedIntegers(kind="int4" if bits == 4 else "int8", block=block, spared=spared, symmetric=symmetric)
+    rounds_inputs = kind == "int" and bool(schemes[0].values.get("input_activations"))
+    return Scaled(kind="int8" if kind == "int" else "fp8", block=block, spared=spared, rounds_inputs=rounds_inputs)
+
+
+def _refuse(what: str) -> NoReturn:
+    raise _Unsupported(what)
+
+
+def _require_4_bits(settings: Fields, title: str) -> None:
+    if (bits := settings.get("bits", int, 4)) != 4:
+        _refuse(f"{bits}-bit {title}")
+
+
+def _group_size(size: int, title: str) -> int:
+    return size if size > 0 and size % min(GROUP_SIZES) == 0 else _refuse(f"{title} in groups of {size}")
+
+
+def _block(block: Any, title: str) -> tuple[int, int]:
+    if not (isinstance(block, list) and len(block) == 2 and all(type(side) is int and side > 0 for side in block)):
+        _refuse(f"{title} in blocks of {block}")
+    if block[0] != block[1]:  # fused experts would leave open which side is which
+        _refuse(f"{title} in blocks of {block}")
+    return block[0], _group_size(block[1], title)
+
+
+def _modules(settings: Fields, key: str) -> tuple[str, ...]:
+    """As patterns. A name counts wherever it stands in a module's, and `re:` starts a pattern."""
+    names = settings.get(key, list, [])
+    if not all(type(name) is str for name in names):
+        raise SetupError(f"{settings.file}: {key!r} should be a list of names, not {names!r}.")
+    return tuple(
+        _pattern(name[3:], settings) if name.startswith("re:") else rf"(^|\.){re.escape(name.strip('.'))}(\.|$)"
+        for name in names
+    )
+
+
+def _pattern(text: str, settings: Fields) -> str:
+    try:
+        return re.compile(f"^(?:{text})").pattern
+    except re.error as error:
+        raise SetupError(f"{settings.file}: {text!r} is not a pattern for a module's name ({error}).") from error
+
+
+_GPTQ_LAYOUTS = ("gptq", "gptq_v2")
+_COMPRESSED = {
+    *(("int", bits, "pack-quantized") for bits in (4, 8)),
+    *(("int", 8, layout) for layout in ("int-quantized", "naive-quantized")),
+    *(("float", 8, layout) for layout in ("float-quantized", "naive-quantized")),
+}
+_READERS: dict[str, Callable[[Fields], Format]] = {
+    "awq": _awq,
+    "gptq": _gptq,
+    "fp8": _fp8,
+    "compressed-tensors": _compressed_tensors,
+}

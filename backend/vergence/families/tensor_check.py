@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
-from safetensors import safe_open
-
 from ..checkpoint import PREPARE, Checkpoint, StoredTensor
 from ..errors import SetupError
 from ..inputs.vision import VisionProcessor
@@ -17,7 +15,7 @@ _ADAPTER = "These weights hold an unmerged adapter. Save it alone, and use `verg
 
 def require_tensors(family: Family, checkpoint: Checkpoint) -> Family:
     """Raises one `SetupError` with every fault. Returns the family fitted to the tensors, with no head held twice."""
-    fitted, stored = family.fitted_to(checkpoint), family.stored(checkpoint)
+    stored = (fitted := family.fitted_to(checkpoint)).stored(checkpoint)
     if misplaced := misplaced_embedding(family, stored):
         raise misplaced
     if faults := [*duplicate_names(family, checkpoint.tensors), *tensor_faults(fitted, stored)]:
@@ -28,8 +26,7 @@ def require_tensors(family: Family, checkpoint: Checkpoint) -> Family:
 
 
 def _equal(one: StoredTensor, other: StoredTensor) -> bool:
-    with safe_open(one.file, "pt") as first, safe_open(other.file, "pt") as second:
-        return one.dtype == other.dtype and first.get_tensor(one.name).equal(second.get_tensor(other.name))
+    return one.dtype == other.dtype and one.read().equal(other.read())
 
 
 def duplicate_names(family: Family, names: Iterable[str]) -> list[SetupError]:

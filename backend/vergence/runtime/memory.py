@@ -153,10 +153,12 @@ class Planner:
         """For the smallest image and the shortest context."""
         return self._need_alone(self.smallest_image, self._context_for(self.smallest_image, _SHORTEST_CONTEXT))
 
-    def plan(self, budget: int, max_pixels: int, narrow_dtype: str | None = "bfloat16") -> MemoryPlan:
-        """`narrow_dtype` is the 16-bit type to advise if the model does not fit, where the hardware has one."""
+    def plan(
+        self, budget: int, max_pixels: int, narrow_dtype: str | None = "bfloat16", quantization: str | None = None
+    ) -> MemoryPlan:
+        """If the model does not fit, it advises any 16-bit type of the hardware's, and any quantization that fits."""
         if self.least_budget > budget:
-            raise SetupError(self._refusal(budget, narrow_dtype))
+            raise SetupError(self._refusal(budget, narrow_dtype, quantization))
         options, notes = self.options, []
         image, bound = self._largest_image(budget, max_pixels)
         for_requests = _STATE_SHARE * max(0, budget - self._need_alone(image, self._context_for(image, _TEXT_ROOM)))
@@ -313,8 +315,9 @@ class Planner:
                 others.append(tower.working_bytes(min(view, self.slice_tokens), self.vision_size, self.fused))
         return lasting + int(_FRAGMENTATION * max(encoder, paused + max(others)))
 
-    def _refusal(self, budget: int, narrow_dtype: str | None) -> str:
-        remedies = [f"--dtype {narrow_dtype}"] if narrow_dtype and self.dtype == torch.float32 else []
+    def _refusal(self, budget: int, narrow_dtype: str | None, quantization: str | None) -> str:
+        remedies = [f"--quantization {quantization}, with which it fits"] if quantization else []
+        remedies += [f"--dtype {narrow_dtype}"] if narrow_dtype and self.dtype == torch.float32 else []
         remedies += ["a higher --tp"] if self.on_gpu else []
         if self.weights < budget:
             remedies += ["a lower --max-model-len, --max-batch-size or --max-step-tokens"]

@@ -46,6 +46,7 @@ class Setup:
     state_slots: int = 0  # for a model with recurrent state
     window_blocks: int = 0  # for the layers with a sliding window
     model_impl: str = "auto"
+    quantization: str = "none"
 
 
 @dataclass(frozen=True)

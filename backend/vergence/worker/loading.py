@@ -25,6 +25,8 @@ from ..models.loading import packed, weights
 from ..runtime.protocol import Progress, Setup
 from .encoder import Encoder
 
+_JOINED_BY_PYTORCH = ("per_layer_in.weight", "delta_gates.weight", "shared_in.weight")  # to the other parts of a layer
+
 
 class RankModel(NamedTuple):
     decoder: Decoder
@@ -48,6 +50,7 @@ def load_model(setup: Setup, device: torch.device, peers: Collectives, progress:
         checkpoint = Checkpoint(setup.model, setup.revision, progress=progress, model_impl=setup.model_impl)
     family = family_of(checkpoint)
     family = family if setup.random_weights else require_tensors(family, checkpoint)
+    family = family.quantized_to(setup.quantization)
     ops, vision_ops = (ops_for(setup, dtype, device) for dtype in (setup.dtype, setup.vision_dtype))
     part = shard(family.decoder, peers.rank, peers.ranks, setup.deterministic)
     stored = None if setup.random_weights else family.stored(checkpoint)
@@ -67,7 +70,9 @@ def load_model(setup: Setup, device: torch.device, peers: Collectives, progress:
 
     tensors = load(decoder_table, setup.dtype)
     decoder_bytes = tensors.nbytes
-    all_in_c = setup.c_kernels and peers.ranks == 1 and not (family.decoder.awq or family.decoder.per_layer_inputs)
+    all_in_c = (
+        setup.c_kernels and peers.ranks == 1 and not any(name.endswith(_JOINED_BY_PYTORCH) for name in decoder_table)
+    )
     kind = CpuGraphDecoder if all_in_c else Decoder
     decoder = kind(family.decoder, part, tensors, ops, peers, setup.max_length)
     if not family.vision:

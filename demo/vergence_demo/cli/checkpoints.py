@@ -42,6 +42,7 @@ def prepare(
     model: Model,
     out: Annotated[Path, Argument(help="The folder to make. It must not exist yet.")],
     dtype: Annotated[str | None, Option(help="Convert to float32, bfloat16 or float16.")] = None,
+    quantization: Annotated[str | None, Option(help="Round the language model to int8, int4 or fp8.")] = None,
     lora: Annotated[Path | None, Option(help="A PEFT adapter's folder, to merge.")] = None,
     overlay: Annotated[Path | None, Option(help="A folder whose files are laid on top.")] = None,
     shard_size: Annotated[
@@ -58,6 +59,7 @@ def prepare(
         model,
         out,
         dtype=dtype,
+        quantization=quantization,
         lora=lora,
         overlay=overlay,
         shard_size=shard_size,

@@ -20,6 +20,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "tp": (int, "Ranks: processes that each hold a share of the model, one to a GPU."),
     "dtype": (str, "auto, float32, bfloat16 or float16."),
     "vision_dtype": (str, "The vision tower's dtype. Default: that of --dtype."),
+    "quantization": (str, "none, int8, int4 or fp8: rounds the language model's matrices as they load."),
     "attention": (str, "auto, triton, flash-attn or sdpa."),
     "min_pixels": (int, "The least area that the encoder is fed for an image. Default: the checkpoint's."),
     "max_pixels": (int, "The most, summed over an image's views. Default: the checkpoint's."),

@@ -13,6 +13,7 @@ _CONTROLS = {
     "reread_below": "“Read doubtful items again”",
     "--dtype": "“Language model's dtype”",
     "--vision-dtype": "“Vision tower's dtype”",
+    "--quantization": "“Quantization”",
     "--attention": "“Attention”",
     "--reference-dtype": "“transformers' dtype”",
     "--reference-attention": "“transformers' attention”",

@@ -59,4 +59,7 @@ def model_facts(shared: Shared) -> dict[str, Any]:
 
 
 def dtypes_of(info: EngineInfo) -> str:
-    return info.dtype if info.vision_dtype in (None, info.dtype) else f"{info.dtype}, vision {info.vision_dtype}"
+    own = (
+        info.dtype if info.options.quantization == "none" else f"{info.dtype} with {info.options.quantization} weights"
+    )
+    return own if info.vision_dtype in (None, info.dtype) else f"{own}, vision {info.vision_dtype}"

@@ -17,7 +17,7 @@ from ..toolchain import NotBuilt, compiler, run_compiler
 SOURCES = Path(__file__).with_name("c")
 _FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-strict-aliasing")
 # Never -march=native: a file's name must say all that it needs, since machines may share the folder.
-INSTRUCTIONS = {"AVX2": ("-mavx2", "-mfma", "-mf16c"), "AVX512": ("-mavx512f", "-mfma", "-mf16c")}
+INSTRUCTIONS = {"AVX2": ("-mavx2", "-mfma", "-mf16c"), "AVX512": ("-mavx512f", "-mavx512bw", "-mfma", "-mf16c")}
 
 
 @functools.cache

@@ -3,18 +3,21 @@
 import functools
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..torch.activation import Activation
+from ..torch.quantized import Levels
 from . import jobs
 from .activation import KINDS, activate
 from .jobs import Array, address, array, i64, pointer, run, struct
 
-Weight = struct("Weight", values=Array, panels=i64, outputs=i64, depth=i64, gated=i64)
+Weight = struct(
+    "Weight", values=Array, panels=i64, outputs=i64, depth=i64, gated=i64, stride=i64, levels=i64, group_size=i64
+)
 Arranging = struct("Arranging", weight=Weight, matrix=pointer, threads=i64)
 LookUp = struct("LookUp", weight=Weight, out=pointer, rows=pointer, count=i64, threads=i64)
 Product = struct(
@@ -28,21 +31,39 @@ Product = struct(
     stop=i64,
     activation=i64,
     threads=i64,
+    rounded=pointer,
 )
+LEVELS = {torch.uint8: 1, torch.int8: 2, torch.float8_e4m3fn: 3}  # by the dtype of `Levels.values`
+ROUNDED, _ROUNDED_BYTES = 32, 40  # the numbers of `x` that share a scale where it is rounded, and their room
+
+
+class Quantization(NamedTuple):
+    dtype: torch.dtype  # of `Levels.values`
+    group_size: int
+    rounds_inputs: bool = False  # to 8 bits, for the CPU's integer dot products
+
+    @property
+    def words(self) -> int:
+        """That a group takes."""
+        return 1 + self.group_size // (8 if self.dtype == torch.uint8 else 4)
 
 
 @dataclass(frozen=True)
 class PackedWeight:
-    """A weight in the order that `c/matmul.c` reads it, in any of the three dtypes."""
+    """A weight in the order that `c/matmul.c` reads it: in any of the three dtypes, or quantized."""
 
     values: Tensor  # [panels, depth, two vectors' lanes]
     outputs: int
     gated: bool
+    quantization: Quantization | None = None  # then `values` are the words of `c/quantized.h`
 
     @functools.cached_property
     def in_c(self) -> Any:
-        panels, depth, _ = self.values.shape
-        return Weight(values=array(self.values), panels=panels, outputs=self.outputs, depth=depth, gated=self.gated)
+        (panels, stride, _), form = self.values.shape, self.quantization
+        depth, levels = (stride // form.words * form.group_size, LEVELS[form.dtype]) if form else (stride, 0)
+        return Weight(
+            array(self.values), panels, self.outputs, depth, self.gated, stride, levels, form.group_size if form else 0
+        )
 
     def __len__(self) -> int:
         return self.outputs
@@ -51,7 +72,11 @@ class PackedWeight:
         """Those rows of the plain matrix, for an embedding that is also the head."""
         rows, out = rows.long().contiguous(), self.values.new_empty(len(rows), self.values.shape[1])
         run("look_up", LookUp(weight=self.in_c, out=out.data_ptr(), rows=rows.data_ptr(), count=len(rows)), out)
-        return out
+        if not (form := self.quantization):
+            return out
+        assert form.dtype != torch.uint8, "an embedding keeps 8 bits"
+        words = out.unflatten(1, (-1, form.words))
+        return Levels(words[..., 1:].view(form.dtype), words[..., 0]).plain()
 
 
 def padded_rows(rows: int) -> int:
@@ -73,6 +98,15 @@ def arrange(weight: Tensor, gated: bool = False, room: Tensor | None = None) -> 
     packed = PackedWeight(values, len(weight) // (1 + gated), gated)
     run("arrange", Arranging(weight=packed.in_c, matrix=weight.data_ptr()))
     return packed
+
+
+def words_of(rows: Levels) -> Tensor:
+    """The matrix that `arrange` takes for a quantized weight. It is float32 in name only."""
+    levels = rows.values.contiguous()
+    if rows.zero_points is not None:
+        low, high = levels.unflatten(2, (-1, 2, 4)).unbind(3)
+        levels = (low | high << 4).flatten(2)
+    return torch.cat((rows.scale_words[..., None], levels.view(torch.int32)), 2).flatten(1).view(torch.float32)
 
 
 def linear(
@@ -121,7 +155,7 @@ def _product(
 ) -> None:
     x = x.contiguous() if x.dtype is torch.float32 else activate(x, None, dtype=torch.float32)
     rows, depth = x.shape
-    assert stop <= depth == weight.in_c.depth
+    assert stop <= depth == weight.in_c.depth and not (start | stop) % (weight.in_c.group_size or 1)
     job = Product(
         weight=weight.in_c,
         x=address(x, torch.float32),
@@ -132,4 +166,9 @@ def _product(
         stop=stop,
         activation=KINDS[activation],
     )
-    run("product", job, out)
+    if (form := weight.quantization) and form.rounds_inputs:
+        rounded = torch.empty(x.numel() // ROUNDED, _ROUNDED_BYTES, dtype=torch.uint8)
+        job.rounded = rounded.data_ptr()
+        run("product", job, out, rounded)
+    else:
+        run("product", job, out)

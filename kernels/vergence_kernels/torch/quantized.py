@@ -1,11 +1,12 @@
-"""`matmul.py`'s products for a weight of 4-bit levels.
+"""`matmul.py`'s products for a weight of 4-bit or 8-bit levels.
 
-Along the summed axis each row is cut into *groups*. A group has one scale and one zero point, and a level in it
+Along the summed axis each row is cut into *groups*. A group has one scale and, in 4 bits, one zero point. A level in it
 stands for `(level - zero point) * scale`. A k-split holds whole groups.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,16 +19,37 @@ GROUP_SIZES = (32, 64, 128)
 SLAB = 2**21  # PyTorch expands about this many weights at a time
 
 
+class Levels(NamedTuple):
+    """Some rows of a quantized matrix, in no kernel's order."""
+
+    values: Tensor  # [rows, groups, group size]: uint8 from 0 to 15, int8, or float8_e4m3fn
+    scales: Tensor  # float32 [rows, groups]
+    zero_points: Tensor | None = None  # the same shape, for 4 bits
+
+    @property
+    def scale_words(self) -> Tensor:
+        """int32: a float32, whose lowest four bits are any zero point. 16-bit scales stay exact."""
+        words = self.scales.float().view(torch.int32)
+        return words if self.zero_points is None else words & -16 | self.zero_points.int()
+
+    def plain(self) -> Tensor:
+        """float32 `[rows, columns]`."""
+        values = self.values.float() if self.zero_points is None else self.values.float() - self.zero_points[..., None]
+        return values.mul_(self.scales[..., None]).flatten(1)
+
+
 @dataclass(frozen=True)
 class Quantized:
     """Laid out so that a warp reads one run of memory, and a mask leaves two neighbours in a register."""
 
-    levels: Tensor  # int16 [groups, rows, group size / 4]: nibble j of word i is column j * (group size / 4) + i
-    scales: Tensor  # int32 [groups, rows]: a float32, whose lowest four bits are the zero point
+    # [groups, rows, group size] of int8, or of uint8 that holds FP8. In 4 bits it is int16 [groups, rows, a quarter of
+    # that], and nibble j of word i is column j * (group size / 4) + i.
+    levels: Tensor
+    scales: Tensor  # [groups, rows] of `Levels.scale_words`
 
     @property
     def group_size(self) -> int:
-        return 4 * self.levels.shape[2]
+        return self.levels.shape[2] * (4 if self.levels.dtype == torch.int16 else 1)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -39,18 +61,37 @@ class Quantized:
         return map(Quantized, self.levels.split(height, 1), self.scales.split(height, 1))
 
 
-def pack(levels: Tensor, zero_points: Tensor, scales: Tensor) -> Quantized:
-    """From `[groups, rows, group size]` and twice `[groups, rows]`. 16-bit scales stay exact."""
-    a, b, c, d = levels.to(torch.int16).chunk(4, dim=2)
-    words = a | b << 4 | c << 8 | d << 12
-    return Quantized(words.contiguous(), (scales.float().view(torch.int32) | zero_points.int()).contiguous())
+def pack(rows: Levels) -> Quantized:
+    levels = rows.values.transpose(0, 1)
+    if rows.zero_points is not None:
+        a, b, c, d = levels.to(torch.int16).chunk(4, dim=2)
+        levels = a | b << 4 | c << 8 | d << 12
+    elif levels.is_floating_point():
+        levels = levels.view(torch.uint8)
+    return Quantized(levels.contiguous(), rows.scale_words.T.contiguous())
 
 
 def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
-    """The plain matrix: exact in float32, and otherwise rounded once."""
-    words, scales = weight.levels.transpose(0, 1), weight.scales.T[:, :, None]
-    values = torch.cat([words >> shift for shift in (0, 4, 8, 12)], dim=2).bitwise_and_(15).float()
-    return values.sub_((scales & 15).float()).mul_((scales & -16).view(torch.float32)).flatten(1).to(dtype)
+    """The plain matrix: with 16-bit scales exact in float32, and otherwise rounded once."""
+    levels, scales = weight.levels.transpose(0, 1), weight.scales.T
+    if levels.dtype == torch.int16:
+        nibbles = torch.cat([levels >> shift for shift in (0, 4, 8, 12)], dim=2).bitwise_and_(15)
+        return Levels(nibbles, (scales & -16).view(torch.float32), scales & 15).plain().to(dtype)
+    levels = levels.view(torch.float8_e4m3fn) if levels.dtype == torch.uint8 else levels
+    return Levels(levels, scales.view(torch.float32)).plain().to(dtype)
+
+
+def look_up(rows: Tensor, weight: Quantized) -> Tensor:
+    return dequantize(Quantized(weight.levels[:, rows], weight.scales[:, rows]), torch.float32)
+
+
+def expanding(experts: Callable[..., Tensor], expand: Callable[[Quantized, torch.dtype], Tensor]) -> Any:
+    """Plain weights' `experts` for quantized ones, of which it expands one layer's at a time."""
+
+    def mix(x: Tensor, routes: Any, inputs: Quantized, outputs: Quantized, *others: Any) -> Tensor:
+        return experts(x, routes, expand(inputs, x.dtype), expand(outputs, x.dtype), *others)
+
+    return mix
 
 
 def library_linear(

@@ -1,6 +1,6 @@
-"""Products that read 4-bit weights and expand them in registers; `torch/quantized.py` explains the layout.
+"""Products that read quantized weights and expand them in registers; `torch/quantized.py` explains the layout.
 
-The tensor cores multiply `x` by `level - zero point`, a small whole number that every dtype holds exactly. Each
+The tensor cores multiply `x` by `level - zero point`, a small number that every dtype holds exactly. Each
 group's sum is then scaled and added in float32, in order. The weight is the left operand, which lets a batch be
 padded to 8 rows instead of 16.
 
@@ -48,6 +48,18 @@ class Tile(NamedTuple):
 @triton.jit
 def _centered(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, ASSEMBLY: tl.constexpr) -> tl.tensor:
     """`level - zero point` as `[columns, group size]`."""
+    if words.dtype == tl.int16:
+        levels = _nibbles(words, scales, DTYPE, ASSEMBLY)
+    elif words.dtype == tl.int8:
+        levels = words.to(DTYPE)
+    else:  # FP8 by way of float16's bits, which needs no FP8 arithmetic
+        bits = words.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080
+        levels = (bits.to(tl.int16).to(tl.float16, bitcast=True) * 256).to(DTYPE)
+    return levels
+
+
+@triton.jit
+def _nibbles(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, ASSEMBLY: tl.constexpr) -> tl.tensor:
     if ASSEMBLY:
         # In 1024.0 (bfloat16: 128.0) the last bit is worth 1, so or-ing a nibble in converts it.
         base = tl.full((1, 1), 0x6400 if tl.float16 == DTYPE else 0x4300, tl.int16)
@@ -62,17 +74,17 @@ def _centered(words: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr, ASSEMBLY
 
 
 @triton.jit
-def _scale(scales: tl.tensor) -> tl.tensor:
-    return (scales & -16).to(tl.float32, bitcast=True)[:, None]
+def _scale(scales: tl.tensor, words: tl.tensor) -> tl.tensor:
+    return (scales & (-16 if words.dtype == tl.int16 else -1)).to(tl.float32, bitcast=True)[:, None]
 
 
 @triton.jit
 def _add_group(
     total: tl.tensor, x: tl.tensor, words_at: tl.tensor, scales_at: tl.tensor, inside: tl.tensor, ASSEMBLY: tl.constexpr
 ) -> tl.tensor:
-    scales = tl.load(scales_at, inside, 0)
-    product = tl.dot(_centered(tl.load(words_at, inside, 0), scales, x.dtype, ASSEMBLY), x, input_precision="ieee")
-    return tl.fma(product, _scale(scales), total)
+    scales, words = tl.load(scales_at, inside, 0), tl.load(words_at, inside, 0)
+    product = tl.dot(_centered(words, scales, x.dtype, ASSEMBLY), x, input_precision="ieee")
+    return tl.fma(product, _scale(scales, words), total)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -96,7 +108,7 @@ def _product(
     STAGES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    WORDS: tl.constexpr = GROUP_SIZE // 4
+    WORDS: tl.constexpr = GROUP_SIZE // (4 if levels.dtype.element_ty == tl.int16 else 1)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     split = tl.program_id(2)
@@ -145,9 +157,10 @@ def _dequantize(
 ) -> None:
     row, group = tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.program_id(0)
     place = group * height + tl.minimum(row, height - 1)
-    words = tl.load(levels + place[:, None] * (GROUP_SIZE // 4) + tl.arange(0, GROUP_SIZE // 4)[None, :])
+    WORDS: tl.constexpr = GROUP_SIZE // (4 if levels.dtype.element_ty == tl.int16 else 1)
+    words = tl.load(levels + place.to(tl.int64)[:, None] * WORDS + tl.arange(0, WORDS)[None, :])
     row_scales = tl.load(scales + place)
-    values = _centered(words, row_scales, out.dtype.element_ty, ASSEMBLY).to(tl.float32) * _scale(row_scales)
+    values = _centered(words, row_scales, out.dtype.element_ty, ASSEMBLY).to(tl.float32) * _scale(row_scales, words)
     target = out + (row.to(tl.int64) * tl.num_programs(0) + group)[:, None] * GROUP_SIZE + tl.arange(0, GROUP_SIZE)
     await_inputs(OVERLAP)
     tl.store(target, values, (row < height)[:, None])

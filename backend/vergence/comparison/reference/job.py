@@ -4,6 +4,7 @@ import platform
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +97,8 @@ def _traces(
             reference.model.set_attn_implementation("sdpa")
         if network.routers and dtypes[0] == "float64":  # which the grouped products do not take
             reference.model.set_experts_implementation("eager")
-        with network.running_in(*dtypes), routing.followed(near) as logits:
+        rounding = network.rounding_inputs() if job["rounds_inputs"] and role != "wide" else nullcontext()
+        with network.running_in(*dtypes), rounding, routing.followed(near) as logits:
             arrays: dict[str, Any] = network.trace(forced, role == "wide") | logits
         np.savez(files[role], **arrays)
         return logits

@@ -14,6 +14,7 @@ from .model import ReferenceModel
 from .routing import is_router
 
 _STACK = re.compile(r"\.(blocks|layers|encoders|h)$")
+_ROUNDED = 32  # inputs that share a scale
 _WEIGHT_SHARE = 0.6  # of the memory granted; the rest is for activations
 
 
@@ -73,6 +74,15 @@ class Network:
             mover(resident, True)()
             yield
 
+    @contextmanager
+    def rounding_inputs(self) -> Iterator[None]:
+        """Of the language model's products, to 8 bits. The error that this causes then counts as rounding."""
+        with ExitStack() as hooks:
+            for name, module in self.model.named_modules():
+                if type(module).__name__ in ("Linear", "Conv1D") and not self._reference.in_encoder(name):
+                    hooks.enter_context(module.register_forward_pre_hook(_in_8_bits))
+            yield
+
     def scoring(self, last_rows: int) -> Any:
         """Inside, the head sees only these rows; a whole prompt's logits would take gigabytes."""
         head = self._reference.decoder.get_output_embeddings()
@@ -121,3 +131,11 @@ class Network:
             self.used[kind] = str((output[0] if isinstance(output, tuple) else output).dtype).removeprefix("torch.")
 
         return note
+
+
+def _in_8_bits(_: nn.Module, args: Any) -> Any:
+    if (x := args[0]).shape[-1] % _ROUNDED:
+        return args
+    pieces = x.float().unflatten(-1, (-1, _ROUNDED))
+    scales = pieces.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((pieces / scales).round() * scales).flatten(-2).to(x.dtype)

@@ -3,6 +3,7 @@
 import functools
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from vergence_kernels.ops import Ops
@@ -39,10 +40,12 @@ class DeltaNetSpec(GroupedHeads):
         qkv = [rows_of(self.kv_heads, self.key_size, offset) for offset in (0, keys)] + [rows_of(heads, size, 2 * keys)]
         pieces = [(f"{own}.in_proj_qkv", 2 * keys + values, rows) for rows in qkv]
         pieces += [(f"{own}.in_proj_z", values, rows_of(heads, size))]
-        pieces += [(f"{own}.in_proj_{name}", self.total_heads, heads) for name in "ba"]
-        stored = layer.stored(own)
+        gates, stored = [(f"{own}.in_proj_{name}", self.total_heads, heads) for name in "ba"], layer.stored(own)
+        # Quantized checkpoints mostly leave the gates plain.
+        alike = len({layer.is_quantized(Source(f"{stored}.in_proj_{name}.weight", ())) for name in "za"}) == 1
         return {
-            **layer.column_parallel("delta_in", pieces, bias=False),
+            **layer.column_parallel("delta_in", pieces + gates * alike, bias=False),
+            **({} if alike else layer.column_parallel("delta_gates", gates, bias=False)),
             "convolution": [Source(f"{stored}.conv1d.weight", (2 * keys + values, 1, self.taps), rows) for rows in qkv],
             "a_log": [Source(f"{stored}.A_log", (self.total_heads,), heads, float32=True)],
             "dt_bias": [Source(f"{stored}.dt_bias", (self.total_heads,), heads, float32=True)],
@@ -72,6 +75,7 @@ class GatedDeltaNet:
     def __init__(self, spec: DeltaNetSpec, weights: Weights, ops: Ops) -> None:
         self.spec, self.ops = spec, ops
         self.input, self.output = weights.projection("delta_in", ops), weights.projection("delta_out", ops)
+        self.gates = weights.projection("delta_gates", ops) if "delta_gates.weight" in weights.matrices else None
         convolution, a_log, dt_bias, norm = (
             weights[name] for name in ("convolution", "a_log", "dt_bias", "delta_norm")
         )
@@ -79,5 +83,7 @@ class GatedDeltaNet:
 
     def forward(self, stream: ResidualStream, batch: Batch, cache: Tensor) -> None:
         assert batch.state_slots
-        mixed = self.ops.delta_net(stream.project(self.input), self.net, cache, batch.state_slots, batch.paged)
+        projected = stream.project(self.input)
+        projected = torch.cat((projected, stream.project(self.gates)), 1) if self.gates else projected
+        mixed = self.ops.delta_net(projected, self.net, cache, batch.state_slots, batch.paged)
         stream.add(mixed, self.output, self.spec.split_bounds)

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from vergence_kernels.ops import Ops
-from vergence_kernels.torch.experts import Routing, scratch_bytes
+from vergence_kernels.torch.experts import Routes, Routing, scratch_bytes
 
-from ..linear import Matrix
+from ..linear import Matrix, Projection
 from ..loading.source import Source
 from ..loading.weights import Table, Weights
 from .mlp import MlpSpec
@@ -33,6 +33,10 @@ class ExpertsSpec:
         """The shared expert runs as one or more of the others' size, the last of them filled up with zeros."""
         return Routing(self.count, self.top_k, self.normalized, -(-self.shared_hidden // self.each.hidden))
 
+    @property
+    def most_ranks(self) -> int:
+        return self.each.most_ranks
+
     def table(self, layer: LayerTables) -> Table:
         own, layout = layer.stored(layer.names.experts), layer.names.expert_layout
         width, hidden = self.each.width, self.each.hidden
@@ -41,16 +45,18 @@ class ExpertsSpec:
             experts = [self._mlp(f"{own}.experts.{index}", hidden) for index in range(self.count)]
         else:
             experts = [self._fused(f"{own}.experts", layout is ExpertLayout.FUSED_TRANSPOSED)]
+        groups = {"experts": experts}
         if self.shared_hidden:
             router.append(Source(f"{own}.shared_expert_gate.weight", (1, width)))
             starts = range(0, self.shared_hidden, hidden)
-            experts += [self._mlp(f"{own}.shared_expert", self.shared_hidden, start) for start in starts]
-        gates, ups, downs = map(list, zip(*experts, strict=True))
-        return {
-            "router.weight": Matrix(router),
-            "experts_in.weight": Matrix(gates + ups, gated=True),
-            "experts_out.weight": Matrix(downs),
-        }
+            shared = [self._mlp(f"{own}.shared_expert", self.shared_hidden, start) for start in starts]
+            alike = layer.is_quantized(shared[0][0]) == layer.is_quantized(experts[0][0])
+            groups = {"experts": experts + shared} if alike else {"experts": experts, "shared": shared}
+        table: Table = {"router.weight": Matrix(router)}
+        for name, group in groups.items():
+            gates, ups, downs = map(list, zip(*group, strict=True))
+            table |= {f"{name}_in.weight": layer.matrix(gates + ups, True), f"{name}_out.weight": layer.matrix(downs)}
+        return table
 
     def working_bytes(self, step: StepSize) -> int:
         return scratch_bytes(step.tokens, self.routing, self.each.width, len(self.each.columns), step.dtype, step.fused)
@@ -90,16 +96,30 @@ class Experts:
     def __init__(self, spec: ExpertsSpec, weights: Weights, ops: Ops) -> None:
         self.spec, self.ops, self.router = spec, ops, weights.projection("router", ops)
         self.input, self.output = weights.projection("experts_in", ops), weights.projection("experts_out", ops)
+        self.shared = None  # the shared expert's matrices, if only it or only the others are quantized
+        if "shared_in.weight" in weights.matrices:
+            self.shared = weights.projection("shared_in", ops), weights.projection("shared_out", ops)
 
     def forward(self, stream: ResidualStream, record_routes: Callable[[Tensor], None] | None) -> None:
-        routing, each, grouped = self.spec.routing, self.spec.each, self.input.products.experts
-        experts = self.input.weight, self.output.weight, each.activation
-        if fused := stream.one_row(self.input):
+        routing = self.spec.routing
+        if not self.shared and (fused := stream.one_row(self.input)):
+            experts = self.input.weight, self.output.weight, self.spec.each.activation
             logits = fused.experts_add(stream.values, stream.norm, self.router.weight, routing, *experts)
             stream.advance()
         else:
-            assert grouped
             logits = self.router.logits(x := stream.normed())
-            stream.add_k_splits(grouped(x, self.ops.route(logits, routing), *experts, each.split_bounds))
+            stream.add_k_splits(self._mix(x, self.ops.route(logits, routing)))
         if record_routes:
             record_routes(self.ops.route(logits, routing).ids[:, : routing.top_k])
+
+    def _mix(self, x: Tensor, routes: Routes) -> Tensor:
+        def mix(ids: Tensor, shares: Tensor, into: Projection, out_of: Projection) -> Tensor:
+            grouped, own = into.products.experts, Routes(ids.contiguous(), shares.contiguous())
+            assert grouped
+            return grouped(x, own, into.weight, out_of.weight, spec.each.activation, spec.each.split_bounds)
+
+        spec = self.spec
+        if not self.shared:
+            return mix(*routes, self.input, self.output)
+        (ids, last_ids), (shares, last_shares) = (one.tensor_split([spec.top_k], 1) for one in routes)
+        return mix(ids, shares, self.input, self.output) + mix(last_ids - spec.count, last_shares, *self.shared)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from ...errors import SetupError
 from ..linear import PLAIN, Matrix
-from ..loading.awq import Awq
+from ..loading.quantized import Quantization
 from ..loading.source import Source
 from ..loading.weights import Table, whole
 
@@ -48,7 +49,7 @@ class LayerTables:
     names: DecoderNames
     index: int
     width: int
-    awq: Awq | None
+    quantization: Quantization | None
 
     def norm(self, ours: str, theirs: str, size: int, bias: bool = False) -> Table:
         return whole(ours, self.stored(theirs), (size,), bias)
@@ -69,6 +70,16 @@ class LayerTables:
             table[f"{ours}.bias"] = [Source(f"{self.stored(theirs)}.bias", (self.width,))]
         return table
 
+    def is_quantized(self, source: Source) -> bool:
+        return bool(self.quantization and self.quantization.covers(source))
+
+    def matrix(self, sources: list[Source], gated: bool = False) -> Matrix:
+        by_kind = {self.is_quantized(source): source.name.removesuffix(".weight") for source in reversed(sources)}
+        if len(by_kind) > 1:
+            cause = f"The checkpoint leaves {by_kind[False]} unquantized but not {by_kind[True]}"
+            raise SetupError(f"{cause}, and the two run as one matrix.", "Quantize both or neither.")
+        return Matrix(sources, gated, self.quantization if self.quantization and True in by_kind else PLAIN)
+
     def stored(self, name: str) -> str:
         return f"{self.names.body}{self.names.layers}.{self.index}.{name}"
 
@@ -77,4 +88,4 @@ class LayerTables:
         return Source(f"{self.stored(theirs)}.weight", shape[::-1] if transposed else shape, rows, columns, transposed)
 
     def _matrix(self, ours: str, sources: list[Source], gated: bool = False) -> Table:
-        return {f"{ours}.weight": Matrix(sources, gated, self.awq.method_for(sources) if self.awq else PLAIN)}
+        return {f"{ours}.weight": self.matrix(sources, gated)}

@@ -105,6 +105,10 @@ class FeedForward(Protocol):
 
 
 class PartSpec(Protocol):
+    @property
+    def most_ranks(self) -> int:
+        """That can share it without splitting a group of quantized columns."""
+
     def table(self, layer: LayerTables) -> Table: ...
 
     def working_bytes(self, step: StepSize) -> int: ...

@@ -8,8 +8,8 @@ from vergence_kernels.torch.activation import Activation
 from vergence_kernels.torch.paged_attention import Scope
 
 from ...errors import SetupError
-from ..linear import Matrix
-from ..loading.awq import Awq
+from ..linear import PLAIN, Matrix
+from ..loading.quantized import Quantization
 from ..loading.source import Source
 from ..loading.weights import Table, whole
 from .attention import AttentionSpec
@@ -97,7 +97,7 @@ class DecoderSpec:
     logit_cap: float | None = None  # logits become cap * tanh(logit / cap)
     spare_rows: int = 0  # stored in the embedding and the head beyond `vocabulary`, and never used
     overflows_float16: bool = False  # its published weights are reported to
-    awq: Awq | None = None  # how the layers' matrices are quantized
+    quantization: Quantization | None = None
 
     @property
     def axes(self) -> int:
@@ -138,7 +138,7 @@ class Shard:
 
 
 def shard(spec: DecoderSpec, rank: int, ranks: int, deterministic: bool) -> Shard:
-    placement, group = Placement(rank, ranks, deterministic), spec.awq.group_size if spec.awq else 1
+    placement, group = Placement(rank, ranks, deterministic), spec.quantization.group_size if spec.quantization else 1
     attention = AttentionSpec(
         width=spec.width,
         total_heads=spec.heads,
@@ -161,19 +161,19 @@ def shard(spec: DecoderSpec, rank: int, ranks: int, deterministic: bool) -> Shar
             f"--deterministic cuts each sum into {K_SPLITS} fixed parts, which {ranks} ranks cannot share.",
             f"Use --tp {K_SPLITS} or less, or drop the flag.",
         )
-    if spec.awq and ranks > (most := min(attention.most_ranks, mlp.most_ranks)):
-        raise SetupError(
-            f"--tp {ranks} would split a quantization group of {group} columns.", f"Use --tp {most} or less."
-        )
     unit = _VOCABULARY_ALIGNMENT
     stride = spec.vocabulary if ranks == 1 else -(-spec.vocabulary // (unit * ranks)) * unit
     if stride * (ranks - 1) >= spec.vocabulary:
         raise SetupError(f"--tp {ranks} is too many for a vocabulary of {spec.vocabulary} tokens.", "Lower it.")
     vocabulary = range(rank * stride, min((rank + 1) * stride, spec.vocabulary))
-    mixers = _attentions(spec, attention) | _delta_nets(spec, placement)
+    mixers = _attentions(spec, attention) | _delta_nets(spec, group, placement)
     mlps = dict.fromkeys(_shared(spec), replace(mlp, hidden=spec.shared_mlp_width or mlp.hidden)) | _experts(spec, mlp)
-    layers = (LayerSpec(mixers[index], mlps.get(index, mlp)) for index in range(spec.layers))
-    return Shard(spec.width, ranks, tuple(layers), vocabulary, stride, spec.per_layer_inputs)
+    layers = tuple(LayerSpec(mixers[index], mlps.get(index, mlp)) for index in range(spec.layers))
+    if spec.quantization and ranks > (most := min(part.most_ranks for layer in layers for part in layer)):
+        raise SetupError(
+            f"--tp {ranks} would split a quantization group of {group} columns.", f"Use --tp {most} or less."
+        )
+    return Shard(spec.width, ranks, layers, vocabulary, stride, spec.per_layer_inputs)
 
 
 def _shared(spec: DecoderSpec) -> range:
@@ -196,12 +196,12 @@ def _attentions(spec: DecoderSpec, full: AttentionSpec) -> dict[int, MixerSpec]:
     return mixers
 
 
-def _delta_nets(spec: DecoderSpec, placement: Placement) -> dict[int, MixerSpec]:
+def _delta_nets(spec: DecoderSpec, group: int, placement: Placement) -> dict[int, MixerSpec]:
     if (sizes := spec.delta_net) is None:
         return {}
     heads = sizes.value_heads, sizes.key_heads, sizes.value_size
     return dict.fromkeys(
-        sizes.layers, DeltaNetSpec(*heads, 1, placement, spec.width, sizes.key_size, sizes.taps, spec.eps)
+        sizes.layers, DeltaNetSpec(*heads, group, placement, spec.width, sizes.key_size, sizes.taps, spec.eps)
     )
 
 
@@ -218,12 +218,15 @@ def decoder_table(spec: DecoderSpec, names: DecoderNames, part: Shard) -> Table:
     def by_vocabulary(theirs: str) -> list[Source]:
         return [Source(f"{theirs}.weight", (spec.vocabulary + spec.spare_rows, spec.width), rows=part.vocabulary)]
 
+    def head(sources: list[Source]) -> Matrix:
+        return Matrix(sources, method=spec.quantization.for_head(sources[0]) if spec.quantization else PLAIN)
+
     embedding = by_vocabulary(names.body + names.embedding)
-    table: Table = {"embedding.weight": Matrix(embedding) if spec.tied else embedding}
+    table: Table = {"embedding.weight": head(embedding) if spec.tied else embedding}
     if spec.rope is None:
         table |= whole("positions", names.body + names.positions, (spec.context, spec.width), bias=False)
     for index, (mixer, feed_forward) in enumerate(part.layers):
-        layer = LayerTables(names, index, spec.width, spec.awq)
+        layer = LayerTables(names, index, spec.width, spec.quantization)
         entries = layer.norm("mixer_norm", names.attention_norm, spec.width, spec.centered_norm) | mixer.table(layer)
         entries |= layer.norm("feed_forward_norm", names.mlp_norm, spec.width, spec.centered_norm)
         for ours, theirs in zip(("mixer", "feed_forward"), names.branch_norms, strict=True):
@@ -235,4 +238,4 @@ def decoder_table(spec: DecoderSpec, names: DecoderNames, part: Shard) -> Table:
     if spec.per_layer_inputs:
         table |= spec.per_layer_inputs.table(names.body, spec.vocabulary, part.vocabulary)
     table |= whole("final_norm", names.body + names.final_norm, (spec.width,), spec.centered_norm)
-    return table if spec.tied else table | {"head.weight": Matrix(by_vocabulary(names.head))}
+    return table if spec.tied else table | {"head.weight": head(by_vocabulary(names.head))}

@@ -4,13 +4,18 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-Role = Literal["numbers", "levels", "zero_points", "scales"]  # the last three make up a quantized matrix
+# All but the first belong to quantized matrices. `levels` and `zero_points` are packed into words.
+Role = Literal["numbers", "levels", "zero_points", "int8", "fp8", "scales", "wide_scales", "indices"]
 
 _STORED_TYPES: dict[Role, tuple[str, ...]] = {
     "numbers": ("F64", "F32", "F16", "BF16"),
     "levels": ("I32",),
     "zero_points": ("I32",),
+    "int8": ("I8",),
+    "fp8": ("F8_E4M3",),
     "scales": ("F16", "BF16"),
+    "wide_scales": ("F32", "F16", "BF16"),
+    "indices": ("I64", "I32"),
 }
 
 

@@ -134,7 +134,10 @@ def random_reader(device: torch.device) -> Reader:
             words = torch.empty(source.shape, dtype=torch.int32, device=device)
             return words.random_(-(2**31), 2**31, generator=generator)[source.index]
         values = torch.empty(source.shape, dtype=torch.bfloat16, device=device)
-        if source.role == "scales":  # with such levels, the same spread as the other weights'
+        if source.role in ("int8", "fp8"):
+            dtype = torch.int8 if source.role == "int8" else torch.float8_e4m3fn
+            return values.normal_(0, 6, generator=generator).to(dtype)[source.index]
+        if source.role.endswith("scales"):  # with such levels, the same spread as the other weights'
             return values.uniform_(0.002, 0.004, generator=generator)[source.index]
         if not source.shape and source.name.endswith(("_min", "_max")):  # bounds, within which a layer clamps
             return values.fill_(4.0 if source.name.endswith("_max") else -4.0)

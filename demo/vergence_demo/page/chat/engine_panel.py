@@ -6,7 +6,7 @@ from typing import Any
 
 import gradio as gr
 
-from vergence import Options
+from vergence import Options, limits
 
 from ..changes import Changes
 from ..markup import escaped, hint
@@ -25,12 +25,14 @@ class Toggle:
 class Outlook:
     runs: bool = True
     remark: str = ""
+    weights: int = 0  # bytes, where that is what the toggle is about
 
 
 _DTYPES = {
     "dtype": Toggle("Language model's dtype", {name: name for name in Options.DTYPES}),
     "vision_dtype": Toggle("Vision tower's dtype", {name: name for name in Options.DTYPES}),
 }
+_IN_SIGHT = _DTYPES | {"quantization": Toggle("Quantization", {name: name for name in Options.QUANTIZATIONS})}
 _OTHERS = {
     "attention": Toggle("Attention", {name: name for name in Options.ATTENTIONS}),
     "deterministic": Toggle("Deterministic: equal bits in any batch", {"off": False, "on": True}),
@@ -41,7 +43,7 @@ class EnginePanel:
     def __init__(self, shared: Shared, changes: Changes) -> None:
         self._shared, self._host, self._changes = shared, shared.host, changes
         self._outlooks: dict[tuple[int, str, Any], Outlook] = {}
-        shared.topics["dtypes"] = lambda visitor, _: self._toggles(visitor, _DTYPES) + self._news(visitor, "dtypes")
+        shared.topics["dtypes"] = lambda visitor, _: self._toggles(visitor, _IN_SIGHT) + self._news(visitor, "dtypes")
         shared.topics["engine"] = lambda visitor, _: self._toggles(visitor, _OTHERS) + self._note(visitor)
         shared.topics["engine-news"] = lambda visitor, _: self._news(visitor, "engine")
 
@@ -80,7 +82,7 @@ class EnginePanel:
         require_operator(request)
         if (option := click.name) == "cancel":
             return self._host.cancel_reload()
-        value, place = (_DTYPES | _OTHERS)[option].values[click.value], "dtypes" if option in _DTYPES else "engine"
+        value, place = (_IN_SIGHT | _OTHERS)[option].values[click.value], "dtypes" if option in _IN_SIGHT else "engine"
         if not (outlook := await asyncio.to_thread(self._outlook, option, value)).runs:
             return self._changes.refuse(place, outlook.remark)
         self._changes.dtypes_are_chosen |= option in _DTYPES
@@ -100,7 +102,8 @@ class EnginePanel:
                 state = (
                     f'aria-pressed="{str(value == current).lower()}"{" disabled" * (not (is_open and outlook.runs))}'
                 )
-                buttons.append(f'<button name="{option}" value="{label}" {state}>{label}</button>')
+                size = f"<small>{limits.in_units(outlook.weights)}</small>" if outlook.weights else ""
+                buttons.append(f'<button name="{option}" value="{label}" {state}>{label}{size}</button>')
             title = escaped(toggle.title)
             rows.append(
                 f'<div class="toggle" id="toggle-{option}" role="group" aria-label="{title}">'
@@ -132,5 +135,8 @@ class EnginePanel:
         if key not in self._outlooks:
             why_not = engine.estimate.why_not(**self._with(option, value))
             is_slow = option in _DTYPES and value not in engine.info.native_dtypes
-            self._outlooks[key] = Outlook(not why_not, why_not or "only emulated here, and so much slower." * is_slow)
+            shows_size = option == "quantization" and not why_not
+            weights = engine.estimate.weights(**self._with(option, value)) if shows_size else 0
+            remark = why_not or "only emulated here, and so much slower." * is_slow
+            self._outlooks[key] = Outlook(not why_not, remark, weights)
         return self._outlooks[key]

@@ -28,7 +28,7 @@ from ..widgets import (
 from .view import findings_list, plan_view, report_view
 
 _INVITATION = "Name a checkpoint. A check lists every fault without loading it, and a copy mends those that can be."
-_RECIPE = ("dtype", "lora", "overlay", "shard_size")
+_RECIPE = ("dtype", "quantization", "lora", "overlay", "shard_size")
 _PLACE = "checkpoints"
 Form = Mapping[str, Any]
 
@@ -93,6 +93,8 @@ class CheckpointsTab:
             fields["target"] = gr.Textbox(label="Folder for a repaired copy", info="It must not exist yet", max_lines=1)
             with gr.Accordion("Also change", open=False):
                 fields["dtype"] = gr.Dropdown([("as it is", ""), *Options.DTYPES], value="", label="Convert to")
+                choices = [("as it is", ""), *Options.QUANTIZATIONS[1:]]
+                fields["quantization"] = gr.Dropdown(choices, value="", label="Round the language model to")
                 fields["lora"] = gr.Textbox(label="Merge the LoRA adapter in this folder", max_lines=1)
                 fields["overlay"] = gr.Textbox(label="Lay this folder's files on top", max_lines=1)
                 fields["shard_size"] = gr.Textbox(label="Shard size", placeholder="4GB", max_lines=1)

@@ -68,7 +68,7 @@ static void grouped_task(const void *argument, i64 index) {
     Weight *weight = &own.weight;
     i64 pair = index % job->tasks, lowest = group.expert * job->outputs;
     i64 first_panel = least(lowest / first_output(weight, 1, 0), weight->panels - 2 * job->tasks);
-    weight->values.start += first_panel * weight->depth * 2 * LANES * size_of(weight->values.type);
+    weight->values.start += first_panel * weight->stride * 2 * LANES * size_of(weight->values.type);
     weight->panels = 2 * job->tasks;
     for (i64 row = group.first; row < group.stop; row += TILE_ROWS) {
         i64 rows = least(TILE_ROWS, group.stop - row);

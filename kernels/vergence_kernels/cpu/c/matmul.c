@@ -5,16 +5,12 @@
 #include <sys/mman.h>
 
 #include "activation.h"
+#include "product.h"
+#include "quantized.h"
 #include "threads.h"
 
-enum { TILE_ROWS = 6, RUN = 64 };  // sums start afresh every RUN terms, which keeps long ones accurate
+enum { RUN = 64 };  // sums start afresh every RUN terms, which keeps long ones accurate
 enum { X_BYTES = 192 << 10 };  // of `x`, which stay in the second-level cache
-
-typedef struct {
-    Array values;
-    i64 panels, outputs, depth;  // an even number of panels; a gated weight has two rows for each output
-    i64 gated;                   // then a panel's first vector is of gates, and its second of what they multiply
-} Weight;
 
 i64 lanes(void) { return LANES; }
 
@@ -47,7 +43,7 @@ typedef struct {
 static void arrange_panel(const void *argument, i64 panel) {
     const Arranging *job = argument;
     const Weight *weight = &job->weight;
-    i64 type = weight->values.type, size = size_of(type), depth = weight->depth;
+    i64 type = weight->values.type, size = size_of(type), depth = weight->stride;
     char *target = weight->values.start + panel * depth * 2 * LANES * size;
     memset(target, 0, depth * 2 * LANES * size);
     for (i64 half = 0; half < 2; half++)
@@ -70,7 +66,7 @@ typedef struct {
 } LookUp;
 
 Refusal look_up(const LookUp *job) {
-    i64 type = job->weight.values.type, size = size_of(type), depth = job->weight.depth;
+    i64 type = job->weight.values.type, size = size_of(type), depth = job->weight.stride;
     for (i64 index = 0; index < job->count; index++) {
         i64 row = job->rows[index], at = row / (2 * LANES) * depth * 2 * LANES + place(type, row / LANES % 2, row % LANES);
         if (row < 0 || row >= job->weight.outputs) return "A token id lies outside the embedding.";
@@ -78,14 +74,6 @@ Refusal look_up(const LookUp *job) {
     }
     return NULL;
 }
-
-typedef struct {
-    Weight weight;
-    const float *x;  // [rows, depth]
-    Array bias, out;
-    i64 rows, start, stop;  // only this span of the depth is summed
-    i64 activation, threads;
-} Product;
 
 // Adds to `sums[row][2 * panel + half]`. The first three arguments are constants, so the running sums are registers.
 INLINE void tile(int rows, int panels, int type, const Product *job, const float *x, const char *w, vec (*sums)[4]) {
@@ -132,6 +120,7 @@ INLINE void tile_of_type(int rows, const Product *job, const float *x, i64 pair,
 }
 
 static __attribute__((noinline)) void any_tile(i64 rows, const Product *job, const float *x, i64 pair, vec (*sums)[4]) {
+    if (job->weight.levels) return quantized_tile(rows, job, x, pair, sums);
     switch (rows) {
         case 1: tile_of_type(1, job, x, pair, sums); break;
         case 2: tile_of_type(2, job, x, pair, sums); break;
@@ -174,6 +163,7 @@ static void product_task(const void *argument, i64 index) {
 }
 
 Refusal product(const Product *job) {
+    if (job->rounded) share_rows(round_row, job, job->rows, job->stop - job->start, job->threads);
     if (job->rows) share(product_task, job, pieces(job->rows, band_rows(job)) * (job->weight.panels / 2), job->threads);
     return NULL;
 }

@@ -24,11 +24,20 @@ enum { LANES = 4, REGISTERS = 16 };
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 8")
 
+// Keeps the compiler from loading ahead and from reordering sums of whole numbers, for which it would run out of registers.
+#if defined(__x86_64__)
+#define IN_REGISTER(x) __asm__ volatile("" : "+v"(x) : : "memory")
+#else
+#define IN_REGISTER(x)
+#endif
+
 typedef int64_t i64;
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef int8_t bytes __attribute__((vector_size(4 * LANES)));
 
 enum { FLOAT32, BFLOAT16, FLOAT16 };
 typedef struct {
@@ -88,6 +97,37 @@ INLINE vec mad(vec a, vec b, vec c) {
     return (vec)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
 #else
     return a * b + c;
+#endif
+}
+
+// Multiplies unsigned bytes by signed ones, and adds neighbouring products. No sum may leave 16 bits.
+INLINE shorts byte_products(bytes a, bytes b) {
+#if defined(__AVX512BW__)
+    return (shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+    return (shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+#else
+    shorts low = (((shorts)b & 255) ^ 128) - 128;
+    return ((shorts)a & 255) * low + ((shorts)a >> 8 & 255) * ((shorts)b >> 8);
+#endif
+}
+
+INLINE ints sums_of_pairs(shorts x) {
+#if defined(__AVX512BW__)
+    return (ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi16(1));
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+    return (ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1));
+#else
+    return ((ints)((words)x << 16) >> 16) + ((ints)x >> 16);
+#endif
+}
+
+// `x`, negated where `sign` is negative. Where that is zero, the result is `x` or zero.
+INLINE bytes with_sign(bytes x, bytes sign) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return (bytes)_mm256_sign_epi8((__m256i)x, (__m256i)sign);
+#else
+    return (x ^ (sign < 0)) - (sign < 0);
 #endif
 }
 
