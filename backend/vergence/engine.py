@@ -222,7 +222,7 @@ class Engine:
         self._stop = weakref.finalize(self, launch.stop)  # at exit, too
         self._model, self._loop, self._speech = launch.model, launch.loop, launch.speech
         self.host_memory = launch.host_memory
-        self._preparation = Preparation(self._model, self.host_memory)
+        self._preparation = Preparation(self._model, self.host_memory, launch.compiler)
         self._sampling_defaults, self._lending = launch.sampling_defaults, threading.Lock()
         self.info = engine_info(self._model, self._speech.why_mute)
         self.tokenizer, self.estimate = self._model.tokenizer, Estimator(self._model)

@@ -5,9 +5,9 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
-from .errors import SetupError, VergenceError, is_out_of_memory, one_line
+from .errors import RequestError, SetupError, VergenceError, is_out_of_memory, one_line
 from .executor.cluster import Cluster
 from .executor.create import create_executor
 from .families.family import Family
@@ -25,6 +25,7 @@ from .runtime.protocol import Executor, Progress
 from .sampling import checkpoint_defaults
 from .speech.service import Speech
 from .startup import decide, open_model, select_device
+from .structured.compiler import GrammarCompiler
 
 log = logging.getLogger("vergence")
 
@@ -42,6 +43,7 @@ class Launch:
         self.sampling_defaults = checkpoint_defaults(checkpoint.generation_config)
         self.sampling_defaults |= {"penalises_prompt": family.chat_format.penalises_prompt, "rules": family.generation}
         tokenizer = Tokenizer(checkpoint, family.chat_format)
+        self.compiler = GrammarCompiler(tokenizer, family.decoder.vocabulary)
         self.speech = Speech(options, checkpoint, family)
         self._progress, self._abandoned = progress or _log_each_activity(), False
 
@@ -64,7 +66,7 @@ class Launch:
                 executor, memory.capacity, options.max_queue, decisions.not_finite_advice, memory.context_blocks
             )
 
-        self._start(create_executor(options, device, cluster), load)
+        self._start(create_executor(options, device, cluster), load, device.type == "cuda")
         try:
             self.speech.load(str(device), tokenizer.encode)
         except BaseException as error:
@@ -77,13 +79,16 @@ class Launch:
             self._thread.join()
         self.speech.close()
 
-    def _start(self, executor: Executor, load: Callable[[Executor], None]) -> None:
+    def _start(self, executor: Executor, load: Callable[[Executor], None], on_gpu: bool) -> None:
         started: Future[None] = Future()
         self._thread = threading.Thread(
             target=self._serve, args=(executor, load, started), name="vergence", daemon=True
         )
         self._thread.start()
         try:
+            if on_gpu:  # which loads and compiles for seconds, while this thread would only wait
+                with suppress(RequestError):
+                    self.compiler.vocabulary()
             started.result()
         except BaseException:
             self._abandoned = True  # an interrupt: the thread notices at its next report of progress

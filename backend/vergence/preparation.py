@@ -23,11 +23,11 @@ _TOKENISING_BYTES = 160  # for each byte of UTF-8
 class Preparation:
     """Safe from several threads. A call leaves `Prompt.nbytes` on its lease, or nothing if it fails."""
 
-    def __init__(self, model: LoadedModel, memory: HostMemory) -> None:
+    def __init__(self, model: LoadedModel, memory: HostMemory, compiler: GrammarCompiler) -> None:
         self._inputs, self._tokenizer, self._memory = model.input_processor, model.tokenizer, memory
         self._vocabulary = model.family.decoder.vocabulary
         self._most_characters = model.decisions.memory.max_length * limits.CHARACTERS_PER_TOKEN
-        self.compiler = GrammarCompiler(model.tokenizer, self._vocabulary)
+        self.compiler = compiler
 
     @property
     def under_way(self) -> int:

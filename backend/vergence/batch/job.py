@@ -29,7 +29,7 @@ from .tables import write_csv
 log = logging.getLogger("vergence")
 
 # The engine's options that change an answer by more than a batch's rounding does.
-_DECISIVE_OPTIONS = ("dtype", "vision_dtype", "min_pixels", "max_pixels", "random_weights")
+_DECISIVE_OPTIONS = ("dtype", "vision_dtype", "quantization", "min_pixels", "max_pixels", "random_weights")
 _STAMPS_AT_ONCE = 256
 _WORKBOOKS = (".xlsx", ".xls", ".ods")
 

@@ -5,6 +5,8 @@
 #pragma once
 #include "product.h"
 
+enum { PREFETCHED = 2048 };  // bytes
+
 INLINE words word_at(const char *panel, i64 word, int half) {
     return (words)load(floats(panel), (2 * word + half) * LANES, LANES);
 }
@@ -81,6 +83,8 @@ INLINE void groups(int rows, int levels, int rounded, const Product *job, const 
         vec(*own)[4] = (vec(*)[4])(sums[0] + 2 * done);
         for (i64 k = job->start; k < job->stop; k += size, first += group_bytes) {
             const char *w[] = {first, first + (together - 1) * weight->panels / 2 * panel_bytes};
+            // Small matrices end before the CPU has noticed that they are read in a line.
+            for (i64 at = 0; rows == 1 && at < group_bytes; at += 64) __builtin_prefetch(w[0] + PREFETCHED + at), __builtin_prefetch(w[1] + PREFETCHED + at);
             if (rounded) rounded_group(rows, 2 * together, levels, job, job->rounded + (x + k - job->x) / ROUNDED, w, own);
             else exact_group(rows, 2 * together, levels, job, x + k, w, own);
         }
