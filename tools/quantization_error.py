@@ -21,6 +21,11 @@ QUESTIONS = [
     *("Write a Python function that reverses a list.", "Explain photosynthesis to a child.", "What is a prime number?"),
     *("Write a polite email that cancels a meeting.", "Which sights should I see in Rome?"),
 ]
+ABOUT_A_PICTURE = (
+    "Describe this in detail.",
+    "Write a short story about this.",
+    "List all that you see, and explain it.",
+)
 TOKENS, ONE_VIEW = 96, 512**2
 
 
@@ -32,8 +37,8 @@ def sign(number: int) -> Image.Image:
 
 def main(model: str) -> None:
     sees = Engine.inspect(Options(model=model)).vision is not None
-    pictures = sorted(EXAMPLES.rglob("*.png"))[: len(QUESTIONS)]
-    prompts = [ask(one, "Describe this in detail.") for one in pictures] if sees else list(map(ask, QUESTIONS))
+    about_pictures = [ask(picture, words) for picture in sorted(EXAMPLES.rglob("*.png")) for words in ABOUT_A_PICTURE]
+    prompts = about_pictures if sees else list(map(ask, QUESTIONS))
     numbers = np.random.default_rng(0).integers(10**5, 10**6, 10).tolist() if sees else []
     print("| | top-1 agreement | KL divergence | numbers read |\n| --- | --- | --- | --- |")
     for choice in Options.QUANTIZATIONS:
@@ -42,7 +47,9 @@ def main(model: str) -> None:
                 replies = [engine.chat(one, temperature=0, max_tokens=TOKENS).token_ids for one in prompts]
             forced = zip(prompts, replies, strict=True)
             logits = np.concatenate([run(engine, one, forced=ids, max_tokens=len(ids))[1] for one, ids in forced])
-            answers = (engine.chat(ask(sign(n), "Which number is this?"), temperature=0, max_tokens=20) for n in numbers)
+            answers = (
+                engine.chat(ask(sign(n), "Which number is this?"), temperature=0, max_tokens=20) for n in numbers
+            )
             read = sum(str(number) in answer.text for number, answer in zip(numbers, answers, strict=True))
         ours = torch.from_numpy(logits).double().log_softmax(1)
         if choice == "none":

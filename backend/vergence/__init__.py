@@ -27,6 +27,7 @@ from .parsing.results import Box, ToolCall, ToolCallDelta
 from .replies import Audio, Piece, Reply, Stream, TokenLogprob
 from .structured.confidence import DOUBTFUL
 from .structured.schemas import check_schema, read_schema
+from .tuning.report import Setting, Tuning
 
 if TYPE_CHECKING:
     from .batch.job import Batch
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from .random_checkpoint import write_random_checkpoint
     from .runtime.request import Probe
     from .sampling import Sampling
+    from .tuning.job import tune
 
 # PyTorch takes seconds to import. `--help` should not wait for it, and a rank must watch its parent meanwhile.
 _ON_FIRST_USE = {
@@ -63,6 +65,7 @@ _ON_FIRST_USE = {
     "read_media": ".inputs.files",
     "read_picture": ".inputs.files",
     "run_agent": ".executor.cluster",
+    "tune": ".tuning.job",
     "write_random_checkpoint": ".random_checkpoint",
 }
 
@@ -100,6 +103,7 @@ __all__ = [
     "Reply",
     "RequestError",
     "Sampling",
+    "Setting",
     "SetupError",
     "Stage",
     "Stats",
@@ -109,6 +113,7 @@ __all__ = [
     "TooLarge",
     "ToolCall",
     "ToolCallDelta",
+    "Tuning",
     "VergenceError",
     "VisionInfo",
     "check_schema",
@@ -120,6 +125,7 @@ __all__ = [
     "read_picture",
     "read_schema",
     "run_agent",
+    "tune",
     "write_csv",
     "write_random_checkpoint",
 ]

@@ -36,7 +36,7 @@ def write_csv(records: Iterable[Record], file: str | os.PathLike[str] | BinaryIO
         # Without the byte-order mark, Excel would not take it for UTF-8.
         table = csv.writer(codecs.getwriter("utf-8-sig")(content, "backslashreplace"))
         ending = [*["text"] * has_text, *["confidence"] * bool(tree), "finish_reason", "error"]
-        table.writerow(["id", *map(_cell, map(_heading, pointers)), *ending])
+        table.writerow(["id", *map(_cell, map(heading, pointers)), *ending])
         for record in records:
             fields, least = record.fields(), record.least_confidence
             own = {
@@ -54,7 +54,7 @@ def _columns(tree: _Tree) -> Iterator[str]:
         yield from [branch] if step is None else _columns(branch)
 
 
-def _heading(pointer: str) -> str:
+def heading(pointer: str) -> str:
     name = ".".join(step.replace("~1", "/").replace("~0", "~") for step in pointer.split("/")[1:])
     return f"json.{name}" if name in _OWN_COLUMNS else name or "json"
 

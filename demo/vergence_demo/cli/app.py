@@ -16,6 +16,7 @@ from .checkpoints import check, prepare
 from .compare import compare
 from .flags import Version
 from .serve import serve
+from .tune import tune
 
 COULD_NOT = 2
 log = logging.getLogger("vergence")
@@ -32,7 +33,7 @@ def _before_any_command(version: Version = False) -> None:
     pass
 
 
-for command in (serve, chat, batch, check, prepare, compare, bench):
+for command in (serve, chat, batch, tune, check, prepare, compare, bench):
     app.command()(command)
 
 
