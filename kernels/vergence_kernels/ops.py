@@ -57,6 +57,7 @@ class Products(NamedTuple):
     one_row: OneRow | None = None
     logits: Callable[[Tensor, Any], Tensor] | None = None  # the product in float32, where that beats one k-split
     experts: Callable[..., Tensor] | None = None  # `torch/experts.py` documents it
+    take_columns: Callable[[Tensor, Tensor], Tensor] = matmul.take_columns
 
 
 _PLAIN = Products(
@@ -135,7 +136,9 @@ def c_ops(deterministic: bool) -> Ops:
     packed = Products(matmul.linear, matmul.linear, k_splits, lambda rows, weight: weight.look_up(rows))
     return Ops(
         plain=pytorch.plain._replace(bulk_linear=matmul.library_linear),
-        packed=packed._replace(experts=experts.experts if deterministic else experts.one_split),
+        packed=packed._replace(
+            experts=experts.experts if deterministic else experts.one_split, take_columns=matmul.take_columns
+        ),
         add_norm=norm.add_norm,
         rotate_and_cache=rotary.rotate_and_cache,
         packed_attention=packed_attention.packed_attention,

@@ -15,7 +15,15 @@ from support.awq import change_quantization
 from support.checkpoints import of_level, rewrite, tensors_of
 from support.determinism import differing_requests, results_alone
 from support.forks import forked_ranks  # noqa: F401
-from support.quantized import by_the_library, dense, fp8_in_blocks, fused_experts, gptq, hybrid
+from support.quantized import (
+    by_the_library,
+    dense,
+    fp8_in_blocks,
+    fused_experts,
+    gptq,
+    hybrid,
+    packed_in_activation_order,
+)
 from support.reference import Reference, assert_same
 from support.requests import run
 from support.tiny import edit_json
@@ -40,12 +48,14 @@ def library(layout, inputs=None, **weights):
 FORMATS = {
     "W4A16": library("pack", num_bits=4, strategy="group", group_size=128),
     "W4A16 with zero points": library("pack", num_bits=4, strategy="group", group_size=32, symmetric=False),
+    "W4A16 in activation order": (dense, packed_in_activation_order),
     "W8A16": library("pack", num_bits=8, strategy="channel"),
     "W8A8": library("int", {"num_bits": 8, "strategy": "token", "dynamic": True}, num_bits=8, strategy="channel"),
     "FP8 by channel": library("float", type="float", strategy="channel"),
     "FP8 by tensor": library("float", {"type": "float", "strategy": "tensor"}, type="float", strategy="tensor"),
     "FP8 by block": library("float", type="float", strategy="block", block_structure=[128, 128]),
     "GPTQ": (dense, partial(gptq, sym=False)),
+    "GPTQ in activation order": (dense, partial(gptq, sym=False, desc_act=True)),
     "GPTQ v2 by channel": (dense, partial(gptq, sym=False, less_one=False, checkpoint_format="gptq_v2", group_size=-1)),
     "GPTQ in the routed experts": (hybrid, partial(gptq, only=r"\.experts\.", less_one=False)),
     "FP8 but for the gates": (hybrid, partial(fp8_in_blocks, only=r"language_model.*(_proj|_qkv|_z)\.weight")),
@@ -88,7 +98,12 @@ def test_a_format_equals_transformers_on_its_dequantized_weights(start, pair, tm
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "choice"),
-    [("W8A8", "none"), ("GPTQ in the routed experts", "none"), (dense, "int4"), (dense, "fp8"), (hybrid, "int8")],
+    [
+        *((name, "none") for name in ("W8A8", "GPTQ in the routed experts", "GPTQ in activation order")),
+        (dense, "int4"),
+        (dense, "fp8"),
+        (hybrid, "int8"),
+    ],
 )
 def test_equal_bits_whatever_the_batch_and_the_ranks(start, pair, plain, source, choice):
     folder = plain(source) if callable(source) else pair(source)[0]
@@ -163,8 +178,9 @@ DOWN = "model.layers.0.mlp.down_proj"
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),
     [
-        ("GPTQ", {"desc_act": True}, "activation order"),
-        ("GPTQ", changed(f"{DOWN}.g_idx", lambda groups: groups.flip(0)), "activation order"),
+        ("GPTQ in the routed experts", {"desc_act": True}, "not supported for experts"),
+        ("GPTQ", changed(f"{DOWN}.g_idx", lambda groups: groups // 2), "not all of one size"),
+        ("GPTQ", changed("model.layers.0.mlp.up_proj.g_idx", lambda groups: groups.flip(0)), "run as one matrix"),
         ("GPTQ", changed(f"{DOWN}.bias", lambda zeros: zeros + 1), "left over: .*bias"),
         ("GPTQ", {"sym": True}, "holds other zero points"),
         ("GPTQ", {"bits": 3}, "3-bit GPTQ"),

@@ -36,6 +36,10 @@ def fused_experts(folder):
     tiny.save(transformers.Qwen3VLMoeForConditionalGeneration, config, folder)
 
 
+def activation_order(inputs):
+    return torch.randperm(inputs, generator=torch.Generator().manual_seed(0))
+
+
 def by_the_library(plain, folder, weights, layout, inputs=None):
     """compressed-tensors computes the scales, packs, and writes its own config."""
     from compressed_tensors import ModelCompressor
@@ -61,6 +65,25 @@ def by_the_library(plain, folder, weights, layout, inputs=None):
     rewrite(plain, lambda tensors: tensors | rounded)
 
 
+def packed_in_activation_order(plain, folder):
+    """The library no longer writes this, so the columns of what it does write are shuffled."""
+    by_the_library(plain, folder, {"num_bits": 4, "strategy": "group", "group_size": 128}, "pack-quantized")
+    orders = {}
+
+    def shuffle(tensors):
+        for stem in [name.removesuffix("_packed") for name in tensors if name.endswith("_packed")]:
+            levels = torch.stack([tensors[f"{stem}_packed"].long() >> 4 * at & 15 for at in range(8)], 2).flatten(1)
+            orders[stem] = order = activation_order(levels.shape[1])
+            tensors[f"{stem}_packed"] = sum(levels[:, order[at::8]] << 4 * at for at in range(8)).int()
+            tensors[f"{stem}_g_idx"] = order.int() // 128
+        return tensors
+
+    rewrite(folder, shuffle)
+    rewrite(plain, lambda tensors: tensors | {name: tensors[name][:, order] for name, order in orders.items()})
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"actorder": null', '"actorder": "group"'))
+
+
 def gptq(plain, folder, only=r"layers\.", less_one=True, **settings):
     settings = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": True, "desc_act": False} | settings
 
@@ -70,16 +93,17 @@ def gptq(plain, folder, only=r"layers\.", less_one=True, **settings):
 
     def convert(name, weight):
         size = weight.shape[1] if settings["group_size"] < 0 else settings["group_size"]
-        groups = weight.T.unflatten(0, (-1, size))
+        order = activation_order(weight.shape[1]) if settings["desc_act"] else torch.arange(weight.shape[1])
+        groups, back = weight.T[order].unflatten(0, (-1, size)), order.argsort()
         low, high = groups.aminmax(dim=1, keepdim=True)
         scales = ((high - low) / 15).half()
         zeros = torch.full_like(low, 8) if settings["sym"] else (-low / scales).round().clamp(1, 15)
         levels = ((groups / scales).round() + zeros).clamp(0, 15)
-        parts = {"qweight": words(levels.flatten(0, 1)), "qzeros": words(zeros[:, 0].T - int(less_one)).T}
-        parts |= {"scales": scales[:, 0], "g_idx": torch.arange(weight.shape[1], dtype=torch.int32) // size}
+        parts = {"qweight": words(levels.flatten(0, 1)[back]), "qzeros": words(zeros[:, 0].T - int(less_one)).T}
+        parts |= {"scales": scales[:, 0], "g_idx": back.int() // size}
         parts |= {"bias": torch.zeros(len(weight)).half()} if name.endswith("down_proj.weight") else {}
         stored = {name.removesuffix("weight") + part: values for part, values in parts.items()}
-        return ((levels - zeros) * scales).flatten(0, 1).T, stored
+        return ((levels - zeros) * scales).flatten(0, 1)[back].T, stored
 
     _convert(plain, folder, only, convert, settings)
 

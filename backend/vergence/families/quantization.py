@@ -39,6 +39,8 @@ def quantization_of(checkpoint: Checkpoint) -> Format | None:
 
 def quantized(spec: DecoderSpec, quantization: Quantization) -> DecoderSpec:
     """With the largest group that divides every width, and every stored group."""
+    if spec.experts and isinstance(quantization, Format) and quantization.in_activation_order:
+        raise SetupError(f"{quantization.title} in activation order is not supported for experts.", _REMEDY)
     stored = quantization.block[1] if isinstance(quantization, Format) else 0
     sizes = [size for size in sorted(GROUP_SIZES, reverse=True) if stored % size == 0]
     is_grouped = isinstance(quantization, Format) and quantization.block[0] == 1 and stored  # blocks may overhang
@@ -90,14 +92,14 @@ def _gptq(settings: Fields) -> Format:
     if (layout := settings.get("checkpoint_format", str, settings.get("format", str, "gptq"))) not in _GPTQ_LAYOUTS:
         _refuse(f"GPTQ in the layout {layout!r}")
     size, rules = settings.get("group_size", int, 128), settings.get("dynamic", dict, {})
-    if settings.get("desc_act", bool, False) and size != -1 and not settings.get("static_groups", bool, False):
-        _refuse("GPTQ in activation order (desc_act)")
+    in_order = size == -1 or settings.get("static_groups", bool, False)
     if own := [rule for rule, changes in rules.items() if changes and not rule.startswith("-:")]:
         _refuse(f"GPTQ whose settings differ for {own[0]!r}")
     return Gptq(
         kind="int4",
         block=(1, 0 if size == -1 else _group_size(size, "GPTQ")),
         spared=tuple(_pattern(rule[2:], settings) for rule in rules if rule.startswith("-:")),
+        in_activation_order=settings.get("desc_act", bool, False) and not in_order,
         symmetric=settings.get("sym", bool, True),
         zeros_less_one=layout == "gptq",
     )
@@ -124,8 +126,8 @@ def _compressed_tensors(settings: Fields) -> Format:
     kind, bits = weights.get("type", str, "int"), weights.get("num_bits", int, 8)
     if (kind, bits, layout) not in _COMPRESSED:
         _refuse(f"{title} in {bits}-bit {kind}, {layout}")
-    if weights.values.get("actorder") in (True, "group", "dynamic"):
-        _refuse(f"{title} in activation order (actorder)")
+    if (reordered := weights.values.get("actorder") in (True, "group", "dynamic")) and layout != "pack-quantized":
+        _refuse(f"{title} in activation order and the layout {layout}")
     if not (symmetric := weights.get("symmetric", bool, True)) and bits == 8:
         _refuse(f"{title} with zero points in 8 bits")
     match strategy := weights.get("strategy", str, "tensor"):
@@ -139,7 +141,13 @@ def _compressed_tensors(settings: Fields) -> Format:
             _refuse(f"{title} by {strategy}")
     spared = _modules(settings, "ignore")
     if layout == "pack-quantized":
-        return PackedIntegers(kind="int4" if bits == 4 else "int8", block=block, spared=spared, symmetric=symmetric)
+        return PackedIntegers(
+            kind="int4" if bits == 4 else "int8",
+            block=block,
+            spared=spared,
+            in_activation_order=reordered,
+            symmetric=symmetric,
+        )
     rounds_inputs = kind == "int" and bool(schemes[0].values.get("input_activations"))
     return Scaled(kind="int8" if kind == "int" else "fp8", block=block, spared=spared, rounds_inputs=rounds_inputs)
 

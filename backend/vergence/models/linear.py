@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,14 @@ from vergence_kernels.torch.activation import Activation
 from .loading.source import Source
 
 Stack = Callable[[list[Source], torch.dtype], Tensor]  # reads sources to the device, one below the other
+
+
+class InputOrder(NamedTuple):
+    """For a matrix whose columns are held in another order than its inputs come in."""
+
+    inputs: Tensor  # int32: the input that meets each column, counted over all ranks
+    own: range  # the inputs that this rank computes
+    width: int
 
 
 class LinearMethod(ABC):
@@ -32,6 +40,9 @@ class LinearMethod(ABC):
     @abstractmethod
     def load(self, matrix: "Matrix", stack: Stack, dtype: torch.dtype) -> Any:
         """The weight, in the form that its `products` take."""
+
+    def input_order(self, matrix: "Matrix", stack: Stack) -> InputOrder | None:
+        return None
 
     @abstractmethod
     def nbytes(self, weight: Any) -> int: ...
@@ -97,23 +108,24 @@ class Projection:
     bias: Tensor | None
     method: LinearMethod
     products: Products
+    order: InputOrder | None = None
 
     def __call__(self, x: Tensor, activation: Activation | None = None, gated: bool = False) -> Tensor:
         """Under `--deterministic`, a row's bits do not depend on the other rows."""
-        return self.products.linear(x, self.weight, self.bias, activation, gated)
+        return self.products.linear(self._ordered(x), self.weight, self.bias, activation, gated)
 
     def bulk(self, x: Tensor, activation: Activation | None = None, gated: bool = False) -> Tensor:
         """For the encoders, whose rows are many and always come in the same company."""
-        return self.products.bulk_linear(x, self.weight, self.bias, activation, gated)
+        return self.products.bulk_linear(self._ordered(x), self.weight, self.bias, activation, gated)
 
     def k_splits(self, x: Tensor, split_bounds: tuple[int, ...]) -> Tensor:
-        """Partial products, without the bias, whose sum is the product."""
-        return self.products.k_splits(x, self.weight, split_bounds)
+        """Partial products, without the bias, whose sum is the product. With an `order`, `x` is all ranks'."""
+        return self.products.k_splits(self._ordered(x), self.weight, split_bounds)
 
     def logits(self, x: Tensor) -> Tensor:
         """The product in float32, without the bias."""
         if direct := self.products.logits:
-            return direct(x, self.weight)
+            return direct(self._ordered(x), self.weight)
         return self.k_splits(x, (0, x.shape[1]))[0].float()
 
     def look_up(self, rows: Tensor) -> Tensor:
@@ -121,3 +133,6 @@ class Projection:
 
     def padded(self, outputs: int = 0, inputs: int = 0, gated: bool = False) -> "Projection":
         return self.method.padded(self, outputs, inputs, gated)
+
+    def _ordered(self, x: Tensor) -> Tensor:
+        return self.products.take_columns(x, self.order.inputs) if self.order else x

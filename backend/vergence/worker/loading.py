@@ -61,7 +61,7 @@ def load_model(setup: Setup, device: torch.device, peers: Collectives, progress:
     def count(numbers: int) -> None:
         nonlocal so_far
         so_far += numbers
-        progress("Loading weights", so_far / total)
+        progress("Loading weights", min(1.0, so_far / total))
 
     def load(table: weights.Table, dtype_name: str) -> weights.Weights:
         dtype = getattr(torch, dtype_name)

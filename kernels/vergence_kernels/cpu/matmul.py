@@ -20,6 +20,7 @@ Weight = struct(
 )
 Arranging = struct("Arranging", weight=Weight, matrix=pointer, threads=i64)
 LookUp = struct("LookUp", weight=Weight, out=pointer, rows=pointer, count=i64, threads=i64)
+Taking = struct("Taking", x=Array, out=pointer, columns=pointer, rows=i64, width=i64, count=i64, threads=i64)
 Product = struct(
     "Product",
     weight=Weight,
@@ -133,6 +134,12 @@ def one_split(x: Tensor, weight: PackedWeight, split_bounds: tuple[int, ...]) ->
     """`k_splits` for callers that need only their sum."""
     out = torch.empty(1, x.shape[0], weight.outputs, dtype=torch.float32)
     _product(x, weight, None, out, 0, x.shape[1])
+    return out
+
+
+def take_columns(x: Tensor, columns: Tensor) -> Tensor:
+    x, out = x.contiguous(), x.new_empty(len(x), len(columns))
+    run("take_columns", Taking(array(x), out.data_ptr(), address(columns), *x.shape, len(columns)), out)
     return out
 
 

@@ -69,3 +69,7 @@ def _whole_tiles(matrix: Tensor) -> Tensor:
     missing = -len(matrix) % _TILE
     matrix = F.pad(matrix, (0, 0, 0, missing)) if missing else matrix
     return matrix.float().contiguous().view(-1, _TILE, matrix.shape[1])
+
+
+def take_columns(x: Tensor, columns: Tensor) -> Tensor:
+    return x.index_select(1, columns)

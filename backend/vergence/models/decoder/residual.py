@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from vergence_kernels.ops import OneRow, Ops
@@ -46,7 +47,7 @@ class ResidualStream:
 
     def one_row(self, projection: Projection) -> OneRow | None:
         """The kernels that take `values` and `norm` as they are, if they apply."""
-        return projection.products.one_row if self._fusable else None
+        return projection.products.one_row if self._fusable and not projection.order else None
 
     def project(self, projection: Projection, activation: Activation | None = None, gated: bool = False) -> Tensor:
         if fused := self.one_row(projection):
@@ -55,6 +56,9 @@ class ResidualStream:
 
     def add(self, x: Tensor, output: Projection, split_bounds: tuple[int, ...]) -> None:
         """Ends a part with its last product. Ranks each hold some of the columns of `x`."""
+        if output.order and self._peers.ranks > 1:  # then its columns meet other ranks' inputs
+            own = output.order.own
+            x = self._peers.sum(F.pad(x, (own.start, output.order.width - own.stop)))
         if not (fused := self.one_row(output)):
             self.add_k_splits(output.k_splits(x, split_bounds), output.bias)
         elif self._next.branch_norm:

@@ -12,7 +12,7 @@ from torch import Tensor
 from vergence_kernels.torch.quantized import Levels
 
 from ...errors import SetupError
-from ..linear import PLAIN, LinearMethod, Stack
+from ..linear import PLAIN, InputOrder, LinearMethod, Matrix, Stack
 from .quantized import Quantization
 from .source import Role, Source
 
@@ -31,8 +31,10 @@ Unpacked = tuple[Tensor, Tensor, Tensor | None]  # the levels, the scales and an
 @dataclass(frozen=True, kw_only=True)
 class Format(Quantization):
     marks: ClassVar[tuple[str, ...]]  # suffixes that only a quantized matrix has
+    groups_name: ClassVar[str] = ""  # the suffix of the tensor that gives each input's group, if there may be one
     block: tuple[int, int]  # the outputs and inputs that share a stored scale; 0 for all
     spared: tuple[str, ...] = ()  # patterns of the modules that the config leaves plain
+    in_activation_order: bool = False  # says the config: then a group's inputs are no neighbours
 
     @abstractmethod
     def forms(self, stem: str, outputs: int, inputs: int) -> Forms: ...
@@ -62,7 +64,26 @@ class Format(Quantization):
         parts = {
             one.name.removeprefix(stem): stack([one], _READ_AS[one.role]).view(one.shape) for one in self.tensors(plain)
         }
-        yield self.share(plain, *self.unpack(stem, parts), self._block_of(*_outputs_and_inputs(plain)))
+        values, scales, zero_points = self.unpack(stem, parts)
+        if (order := self._order(plain, parts.get(self.groups_name))) is not None:
+            values = values[:, order]
+        yield self.share(plain, values, scales, zero_points, self._block_of(*_outputs_and_inputs(plain)))
+
+    def input_order(self, matrix: Matrix, stack: Stack) -> InputOrder | None:
+        """Columns are sorted by their group as they load, so the kernels never meet activation order."""
+        stored = [one for one in self.stored(matrix) if one.name.endswith(f".{self.groups_name}")]
+        if not stored:
+            return None
+        first, groups = matrix.sources[0], stack(stored, torch.int64).view(len(stored), -1)
+        if (others := (groups != groups[0]).any(1)).any():
+            names = f"{stored[0].name} and {stored[int(others.int().argmax())].name}"
+            raise SetupError(f"{names} differ, and the two run as one matrix. That is not supported.")
+        if (order := self._order(first, groups[0])) is None:
+            return None
+        if ".experts." in first.name:
+            raise SetupError(f"{stored[0].name} is in activation order, which is not supported for experts.")
+        own = first.columns or range(len(order))
+        return InputOrder(order[own.start : own.stop].int(), own, len(order))
 
     def blocks(self, outputs: int, inputs: int) -> tuple[int, int]:
         down, across = self._block_of(outputs, inputs)
@@ -74,12 +95,18 @@ class Format(Quantization):
     def _if_stored(self, stem: str, forms: Forms) -> Forms:
         return {suffix: form for suffix, form in forms.items() if stem + suffix in self.shapes}
 
-    def _require_groups_in_order(self, stem: str, groups: Tensor | None) -> None:
-        if (
-            groups is not None
-            and (groups != torch.arange(len(groups)).to(groups) // self._block_of(1, len(groups))[1]).any()
-        ):
-            raise SetupError(f"The groups of {stem.rstrip('.')} are in activation order, which is not supported.")
+    def _group_forms(self, stem: str, inputs: int) -> Forms:
+        forms: Forms = {self.groups_name: ("indices", (inputs,))}
+        return forms if self.in_activation_order and self.shapes else self._if_stored(stem, forms)
+
+    def _order(self, plain: Source, groups: Tensor | None) -> Tensor | None:
+        """The inputs, sorted by their group. None if they are so already."""
+        if groups is None:
+            return None
+        ascending, order = groups.sort(stable=True)
+        if (ascending != torch.arange(len(groups)).to(groups) // self._block_of(1, len(groups))[1]).any():
+            raise SetupError(f"{_stem(plain)}{self.groups_name} is damaged: its groups are not all of one size.")
+        return None if torch.equal(ascending, groups) else order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,7 +136,7 @@ class Awq(Format):
 
 @dataclass(frozen=True, kw_only=True)
 class Gptq(Format):
-    title, marks = "GPTQ", ("qweight",)
+    title, marks, groups_name = "GPTQ", ("qweight",), "g_idx"
     symmetric: bool
     zeros_less_one: bool  # as the first releases stored them
 
@@ -120,10 +147,9 @@ class Gptq(Format):
             "qzeros": ("zero_points", (groups, outputs // _PER_WORD)),
             "scales": ("scales", (groups, outputs)),
         }
-        return forms | self._if_stored(stem, {"g_idx": ("indices", (inputs,))})
+        return forms | self._group_forms(stem, inputs)
 
     def unpack(self, stem: str, parts: Parts) -> Unpacked:
-        self._require_groups_in_order(stem, parts.get("g_idx"))
         stored = _nibbles(parts["qzeros"]).T
         zero_points = torch.full_like(stored, 8) if self.symmetric else (stored + self.zeros_less_one) & 15
         # Some releases use the second convention without saying so. Symmetric, they mean 8 in either.
@@ -136,7 +162,7 @@ class Gptq(Format):
 class PackedIntegers(Format):
     """compressed-tensors' "pack-quantized". Its levels are offset, so that none is negative."""
 
-    title, marks = "compressed-tensors", ("weight_packed",)
+    title, marks, groups_name = "compressed-tensors", ("weight_packed",), "weight_g_idx"
     symmetric: bool
 
     def forms(self, stem: str, outputs: int, inputs: int) -> Forms:
@@ -147,12 +173,9 @@ class PackedIntegers(Format):
         }
         if not self.symmetric:
             forms["weight_zero_point"] = ("zero_points", (-(-outputs // _PER_WORD), blocks[1]))
-        return forms | self._if_stored(
-            stem, {"weight_shape": ("indices", (2,)), "weight_g_idx": ("indices", (inputs,))}
-        )
+        return forms | self._group_forms(stem, inputs) | self._if_stored(stem, {"weight_shape": ("indices", (2,))})
 
     def unpack(self, stem: str, parts: Parts) -> Unpacked:
-        self._require_groups_in_order(stem, parts.get("weight_g_idx"))
         words, scales = parts["weight_packed"], parts["weight_scale"]
         if self.kind == "int8":
             return (words.view(torch.uint8) ^ 128).view(torch.int8), scales, None

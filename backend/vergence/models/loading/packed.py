@@ -12,7 +12,7 @@ from vergence_kernels.cpu.matmul import PackedWeight, arrange, padded_rows, room
 from vergence_kernels.ops import Ops, Products
 
 from ...checkpoint import STORED_DTYPES, StoredTensor
-from ..linear import LinearMethod, Matrix, Stack
+from ..linear import InputOrder, LinearMethod, Matrix, Stack
 from . import weights
 from .quantized import LEVEL_DTYPES, Quantization
 from .source import Source
@@ -60,6 +60,9 @@ class PackedLevels(PackedMethod):
 
     def stored(self, matrix: Matrix) -> list[Source]:
         return self.quantization.stored(matrix)
+
+    def input_order(self, matrix: Matrix, stack: Stack) -> InputOrder | None:
+        return self.quantization.input_order(matrix, stack)
 
     def held_bytes(self, matrix: Matrix, dtype: torch.dtype) -> int:
         return padded_rows(matrix.rows) * self.quantization.row_bytes(matrix.columns)

@@ -14,7 +14,7 @@ from vergence_kernels.ops import Ops
 
 from ...checkpoint import StoredTensor
 from ...errors import SetupError
-from ..linear import PLAIN, LinearMethod, Matrix, Projection
+from ..linear import PLAIN, InputOrder, LinearMethod, Matrix, Projection
 from .source import Source
 
 Table = dict[str, list[Source] | Matrix]  # each of our tensors is its sources, one below the other
@@ -27,18 +27,18 @@ class Weights(dict[str, Tensor]):
     """A loaded table. Its `Matrix` entries are reached through `projection`."""
 
     def __init__(self) -> None:
-        self.matrices: dict[str, tuple[LinearMethod, Any]] = {}
+        self.matrices: dict[str, tuple[LinearMethod, Any, InputOrder | None]] = {}
 
     @property
     def nbytes(self) -> int:
-        matrices = sum(method.nbytes(weight) for method, weight in self.matrices.values())
+        matrices = sum(method.nbytes(weight) for method, weight, _ in self.matrices.values())
         return matrices + sum(tensor.nbytes for tensor in self.values())
 
     def projection(self, name: str, ops: Ops) -> Projection:
         """A matrix is handed over, so that one which its layer then pads is not held twice."""
         key = f"{name}.weight"
-        method, weight = self.matrices.pop(key, None) or (PLAIN, self[key])
-        return Projection(weight, self.get(f"{name}.bias"), method, method.products(ops))
+        method, weight, order = self.matrices.pop(key, None) or (PLAIN, self[key], None)
+        return Projection(weight, self.get(f"{name}.bias"), method, method.products(ops), order)
 
     def under(self, prefix: str) -> "Weights":
         """Those whose names start so, without the prefix."""
@@ -100,7 +100,8 @@ def load(table: Table, read: Reader, dtype: torch.dtype, device: torch.device, d
     # A method may hold a matrix twice while it rearranges it, so the large ones go first, while there is room.
     for name, entry in sorted(table.items(), key=lambda item: -_held_bytes(item[1], dtype)):
         if isinstance(entry, Matrix):
-            weights.matrices[name] = entry.method, entry.method.load(entry, stack, dtype)
+            order = entry.method.input_order(entry, stack)
+            weights.matrices[name] = entry.method, entry.method.load(entry, stack, dtype), order
         else:
             weights[name] = stack(entry, _held_dtype(entry, dtype))
     return weights

@@ -75,6 +75,26 @@ Refusal look_up(const LookUp *job) {
     return NULL;
 }
 
+typedef struct {
+    Array x;
+    char *out;
+    const int32_t *columns;
+    i64 rows, width, count, threads;
+} Taking;
+
+static void take_row(const void *argument, i64 row) {
+    const Taking job = *(const Taking *)argument;
+    for (i64 i = 0, size = size_of(job.x.type); i < job.count; i++)
+        copy_strided(job.out + (row * job.count + i) * size, 0, job.x.start + (row * job.width + job.columns[i]) * size, 0, 1, job.x.type);
+}
+
+Refusal take_columns(const Taking *job) {
+    for (i64 i = 0; i < job->count; i++)
+        if (job->columns[i] < 0 || job->columns[i] >= job->width) return "A column lies outside the rows.";
+    share_rows(take_row, job, job->rows, job->count, job->threads);
+    return NULL;
+}
+
 // Adds to `sums[row][2 * panel + half]`. The first three arguments are constants, so the running sums are registers.
 INLINE void tile(int rows, int panels, int type, const Product *job, const float *x, const char *w, vec (*sums)[4]) {
     i64 depth = job->weight.depth, step = 2 * LANES * size_of(type), apart = job->weight.panels / 2 * depth * step;
