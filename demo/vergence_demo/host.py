@@ -4,8 +4,9 @@ import asyncio
 import gc
 import logging
 import threading
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -73,12 +74,15 @@ class Host:
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             self.waiting -= 1
-        try:
-            yield self.engine
-        finally:
-            with self._changed:
-                self.leases -= 1
-                self._changed.notify()
+        with self._leased() as engine:
+            yield engine
+
+    @contextmanager
+    def lease_on_thread(self) -> Iterator[Engine]:
+        while not self._take_lease():
+            time.sleep(_POLL_SECONDS)
+        with self._leased() as engine:
+            yield engine
 
     def reload(self, **changes: Any) -> Reload:
         """Starts to replace the engine by one with these options changed."""
@@ -114,6 +118,15 @@ class Host:
             self.check_open()
             self.leases += not self.paused
             return not self.paused
+
+    @contextmanager
+    def _leased(self) -> Iterator[Engine]:
+        try:
+            yield self.engine
+        finally:
+            with self._changed:
+                self.leases -= 1
+                self._changed.notify()
 
     def _run(self, reload: Reload, changes: dict[str, Any]) -> None:
         try:

@@ -6,7 +6,7 @@ import json
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
@@ -30,6 +30,8 @@ MOST_SETTINGS = 64
 _AS_FAST = 1.1  # times this close differ by noise, and then pixels and memory decide
 _REPLY_ROOM = 1024  # tokens beside a picture's, in the figure for memory
 
+Borrow = Callable[[Options], AbstractContextManager[Engine]]
+
 
 @dataclass(frozen=True)
 class _Run:
@@ -50,12 +52,14 @@ def tune(
     keep: float = 0.98,
     runs: PathName | None = None,
     start: Callable[[Options], Engine] = Engine.from_options,
+    borrow: Borrow | None = None,
     watch: Callable[[BatchProgress], None] = lambda progress: None,
     **settings: Any,
 ) -> Tuning:
     """`options` are the baseline. It is set against every combination of `tries`, whose keys are `Options`' names.
 
     The answers are kept in the folder `runs`, from which a later call goes on. `settings` are `Batch`'s.
+    Each setting gets a new engine from `start`; or, with `borrow`, a running one that has its options but `max_pixels`.
     """
     if not (isinstance(keep, int | float) and 0 < keep <= 1):
         raise RequestError(f"keep is a share of the baseline's score, above 0 and up to 1, not {keep!r}.", "keep")
@@ -64,14 +68,28 @@ def tune(
     notes = _unmatched(values, set(map(plain_id, Listing(inputs, settings.get("pages")).items))) if values else []
     with TemporaryDirectory(prefix="vergence-") as scratch:
         folder, asked = Path(runs or scratch).expanduser(), settings | {"prompt": prompt, "schema": schema}
-        baseline = _run(options, combinations[0], inputs, asked, folder, start, watch)
+        runs_in_turn = (_run(options, one, inputs, asked, folder, start, borrow, watch) for one in combinations)
+        baseline = next(runs_in_turn)
         judge = _Judge(baseline, values, schema is not None)  # which refuses values that fit no field
-        others = [judge.row(_run(options, one, inputs, asked, folder, start, watch)) for one in combinations[1:]]
-    first = judge.row(baseline)
-    enough = [one for one in (first, *others) if one.score >= keep * first.score]
-    fast = [one for one in enough if one.seconds <= _AS_FAST * min(other.seconds for other in enough)]
-    cheapest = min(fast, key=lambda one: (one.image_tokens, one.memory)) if first.score else first
+        others = list(map(judge.row, runs_in_turn))
+    answers = {name: _answer(baseline.records[name]) for one in others for name in one.changed}
+    first = replace(judge.row(baseline), answers=answers)
+    cheapest = _cheapest([one for one in (first, *others) if one.score >= keep * first.score]) if first.score else first
     return Tuning(first, others, cheapest, notes + judge.notes(first, others))
+
+
+def _cheapest(settings: list[Setting]) -> Setting:
+    """On one engine fewer image tokens are cheaper, whatever a busy machine or a cache did to the clock."""
+    by_engine: dict[str, Setting] = {}
+    for one in sorted(settings, key=lambda one: one.image_tokens):
+        by_engine.setdefault(repr(one.options | {"max_pixels": None}), one)
+    slowest = _AS_FAST * min(one.seconds for one in by_engine.values())
+    fast = (one for one in by_engine.values() if one.seconds <= slowest)
+    return min(fast, key=lambda one: (one.image_tokens, one.memory))
+
+
+def _answer(record: Record) -> str:
+    return f"Failed: {record.error}" if record.error else record.text or ""
 
 
 def _combinations(options: Options, tries: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
@@ -106,6 +124,7 @@ def _run(
     asked: dict[str, Any],
     folder: Path,
     start: Callable[[Options], Engine],
+    borrow: Borrow | None,
     watch: Callable[[BatchProgress], None],
 ) -> _Run:
     """What a run cost is kept beside its records, for when none is left to do."""
@@ -128,7 +147,12 @@ def _run(
     cost = {"version": VERSION, "rate": 0.0, "timed": 0, "memory": 0}
     with suppress(OSError, ValueError, TypeError):
         cost |= json.loads(noted.read_bytes())
-    with Batch(options, inputs, out=out, start=started, top_logprobs=2, **asked) as job:
+    with ExitStack() as held:
+        if borrow:
+            engines.append(held.enter_context(borrow(options)))
+            asked = asked | {"max_pixels": options.max_pixels}
+        job = Batch(engines[0] if borrow else options, inputs, out=out, start=started, top_logprobs=2, **asked)
+        held.enter_context(job)
         for record in job:
             records[record.id] = record
             watch(progress := job.progress)
@@ -172,7 +196,8 @@ class _Judge:
             verdict = "same" if scores == usual_scores else "within chance"
         tokens = sum(record.image_tokens for record in records.values())
         ties = [name for name in changed if scoring.is_near_tie(records[name], usual[name])]
-        return Setting(run.options, fmean(scores), changed, run.seconds, tokens, run.memory, verdict, ties)
+        answers = {name: _answer(records[name]) for name in changed}
+        return Setting(run.options, fmean(scores), changed, run.seconds, tokens, run.memory, verdict, ties, answers)
 
     def notes(self, baseline: Setting, others: list[Setting]) -> list[str]:
         notes = [f"The baseline failed on {len(self._failed):,} items, which are not scored."] * bool(self._failed)

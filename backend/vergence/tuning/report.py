@@ -20,6 +20,7 @@ class Setting:
     memory: int  # the bytes that the largest of them needs, weights included
     verdict: str = "same"  # or "worse", "better", "within chance"
     near_ties: list[str] = field(default_factory=list)  # those of `changed` that rounding explains
+    answers: dict[str, str] = field(default_factory=dict)  # to those of `changed`; the baseline has its own to all such
 
     @property
     def flags(self) -> str:

@@ -83,6 +83,9 @@ class ImageTokens(Control):
     def pixels(self, tokens: int) -> int:
         return tokens // int(self.step) * self.step_pixels
 
+    def tokens(self, pixels: int) -> int:
+        return pixels // self.step_pixels * int(self.step)
+
     def describe(self, text: str) -> dict[str, Any]:
         count, pixels = self.read(text) // self.step, self.pixels(self.read(text))
         views, side = f"{count} view{'s' * (count > 1)}, " * (self.tiled and self.step > 1), math.isqrt(pixels)

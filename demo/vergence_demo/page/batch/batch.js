@@ -1,7 +1,7 @@
 // The Batch tab's form, and the frames of its jobs. The server draws what is in those.
 //
 //   batch/files  the files, as a message's
-//   batch/form   {prompt, pages, reread, format, think, numbers}
+//   batch/form   {prompt, pages, reread, format, think, numbers, tries, expected}
 //   batch/last   the name of the job that was started last
 
 import { Numbers } from "../browser/controls.js";
@@ -16,8 +16,8 @@ const FILES_LISTED = 5;
 const inOrder = new Intl.Collator(undefined, { numeric: true }).compare;
 const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
-const form = () => browserStore.get("batch/form") ?? {};
-const save = (changes) => browserStore.set("batch/form", { ...form(), ...changes });
+export const form = () => browserStore.get("batch/form") ?? {};
+export const save = (changes) => browserStore.set("batch/form", { ...form(), ...changes });
 const numbers = new Numbers("batch", () => form().numbers, (all) => save({ numbers: all }));
 askers.set("batch", { load: form, save });
 
@@ -30,7 +30,16 @@ function files() {
 const setFiles = (all) => browserStore.set("batch/files", all);
 const isFaulty = (file) => !file.id && !isUploading(file);
 
-async function report(title, work) {
+/** What the form asks for, once its files have arrived. */
+export async function order() {
+  if (files().length && !form().prompt?.trim()) throw new Error("Write the prompt, which is asked of each file.");
+  while (files().some(isUploading)) await uploaded(files());
+  if (!files().length) throw new Error("Add some files first.");
+  if (files().some(isFaulty)) throw new Error(`${problemWith(files().find(isFaulty))} Remove it, or add it again.`);
+  return { ...form(), files: files(), numbers: numbers.typed };
+}
+
+export async function report(title, work) {
   note("batch");
   try {
     await work();
@@ -115,14 +124,10 @@ class BatchForm extends View {
   }
 
   async #start() {
-    if (!files().length) throw new Error("Add some files first.");
-    if (!form().prompt?.trim()) throw new Error("Write the prompt, which is asked of each file.");
     this.#isStarting = true;
     redraw();
     try {
-      while (files().some(isUploading)) await uploaded(files());
-      if (files().some(isFaulty)) throw new Error(`${problemWith(files().find(isFaulty))} Remove it, or add it again.`);
-      if (files().length) browserStore.set("batch/last", await call("batches", { ...form(), files: files(), numbers: numbers.typed }));
+      browserStore.set("batch/last", await call("batches", await order()));
       if (matchMedia("(max-width: 700px)").matches) document.querySelector("batch-jobs").scrollIntoView();
     } finally {
       this.#isStarting = false;

@@ -34,7 +34,7 @@ class Reading(Job):
     def __init__(self, shared: Shared, visitor: Visitor, name: str, order: Order, turns: asyncio.Semaphore) -> None:
         super().__init__()
         self._shared, self._visitor, self._turns = shared, visitor, turns
-        self.name, self.order, self.files = name, order, _by_id(order.files)
+        self.name, self.order, self.files = name, order, by_id(order.files)
         self.status = "Waiting for other visitors' jobs" if turns.locked() else "Counting pages"
         self.generation: int | None = None  # of the engine that it ran on
         self.gave_way, self.arrivals = False, 0
@@ -78,7 +78,6 @@ class Reading(Job):
 
     def _read(self, engine: Engine) -> None:
         order, files, numbers = self.order, self._shared.files, Numbers(engine, self.order.numbers)
-        share = engine.info.options.max_batch_size // (2 * JOBS_AT_ONCE)
         with Batch(
             engine,
             {id: files.path(self._visitor, file) for id, file in self.files.items()},
@@ -86,7 +85,7 @@ class Reading(Job):
             schema=order.format.read(),
             pages=order.pages.strip() or None,
             reread_below=DOUBTFUL if order.reread and order.format.mode != "text" else None,
-            concurrency=1 if engine.info.device_type == "cpu" else max(1, share),  # a CPU takes seconds for each
+            concurrency=items_at_once(engine),
             out=files.records(self._visitor, self.name),
             max_tokens=numbers["max_tokens"],
             **numbers.pixels() | order.thinking(engine.info.model),
@@ -108,11 +107,26 @@ class Reading(Job):
             batch.stop()
 
 
+def items_at_once(engine: Engine) -> int:
+    """A CPU takes seconds for each."""
+    share = engine.info.options.max_batch_size // (2 * JOBS_AT_ONCE)
+    return 1 if engine.info.device_type == "cpu" else max(1, share)
+
+
+def keep_files(shared: Shared, visitor: Visitor, files: list[File]) -> None:
+    """For as long as a job is kept. Raises if one is gone already."""
+    if missing := [file.name for file in files if not shared.files.has(visitor, file)]:
+        others = f", nor are {len(missing) - 1:,} more" * (len(missing) > 1)
+        raise RequestError(f"{missing[0]} is no longer on the server{others}. Add the files again.")
+    for file in files:
+        shared.files.renew(shared.files.path(visitor, file))
+
+
 def file_id(record: Record) -> str:
     return record.id.removesuffix(f"#page={record.page}")
 
 
-def _by_id(files: list[File]) -> dict[str, File]:
+def by_id(files: list[File]) -> dict[str, File]:
     """A file's id is its name, with a number if another has that too."""
     named: dict[str, File] = {}
     for file in dict.fromkeys(files):

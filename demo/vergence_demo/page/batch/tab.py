@@ -20,10 +20,11 @@ from ..findings import Boxes
 from ..jobs import on_thread
 from ..markup import hint
 from ..shared import Shared
+from ..tune.panel import TunePanel
 from ..visitors import Caller, Visitor
 from ..widgets import elements, number_controls
 from . import view
-from .reading import JOBS_AT_ONCE, MOST_FILES, Order, Reading, file_id
+from .reading import JOBS_AT_ONCE, MOST_FILES, Order, Reading, file_id, keep_files
 
 _MOST_KEPT = 10  # of one visitor's jobs
 _FORM = f"""
@@ -32,7 +33,7 @@ _FORM = f"""
 <thinking-switch scope="batch" hidden></thinking-switch>{number_controls("batch", "most_tokens", "max_tokens")}
 <label class="beside">Pages of each document<input name="pages" placeholder="all, or 1-3,7" autocomplete="off"></label>
 <label><input type="checkbox" name="reread"> Read doubtful items again, at the highest resolution</label>
-<div class="tools"></div></batch-form><page-note place="batch" id="batch-note"></page-note>
+<div class="tools"></div></batch-form><page-note place="batch" id="batch-note"></page-note><tune-form></tune-form>
 """.replace("\n", "")
 
 
@@ -45,7 +46,8 @@ class BatchTab:
             with gr.Column(scale=2, min_width=300):
                 elements(_FORM, elem_classes="stack")
             with gr.Column(scale=5, min_width=320):
-                elements("<batch-jobs></batch-jobs><batch-item></batch-item>")
+                elements("<tune-job></tune-job><batch-jobs></batch-jobs><batch-item></batch-item>")
+        TunePanel(shared, self._turns)
         shared.topics.update(batches=self._names, batch=self._card)
         routes = shared.routes
         routes.post("/batches")(self._start)
@@ -70,11 +72,7 @@ class BatchTab:
     def _run(self, visitor: Visitor, job: Reading) -> None:
         if not all(one.has_ended for one in self._jobs.of(visitor.id, Reading).values()):
             raise RequestError("Another job of yours is running. Let it end, or stop it.")
-        if missing := [file.name for file in job.order.files if not self._files.has(visitor, file)]:
-            others = f", nor are {len(missing) - 1:,} more" * (len(missing) > 1)
-            raise RequestError(f"{missing[0]} is no longer on the server{others}. Add the files again.")
-        for file in job.order.files:
-            self._files.renew(self._files.path(visitor, file))
+        keep_files(self._shared, visitor, job.order.files)
         self._jobs.forget(visitor.id, job.name)
         self._jobs.start(visitor.id, job.name, job)
 

@@ -18,7 +18,11 @@ export class Numbers {
   }
 
   set typed(changes) {
-    if (model()) this.save({ ...this.load(), [model().name]: { ...this.typed, ...changes } });
+    if (model()) this.setFor(model().name, changes);
+  }
+
+  setFor(name, changes) {
+    this.save({ ...this.load(), [name]: { ...this.load()?.[name], ...changes } });
   }
 
   reading(name) {

@@ -3,6 +3,7 @@
 import "../batch/batch.js";
 import "../chat/chat.js";
 import "../compare/compare.js";
+import "../tune/tune.js";
 import { defineControls } from "./controls.js";
 import { defineFormats } from "./formats.js";
 import { isOnline, model, refresh } from "./server.js";

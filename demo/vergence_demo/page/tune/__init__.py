@@ -1,0 +1,1 @@
+"""The Batch tab's part that finds the cheapest setting for its files."""
