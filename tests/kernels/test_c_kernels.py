@@ -152,6 +152,27 @@ def test_integer_products_are_those_of_the_rounded_inputs_in_any_batch(kind, use
     assert result[2:4].isnan().all() and not result[4].any() and result[5:].isfinite().all()
 
 
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+@pytest.mark.parametrize(("name", "feature"), [("AVX2_VNNI", "avx_vnni"), ("AVX512_VNNI", "avx512_vnni")])
+def test_dot_product_instructions_change_no_bit(kind, name, feature, monkeypatch):
+    if not torch.cpu.get_capabilities().get(feature):
+        pytest.skip(f"needs {feature}")
+    (levels, _), x, results = random_levels(kind, 70, 384, 128), randn(11, 384, dtype=F32), []
+    for one in (name, name.removesuffix("_VNNI")):
+        built = library.load(library.INSTRUCTIONS[one])
+        monkeypatch.setattr(jobs, "library", lambda built=built: built)
+        packed = packed_levels(levels, rounds_inputs=True)
+        results.append(torch.cat([c_matmul.linear(x[:rows], packed) for rows in range(1, 12)]))
+    assert torch.equal(*results)
+
+
+def test_columns_are_taken_in_any_order_but_never_from_outside():
+    x, columns = randn(3, 50, dtype=BF16), torch.randperm(50, dtype=torch.int32)[:20]
+    assert torch.equal(c_matmul.take_columns(x, columns), x[:, columns])
+    with pytest.raises(IndexError, match="outside"):
+        c_matmul.take_columns(x, columns + 50)
+
+
 def test_callers_on_several_threads_get_their_own_results(use_threads):
     packed, inputs = c_matmul.arrange(randn(640, 96, dtype=BF16)), randn(2000, 2, 96, dtype=F32)
     use_threads(1)

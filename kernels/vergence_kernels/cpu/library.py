@@ -18,12 +18,21 @@ SOURCES = Path(__file__).with_name("c")
 _FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", "-ffp-contract=off", "-fno-strict-aliasing")
 # Never -march=native: a file's name must say all that it needs, since machines may share the folder.
 INSTRUCTIONS = {"AVX2": ("-mavx2", "-mfma", "-mf16c"), "AVX512": ("-mavx512f", "-mavx512bw", "-mfma", "-mf16c")}
+INSTRUCTIONS |= {
+    "AVX2_VNNI": (*INSTRUCTIONS["AVX2"], "-mavxvnni"),
+    "AVX512_VNNI": (*INSTRUCTIONS["AVX512"], "-mavx512vnni"),
+}
+_VNNI = {"AVX2": "avx_vnni", "AVX512": "avx512_vnni"}  # dot products of bytes, as PyTorch names them
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
     """The kernels for this CPU."""
-    return load(INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ()))
+    vectors = torch.backends.cpu.get_cpu_capability()
+    if torch.cpu.get_capabilities().get(_VNNI.get(vectors, "")):
+        with suppress(NotBuilt):  # by a compiler that is older than they are
+            return load(INSTRUCTIONS[f"{vectors}_VNNI"])
+    return load(INSTRUCTIONS.get(vectors, ()))
 
 
 def why_not_c() -> str | None:

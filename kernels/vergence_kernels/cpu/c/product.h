@@ -3,6 +3,7 @@
 #include "vectors.h"
 
 enum { TILE_ROWS = 6 };
+enum { FEW_ROWS = 24 };  // up to which reading the weight takes much of a product's time
 enum { INT4 = 1, INT8, FP8 };
 
 typedef struct {

@@ -42,11 +42,26 @@ INLINE void exact_group(int rows, int vectors, int levels, const Product *job, c
         UNROLLED for (int i = 0; i < vectors; i++) sums[row][i] = mad(run[row][i], scale_of(levels, word_at(w[i / 2], 0, i % 2)), sums[row][i]);
 }
 
-// The same with `x` rounded. Whole numbers add up exactly, so only the order of the pieces matters for the bits.
+// Four products more for each lane. 8-bit levels are made unsigned where there is an instruction for that, and the sum
+// is then off as if they had a zero point. Without one, 4-bit products are summed as pairs of shorts.
+#ifdef BYTE_DOT
+enum { INT8_OFFSET = 128 };
+INLINE ints add_products(int levels, ints run, bytes own, bytes x) { return BYTE_DOT(run, levels == INT8 ? own ^ INT8_MIN : own, x); }
+INLINE ints total_of(int levels, ints run) { return run; }
+#else
+enum { INT8_OFFSET = 0 };
+INLINE ints add_products(int levels, ints run, bytes own, bytes x) {
+    if (levels == INT4) return (ints)((shorts)run + byte_products(own, x));  // which one piece cannot overflow
+    return run + sums_of_pairs(byte_products(with_sign(own, own), with_sign(x, own)));
+}
+INLINE ints total_of(int levels, ints run) { return levels == INT4 ? sums_of_pairs((shorts)run) : run; }
+#endif
+
+// `exact_group` with `x` rounded. Whole numbers add up exactly, so only the order of the pieces matters for the bits.
 INLINE void rounded_group(int rows, int vectors, int levels, const Product *job, const Rounded *x, const char **w, vec (*sums)[4]) {
     i64 apart = job->weight.depth / ROUNDED, words_each = levels == INT4 ? 4 : 8;
     for (i64 piece = 0; piece < job->weight.group_size / ROUNDED; piece++, x++) {
-        ints run[TILE_ROWS][4];  // in 4 bits it holds pairs of shorts, which a piece cannot overflow
+        ints run[TILE_ROWS][4];
         UNROLLED for (int row = 0; row < rows; row++)
             UNROLLED for (int i = 0; i < vectors; i++) run[row][i] = (ints){0};
         _Pragma("GCC unroll 2") for (int four = 0; four < ROUNDED / 4; four++)
@@ -56,17 +71,15 @@ INLINE void rounded_group(int rows, int vectors, int levels, const Product *job,
                 UNROLLED for (int row = 0; row < rows; row++) {
                     int32_t factors;
                     memcpy(&factors, x[row * apart].levels + 4 * four, 4);
-                    bytes each = (bytes)(factors + (ints){0});
-                    if (levels == INT4) run[row][i] = (ints)((shorts)run[row][i] + byte_products(own, each));
-                    else run[row][i] += sums_of_pairs(byte_products(with_sign(own, own), with_sign(each, own)));
+                    run[row][i] = add_products(levels, run[row][i], own, (bytes)(factors + (ints){0}));
                     IN_REGISTER(run[row][i]);
                 }
             }
         UNROLLED for (int i = 0; i < vectors; i++) {
             words word = word_at(w[i / 2], 0, i % 2);
             UNROLLED for (int row = 0; row < rows; row++) {
-                vec dot = __builtin_convertvector(levels == INT4 ? sums_of_pairs((shorts)run[row][i]) : run[row][i], vec);
-                if (levels == INT4) dot = mad(zero_point_of(word), splat(-x[row * apart].sum), dot);
+                vec dot = __builtin_convertvector(total_of(levels, run[row][i]), vec);
+                if (levels == INT4 || INT8_OFFSET) dot = mad(levels == INT4 ? zero_point_of(word) : splat(INT8_OFFSET), splat(-x[row * apart].sum), dot);
                 sums[row][i] = mad(dot, scale_of(levels, word) * x[row * apart].scale, sums[row][i]);
             }
         }
@@ -84,7 +97,7 @@ INLINE void groups(int rows, int levels, int rounded, const Product *job, const 
         for (i64 k = job->start; k < job->stop; k += size, first += group_bytes) {
             const char *w[] = {first, first + (together - 1) * weight->panels / 2 * panel_bytes};
             // Small matrices end before the CPU has noticed that they are read in a line.
-            for (i64 at = 0; rows == 1 && at < group_bytes; at += 64) __builtin_prefetch(w[0] + PREFETCHED + at), __builtin_prefetch(w[1] + PREFETCHED + at);
+            for (i64 at = 0; job->rows <= FEW_ROWS && at < group_bytes; at += 64) __builtin_prefetch(w[0] + PREFETCHED + at), __builtin_prefetch(w[1] + PREFETCHED + at);
             if (rounded) rounded_group(rows, 2 * together, levels, job, job->rounded + (x + k - job->x) / ROUNDED, w, own);
             else exact_group(rows, 2 * together, levels, job, x + k, w, own);
         }
@@ -100,8 +113,9 @@ INLINE void groups_of_kind(int rows, const Product *job, const float *x, i64 pai
 // In few sizes of tile, since each size is compiled for every kind.
 static __attribute__((noinline)) void quantized_tile(i64 rows, const Product *job, const float *x, i64 pair, vec (*sums)[4]) {
     for (i64 done; rows; rows -= done, x += done * job->weight.depth, sums += done)
-        if (rows == 6 && !job->rounded) groups_of_kind(6, job, x, pair, sums), done = 6;
-        else if (rows >= 3) groups_of_kind(3, job, x, pair, sums), done = 3;
+        if (rows == 6 && (REGISTERS > 16 || !job->rounded)) groups_of_kind(6, job, x, pair, sums), done = 6;
+        else if (rows >= 3 && rows != 4) groups_of_kind(3, job, x, pair, sums), done = 3;
+        else if (rows >= 2) groups_of_kind(2, job, x, pair, sums), done = 2;
         else groups_of_kind(1, job, x, pair, sums), done = 1;
 }
 

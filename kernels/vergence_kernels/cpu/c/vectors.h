@@ -122,6 +122,13 @@ INLINE ints sums_of_pairs(shorts x) {
 #endif
 }
 
+// Adds to each lane the products of its four unsigned bytes of `a` and signed ones of `b`.
+#if defined(__AVX512VNNI__)
+#define BYTE_DOT(sums, a, b) (ints) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(a), (__m512i)(b))
+#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
+#define BYTE_DOT(sums, a, b) (ints) _mm256_dpbusd_avx_epi32((__m256i)(sums), (__m256i)(a), (__m256i)(b))
+#endif
+
 // `x`, negated where `sign` is negative. Where that is zero, the result is `x` or zero.
 INLINE bytes with_sign(bytes x, bytes sign) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
