@@ -13,6 +13,7 @@ from typing import Any
 from .comparison.reference_side import ReferenceOptions, Watch
 from .comparison.report import Comparison
 from .comparison.run import compare_engine
+from .drafts.drafter import Drafter
 from .errors import RequestError, VergenceError
 from .estimates import Estimator
 from .executor.cluster import Cluster
@@ -111,7 +112,7 @@ class Engine:
 
         What may be `asked`: min_pixels, max_pixels and mm_processor_kwargs; one of schema, response_format and
         structured_outputs; tools, tool_choice and parallel_tool_calls; reasoning_effort, chat_template_kwargs,
-        continue_final_message and add_generation_prompt.
+        continue_final_message and add_generation_prompt; prediction, a text that the reply is expected to follow.
 
         `access` limits the addresses and paths that may be named. The call waits its turn for `host_memory`. The
         prompt's bytes stay on `lease`, if one is given, and cancelling that ends the work with `Cancelled`.
@@ -119,7 +120,7 @@ class Engine:
         return self._preparation.chat(messages, access or Access(), lease, asked)
 
     def prepare_completion(self, text_or_ids: str | Sequence[int], lease: Lease | None = None, **asked: Any) -> Prompt:
-        """A prompt to be continued with no chat template. It takes schema, response_format or structured_outputs."""
+        """A prompt to be continued with no chat template. It takes a prediction, and a schema in any form."""
         return self._preparation.completion(text_or_ids, lease, asked)
 
     def tokenize(self, text: str, add_special_tokens: bool = True, lease: Lease | None = None) -> list[int]:
@@ -270,7 +271,12 @@ class Engine:
             min_tokens=sampling.min_tokens,
         )
         length = min(most, sampling.max_tokens or most)
-        return Request(prompt, sampling, length, stop_ids, text, notices, probe, tokenizer.notices, streamed)
+        request = Request(prompt, sampling, length, stop_ids, text, notices, probe, tokenizer.notices, streamed)
+        # Drafts change a step's rounding as a batch does, and a seed is given so that a reply repeats.
+        may_draft = not sampling.is_seeded or self.info.options.deterministic or prompt.prediction is not None
+        if may_draft and "off" not in (sampling.draft, self.info.options.draft):
+            request.drafter = Drafter(prompt, only_prediction=sampling.draft == "prediction")
+        return request
 
     def _cancel(self, request: Request, spoken: SpokenReply | None) -> None:
         if spoken:

@@ -55,9 +55,15 @@ class Launch:
             setup, memory = decisions.setup, decisions.memory
             loaded = executor.load(setup, self._report)
             self.host_memory = HostMemory(decisions.host_bytes)
-            media = _media_processor(family, options)
+            media, drafts = _media_processor(family, options), options.draft != "off"
             inputs = InputProcessor(
-                media, tokenizer, family.decoder.vocabulary, memory.max_length, decisions.pixels, self.host_memory
+                media,
+                tokenizer,
+                family.decoder.vocabulary,
+                memory.max_length,
+                decisions.pixels,
+                self.host_memory,
+                drafts,
             )
             self.model = LoadedModel(
                 options, device, checkpoint, family, tokenizer, inputs, decisions, hardware, loaded

@@ -18,6 +18,7 @@ _CHOICES = {
     "attention": ("auto", "triton", "flash-attn", "sdpa"),
     "quantization": ("none", "int8", "int4", "fp8"),
     "model_impl": ("auto", "transformers"),
+    "draft": ("auto", "off"),
 }
 _COUNTS = (
     *("tp", "min_pixels", "max_pixels", "max_model_len", "max_batch_size", "max_new_tokens"),
@@ -62,6 +63,7 @@ class Options:
     trust_remote_code: bool = False
     model_impl: str = "auto"
     quantization: str = "none"
+    draft: str = "auto"
 
     @classmethod
     def parse(cls, **given: Any) -> "Options":

@@ -11,13 +11,12 @@ from .inputs.host_memory import HostMemory, Lease
 from .inputs.media.sources import Access
 from .inputs.prompt import TOKEN_BYTES, Prompt
 from .inputs.text.chat_options import CHAT_KEYWORDS
+from .inputs.text.tokenizer import TOKENISING_BYTES
 from .loaded import LoadedModel
 from .structured.compiler import GrammarCompiler
 from .structured.constraint import CONSTRAINT_KEYWORDS, parse_constraint
 
-PREPARE_KEYWORDS = ("min_pixels", "max_pixels", *CONSTRAINT_KEYWORDS, *CHAT_KEYWORDS)
-
-_TOKENISING_BYTES = 160  # for each byte of UTF-8
+PREPARE_KEYWORDS = ("min_pixels", "max_pixels", "prediction", *CONSTRAINT_KEYWORDS, *CHAT_KEYWORDS)
 
 
 class Preparation:
@@ -36,14 +35,15 @@ class Preparation:
     def chat(self, messages: Any, access: Access, lease: Lease | None, asked: Mapping[str, Any]) -> Prompt:
         _refuse_unknown(asked, PREPARE_KEYWORDS)
         pixels = asked.get("min_pixels"), asked.get("max_pixels")
-        options = {name: asked[name] for name in CHAT_KEYWORDS if name in asked}
+        options = {name: asked[name] for name in (*CHAT_KEYWORDS, "prediction") if name in asked}
         return self._constrained(
             lambda lease: self._inputs.chat(messages, access, *pixels, lease, **options), asked, lease
         )
 
     def completion(self, text_or_ids: str | Sequence[int], lease: Lease | None, asked: Mapping[str, Any]) -> Prompt:
-        _refuse_unknown(asked, CONSTRAINT_KEYWORDS)
-        return self._constrained(lambda lease: self._inputs.completion(text_or_ids, lease), asked, lease)
+        _refuse_unknown(asked, (*CONSTRAINT_KEYWORDS, "prediction"))
+        prediction = asked.get("prediction")
+        return self._constrained(lambda lease: self._inputs.completion(text_or_ids, lease, prediction), asked, lease)
 
     def tokenize(self, text: str, add_special_tokens: bool, given: Lease | None) -> list[int]:
         if not isinstance(text, str):
@@ -51,7 +51,7 @@ class Preparation:
         if len(text) > self._most_characters:
             raise TooLarge(f"The text has {len(text):,} characters; the limit is {self._most_characters:,}.", "prompt")
         encode = self._tokenizer.encode_plain if add_special_tokens else self._tokenizer.encode
-        with self._leased(given) as lease, lease.scratch(_TOKENISING_BYTES * len(text.encode(errors="replace"))):
+        with self._leased(given) as lease, lease.scratch(TOKENISING_BYTES * len(text.encode(errors="replace"))):
             lease.charge(TOKEN_BYTES * len(ids := encode(text)))
         return ids
 

@@ -81,6 +81,8 @@ class Reply:
     reasoning_tokens: int = 0
     boxes: list[Box] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprob | None] | None = None  # None for the first token, and for those of media
+    accepted_draft_tokens: int = 0  # guesses that came true, and so took no step of their own
+    rejected_draft_tokens: int = 0
 
     @property
     def message(self) -> dict[str, Any]:

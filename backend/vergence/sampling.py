@@ -31,6 +31,8 @@ _WHOLE_NUMBERS = {
 }
 _SWITCHES = ("ignore_eos", "logprobs", "skip_special_tokens", "include_stop_str_in_output", "confidence")
 _MOST_BIAS = 100
+_DRAFTS = ("auto", "prediction", "off")
+_NOT_SETTINGS = ("penalises_prompt", "rules", "is_seeded")
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,12 @@ class Sampling:
     # The checkpoint's ways, not a request's choices:
     penalises_prompt: bool = True
     rules: GenerationRules = field(default_factory=GenerationRules)
+    draft: str = field(default="auto", kw_only=True)  # "prediction" drafts from that alone
+    is_seeded: bool = field(default=True, kw_only=True)  # false if `seed` was drawn at random
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int) -> "Sampling":
-        settings = {"seed": secrets.randbits(63), **defaults}
+        settings = {"seed": secrets.randbits(63), "is_seeded": given.get("seed") is not None, **defaults}
         settings |= {name: _checked(name, value) for name, value in given.items() if value is not None}
         named = {
             "stop_token_ids": settings.get("stop_token_ids", ()),
@@ -118,6 +122,10 @@ def _checked(name: str, value: Any) -> Any:
         if not isinstance(value, bool):
             raise refuse("true or false")
         return value
+    if name == "draft":
+        if value not in _DRAFTS:
+            raise refuse(f"one of {', '.join(_DRAFTS)}")
+        return value
     if name == "stop":
         stops = [value] if isinstance(value, str) else value
         if not _all_of(stops, str) or not all(0 < len(stop) <= limits.STOP_LENGTH for stop in stops):
@@ -133,7 +141,7 @@ def _checked(name: str, value: Any) -> Any:
                 f"a map of up to {limits.LOGIT_BIASES} token ids to numbers from -{_MOST_BIAS} to {_MOST_BIAS}"
             )
         return tuple({int(token): float(bias) for token, bias in value.items()}.items())
-    known = ", ".join(one.name for one in fields(Sampling) if one.name not in ("penalises_prompt", "rules"))
+    known = ", ".join(one.name for one in fields(Sampling) if one.name not in _NOT_SETTINGS)
     others = "Those such as schema, tools and max_pixels belong to prepare, chat and stream."
     raise RequestError(f"{name!r} is not a supported setting. These are: {known}. {others}", name)
 

@@ -129,7 +129,7 @@ def decide(
         attention=options.attention,
         deterministic=options.deterministic,
         max_length=memory.max_length,
-        request_slots=capacity.request_slots,
+        request_slots=capacity.request_slots + capacity.draft_slots,
         block_size=capacity.block_size,
         blocks=capacity.first_blocks,
         encoder_rows=capacity.encoder_rows,

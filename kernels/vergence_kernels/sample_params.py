@@ -48,6 +48,11 @@ ROW = np.dtype(
 ROW_WORDS = ROW.itemsize // 4
 
 
+def in_slot(row: bytes, request_slot: int) -> bytes:
+    """The same row, or start of a row, for another slot."""
+    return request_slot.to_bytes(4, "little") + row[4:]
+
+
 def word_of(field: str) -> int:
     assert ROW.fields
     return ROW.fields[field][1] // 4

@@ -2,25 +2,13 @@
 
 import numpy as np
 import pytest
-import torch
 
-from support.accuracy import ON_GPU
 from support.architectures import Canonical
+from support.executors import with_graphs
 from support.reference import assert_same
 from support.requests import Started, ask, noise, run, turn
-from vergence.worker.graphs import StepGraphs
 
 pytestmark = pytest.mark.slow
-
-
-def with_graphs(engine):
-    worker = engine._loop.executor.worker
-    if not ON_GPU:
-        if not worker.setup.c_kernels:
-            pytest.skip("PyTorch's attention reads its lengths on the host")
-        with torch.inference_mode():
-            worker.graphs = StepGraphs(worker.decoder, worker.cache, worker.sampler, worker.setup, lambda work: work)
-    return engine
 
 
 @pytest.fixture(scope="module")

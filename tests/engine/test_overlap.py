@@ -5,6 +5,7 @@ import random
 import pytest
 
 from support.determinism import differing_requests, results_alone
+from support.executors import Late
 from support.forks import forked_ranks  # noqa: F401
 from support.requests import Started, assert_no_block_lost, run
 from support.schemas import random_schema
@@ -12,30 +13,6 @@ from support.workloads import mixed_requests
 
 pytestmark = pytest.mark.slow
 CRAMPED = {"num_blocks": 40, "block_size": 8, "max_step_tokens": 41, "max_batch_size": 8}
-
-
-class Late:
-    """An executor whose steps are ready only now and then. It counts those that were launched behind another."""
-
-    def __init__(self, executor, readiness):
-        self._executor, self._readiness, self._chance = executor, readiness, random.Random(0)
-        self._in_flight = self.overlapped = 0
-
-    def __getattr__(self, name):
-        return getattr(self._executor, name)
-
-    def launch(self, step):
-        self.overlapped += self._in_flight > 0
-        self._in_flight += 1
-        self._executor.launch(step)
-
-    @property
-    def overlaps(self):
-        return self._chance.random() >= self._readiness
-
-    def collect(self):
-        self._in_flight -= 1
-        return self._executor.collect()
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from vergence.drafts.drafter import Proposal
 from vergence.inputs.prompt import Prompt, Span, View
 from vergence.runtime.loop import Loop
 from vergence.runtime.protocol import StepOutput
@@ -77,14 +78,17 @@ class Bookkeeper:
         self.slots |= zip(
             batch.slot_mapping.tolist(), zip(inputs, batch.positions[0].tolist(), strict=True), strict=True
         )
-        ends = {first + count - 1: (length, table) for first, count, length, table in batch.extents.tolist()}
+        ends = {
+            first + row: (length - count + row + 1, table)
+            for first, count, length, table in batch.extents.tolist()
+            for row in range(count)
+        }
         if batch.window_extents is not None:
             self.look_through_windows(batch)
         states = None if batch.state_slots is None else self.recur(batch)
-        tokens = []
-        for row, slot in zip(
-            batch.sampled_rows, batch.sample_params[:, sample_params.word_of("request_slot")], strict=True
-        ):
+        tokens, request_slots = [], batch.sample_params[:, sample_params.word_of("request_slot")].tolist()
+        assert len(set(request_slots)) == len(request_slots)
+        for row, slot in zip(batch.sampled_rows, request_slots, strict=True):
             length, table = ends[row]
             context = [self.slots[batch.blocks[table + at // size] * size + at % size] for at in range(length)]
             assert states is None or states[row] == context
@@ -142,6 +146,19 @@ class NoText:
         return ""
 
 
+class Guesser:
+    """It knows the reply, and gets some of its tokens wrong."""
+
+    rests_until = 0
+
+    def __init__(self, whole, chance):
+        self.whole, self.chance, self.right = whole, chance, chance.choice([0, 0.7, 1])
+
+    def propose(self, tokens, matcher):
+        ahead = [*self.whole[len(tokens) :], 1, 2, 3][: self.chance.randrange(12)]
+        return Proposal([token + (self.chance.random() >= self.right) for token in ahead], [1.0] * len(ahead))
+
+
 def prompt_of(*parts):
     """A list is text, and (name, tokens) a picture, which takes one position."""
     ids, positions, spans = [], [], []
@@ -173,7 +190,7 @@ def run_until(loop, condition, turns=5000):
     pytest.fail("the scheduler made no progress")
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", range(150))
 def test_every_reply_is_the_one_it_would_be_alone(seed, monkeypatch):
     monkeypatch.setattr("vergence.runtime.loop._IDLE_POLL_SECONDS", 0)
     chance = random.Random(seed)
@@ -186,13 +203,18 @@ def test_every_reply_is_the_one_it_would_be_alone(seed, monkeypatch):
         most = chunks + chance.choice([1, 2, 20]) * blocks_for_window(window, 1000, size)
         sizes |= {"window": window, "first_window_blocks": 2, "most_window_blocks": most}
         sizes |= {"chunk_window_blocks": chunks, "whole_spans": bool(seed % 2)}
+    if drafts := seed >= 90:
+        sizes |= {"draft_rows": 32, "draft_slots": chance.choice([0, 15])}
+    if kept := chance.choice([1, 8]) if drafts and "most_states" in sizes else 0:
+        sizes |= {"draft_states": kept, "most_states": sizes["most_states"] + kept}
     loop = loop_of(chance, request_slots=slots, block_size=size, first_blocks=2, most_blocks=blocks, **sizes)
     stock = [[chance.randrange(50) for _ in range(chance.randint(1, 20))] for _ in range(4)]
     stock += [(name, chance.choice([1, 4, 9, LARGEST_PICTURE])) for name in "abcd"]
     started, cancelled = [], set()
     for _ in range(25):
         prompt, length = prompt_of(*chance.choices(stock, k=chance.randint(1, 4))), chance.randint(1, 30)
-        started.append((submit(loop, prompt, length), alone(prompt, length)))
+        started.append((request := submit(loop, prompt, length), reply := alone(prompt, length)))
+        request.drafter = Guesser(prompt.token_ids + reply, chance) if drafts else None
         for _ in range(chance.choice([0, 0, 1, 5])):
             loop._turn()
         if chance.random() < 0.15:
@@ -205,7 +227,8 @@ def test_every_reply_is_the_one_it_would_be_alone(seed, monkeypatch):
         reply = request.tokens[request.prompt_length :]
         assert reply == (expected[: len(reply)] if request in cancelled else expected)
     for cache in filter(None, (loop.scheduler.cache, loop.scheduler.cache.states, loop.scheduler.cache.windows)):
-        assert cache.pool.counts()["free"] + cache.pool.counts()["cached"] == cache.pool.size
+        unused = cache.pool.counts()["free"] + cache.pool.counts()["cached"]
+        assert unused == cache.pool.size - kept * (cache is loop.scheduler.cache.states)
 
 
 def test_recurrent_state_is_resumed_after_a_picture_at_the_last_turn_and_where_prompts_have_parted():

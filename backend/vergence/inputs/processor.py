@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from .. import limits
 from ..errors import OutOfService, RequestError
 from ..parsing.boxes import BoxReader, Frame
 from ..parsing.reply_format import ReplyFormat
+from .draft_texts import DraftTexts
 from .host_memory import HostMemory, Lease
 from .layout import Layout, PromptBuilder
 from .media.documents import Page
@@ -59,10 +61,13 @@ class InputProcessor:
         max_length: int,
         pixels: PixelLimits | None,
         memory: HostMemory,
+        reads_text_layers: bool = False,
     ) -> None:
         self._processor, self._tokenizer, self._max_length, self._pixels = processor, tokenizer, max_length, pixels
         self._memory, self.media_loader = memory, MediaLoader(processor, memory.cache_bytes)
         self._builder = PromptBuilder(processor, tokenizer, vocabulary, max_length)
+        self._draft_texts = DraftTexts(tokenizer, vocabulary, max_length * limits.CHARACTERS_PER_TOKEN)
+        self._reads_text_layers = reads_text_layers
         self._under_way: set[Lease] = set()
         self._closed = False
 
@@ -78,6 +83,7 @@ class InputProcessor:
         min_pixels: Any = None,
         max_pixels: Any = None,
         lease: Lease | None = None,
+        prediction: Any = None,
         **chat_options: Any,
     ) -> Prompt:
         """`chat_options` are among `CHAT_KEYWORDS`."""
@@ -87,6 +93,7 @@ class InputProcessor:
             turns = parse_messages(messages, self._processor.takes, checker)
             least, most = pixel_count(min_pixels, "min_pixels"), pixel_count(max_pixels, "max_pixels")
             options = replace(options, min_pixels=least or options.min_pixels, max_pixels=most or options.max_pixels)
+            predicted = self._draft_texts.prediction(prediction, lease)
             conversation = self._read(turns, options, access, lease)
             planned = list(map(self._describe, conversation.parts, conversation.files))
             layout = self._builder.from_chat(conversation.texts, planned, lease)  # refuses before any is decoded
@@ -96,20 +103,27 @@ class InputProcessor:
             if any(before.plan != after.plan for before, after in zip(planned, media, strict=True)):
                 layout = self._builder.from_chat(conversation.texts, media, lease)
             prompt = _prompt(layout, media, conversation.notices)
+            sources = [part.source for part in conversation.parts if self._reads_text_layers]
             return replace(
                 prompt,
                 reply_format=conversation.reply_format,
                 box_reader=self._box_reader(media),
                 last_turn=self._last_turn(prompt.token_ids),
+                prediction=predicted,
+                text_layers=self._draft_texts.text_layers(sources, lease),
             )
 
         return self._run(build, lease)
 
-    def completion(self, prompt: str | Sequence[int], lease: Lease | None = None) -> Prompt:
+    def completion(self, prompt: str | Sequence[int], lease: Lease | None = None, prediction: Any = None) -> Prompt:
         """Text, or token ids, to be continued with no chat template."""
-        if isinstance(prompt, str):
-            return self._run(lambda lease: _prompt(self._builder.from_text(prompt, lease), []), lease)
-        return self._run(lambda lease: _prompt(self._builder.from_ids(prompt, lease), []), lease)
+
+        def build(lease: Lease) -> Prompt:
+            predicted, builder = self._draft_texts.prediction(prediction, lease), self._builder
+            layout = builder.from_text(prompt, lease) if isinstance(prompt, str) else builder.from_ids(prompt, lease)
+            return replace(_prompt(layout, []), prediction=predicted)
+
+        return self._run(build, lease)
 
     def pixel_range(self, least: int | None, most: int | None) -> tuple[PixelRange, list[str]]:
         """The bounds that an image gets if these are asked for, and phrases on how they differ."""

@@ -63,11 +63,16 @@ class Prompt:
     reply_format: ReplyFormat | None = None  # None: the reply is all answer, and needs no parser
     box_reader: BoxReader | None = None  # None: there is no picture, or the model writes no boxes
     last_turn: int | None = None  # where the last control token is. In a follow-up, a template may rewrite the rest
+    prediction: np.ndarray | None = None  # this and the next are token ids, which serve only as drafts
+    text_layers: np.ndarray | None = None  # of its PDF pages, end to end
 
     @property
     def nbytes(self) -> int:
         """Of the host's memory, while its request is open."""
-        return TOKEN_BYTES * len(self.token_ids) + sum(span.item.nbytes for span in self.spans if not span.first)
+        drafts = sum(ids.nbytes for ids in (self.prediction, self.text_layers) if ids is not None)
+        return (
+            drafts + TOKEN_BYTES * len(self.token_ids) + sum(span.item.nbytes for span in self.spans if not span.first)
+        )
 
     @property
     def image_tokens(self) -> int:

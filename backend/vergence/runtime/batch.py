@@ -1,6 +1,7 @@
 """Lays the scheduler's choice out as arrays, with as little Python as possible for each decoding request."""
 
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -38,8 +39,12 @@ def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tupl
     positions[:] = index - np.repeat([request.position_lag for request in requests], queries)
     tokens = np.empty(rows, np.int32)
     tokens[:decodes] = [request.next_input() for request in requests[:decodes]]
-    splices, scored_rows, scored_params = [], [], b""
+    splices, scored_rows, scored_params, drafting = [], [], b"", []
     for (request, start, count, _, own), row in zip(chunks[decodes:], first_rows[decodes:].tolist(), strict=True):
+        if request.draft:
+            tokens[row : row + count] = request.tokens[start:] + request.draft.tokens
+            drafting.append(request)
+            continue
         tokens[row : row + count] = request.tokens[start : start + count]
         in_prompt = request.prompt.positions[:, start : start + count]
         positions[:, row : row + in_prompt.shape[1]] = in_prompt
@@ -53,9 +58,15 @@ def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tupl
 
     sampling = [chunk.request for chunk in chunks if chunk.samples]
     masked = [request for request in sampling if request.needs_masks]
-    mask_rows = {request: row for row, request in enumerate(masked)}
     setups = [request.set_up_slot() for request in sampling if not request.slot_is_set_up]
-    params = b"".join([request.sample_row(mask_rows.get(request, sample_params.NONE)) for request in sampling])
+    if drafting:  # then there are no prompts, and every row is sampled
+        sampled_rows = np.arange(rows, dtype=np.int32)
+        first_masks = accumulate((chunk.tokens for chunk in chunks if chunk.request.needs_masks), initial=0)
+        mask_rows, sample_rows = dict(zip(masked, first_masks, strict=False)), Request.sample_rows
+    else:
+        sampled_rows = (first_rows + queries - 1)[list(samples)]
+        mask_rows, sample_rows = {request: row for row, request in enumerate(masked)}, Request.sample_row
+    params = b"".join([sample_rows(request, mask_rows.get(request, sample_params.NONE)) for request in sampling])
     batch = ScheduledBatch(
         tokens=tokens,
         positions=positions,
@@ -63,13 +74,14 @@ def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tupl
         extents=extents,
         blocks=blocks,
         splices=splices,
-        sampled_rows=(first_rows + queries - 1)[list(samples)],
+        sampled_rows=sampled_rows,
         sample_params=sample_params.as_array(params),
         slot_setups=[setup for setup in setups if setup],
         kept_logits=[place for place, request in enumerate(sampling) if request.probe],
         recorded=[place for place, request in enumerate(requests) if request.probe and request.probe.record],
         scored_rows=np.array(scored_rows, np.int32) if scored_rows else None,
         scored_params=sample_params.as_array(scored_params) if scored_rows else None,
+        slot_forks=[fork for request in drafting if (fork := request.fork_slot())],
     )
     return batch, masked
 

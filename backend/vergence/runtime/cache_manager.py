@@ -1,8 +1,10 @@
 """Gives each running request its slot, its KV blocks and any recurrent state, and finds the prefixes it can share."""
 
 import hashlib
+import math
 from array import array
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -33,19 +35,22 @@ class Capacity:
     most_window_blocks: int = 0
     chunk_window_blocks: int = 0  # of those, kept for the steps in flight
     whole_spans: bool = False  # a picture's tokens see each other, so no chunk or cached prefix may end among them
+    draft_rows: int = 0  # the most of a step that checks drafts
+    draft_slots: int = 0  # request slots beyond the others, so that even a small batch has some to lend
+    draft_states: int = 0  # of `most_states`, kept for drafts
 
 
 class CacheManager:
     def __init__(self, capacity: Capacity, most_blocks: int) -> None:
         self.block_size = capacity.block_size
         self.pool = BlockPool(min(capacity.first_blocks, most_blocks), most_blocks)
-        states = capacity.first_states, capacity.most_states
+        states = capacity.first_states, capacity.most_states, capacity.draft_states
         self.states = StateCache(*states, self.block_size) if capacity.most_states else None
         windows = capacity.first_window_blocks, capacity.most_window_blocks, capacity.chunk_window_blocks
         self.windows = WindowCache(capacity.window, *windows, self.block_size) if capacity.window else None
         self._whole_spans = capacity.whole_spans
-        self._free_slots = list(reversed(range(capacity.request_slots)))
-        self._slots = capacity.request_slots
+        self._free_slots = list(reversed(range(capacity.request_slots + capacity.draft_slots)))
+        self._most_running, self._running = capacity.request_slots, 0
         self._coming: dict[bytes, Request] = {}  # blocks of prompts that running requests are about to compute
 
     def admit(self, request: Request) -> bool:
@@ -53,7 +58,7 @@ class CacheManager:
 
         One whose prompt another request is computing just now waits for that, so `n` replies prefill once.
         """
-        if not self._free_slots or (self.windows and not self.windows.has_room(request)):
+        if self._running == self._most_running or (self.windows and not self.windows.has_room(request)):
             return False
         length, size = len(request.tokens), self.block_size
         hashes = self._hashes(request, (length - 1) // size)  # the last token must run, for its logits
@@ -66,8 +71,8 @@ class CacheManager:
             known, shared = len(shared), shared[: self.states.resumable(hashes[: len(shared)])]
             if not self.states.admit(request, len(shared), known):
                 return False
-        running = self._slots - len(self._free_slots)  # each may need a block for its next token
-        if (blocks := self.pool.take(shared, -(-length // size) - len(shared), spare=running)) is None:
+        # Each running request may need a block for its next token.
+        if (blocks := self.pool.take(shared, -(-length // size) - len(shared), spare=self._running)) is None:
             if self.states:
                 self.states.free(request)
             return False
@@ -75,13 +80,50 @@ class CacheManager:
             self.windows.admit(request, len(shared))
         request.request_slot, request.blocks = self._free_slots.pop(), np.array(blocks, np.int32)
         request.published, request.scheduled = len(shared), len(shared) * size
+        self._running += 1
         self._coming |= dict.fromkeys(hashes[len(shared) :], request)
         return True
 
-    def append_block(self, request: Request) -> bool:
-        if block := self.pool.take([], 1):
+    def append_block(self, request: Request, spare: int = 0) -> bool:
+        if block := self.pool.take([], 1, spare):
             request.blocks = np.concatenate((request.blocks, block), dtype=np.int32)
         return bool(block)
+
+    @property
+    def room_for_drafts(self) -> int:
+        """In tokens."""
+        return min(len(self._free_slots), len(self.states.for_drafts)) if self.states else len(self._free_slots)
+
+    def lend_for_drafts(self, lengths: dict[Request, int]) -> dict[Request, list[int]]:
+        """A request slot for each row of each draft, which is cut short where blocks are scarce.
+
+        Free slots are lent as they are, since nothing is admitted before `keep_row` has settled the step.
+        """
+        lent, slots, size = {}, reversed(self._free_slots), self.block_size
+        window_blocks = self.windows.for_chunks if self.windows else math.inf
+        for request, length in lengths.items():
+            start = request.scheduled
+            while start + length >= len(request.blocks) * size and self.append_block(request, self._running):
+                pass
+            last = int(min(start + length, min(len(request.blocks), start // size + 1 + window_blocks) * size - 1))
+            window_blocks -= last // size - start // size
+            if last > start:
+                lent[request] = [request.request_slot or 0, *islice(slots, last - start)]
+        return lent
+
+    def keep_row(self, request: Request, row: int) -> None:
+        """The request goes on from that row of its draft. Later steps overwrite the keys and values past it."""
+        assert request.draft and request.request_slot is not None
+        request.scheduled -= len(request.draft.tokens) - row
+        if row:
+            slot = request.draft.request_slots[row]
+            self._free_slots[self._free_slots.index(slot)] = request.request_slot
+            request.move_to(slot)
+        if self.states:
+            self.states.keep_row(request, row)
+        if self.windows:
+            self.windows.cut_back(request)
+        request.draft = None
 
     def publish(self, request: Request, computed: int) -> None:
         """The request's first `computed` tokens are in the cache: its full blocks can now serve others."""
@@ -108,7 +150,8 @@ class CacheManager:
         if self.windows:
             self.windows.free(request)
         self._free_slots.append(request.request_slot)
-        request.request_slot, request.scheduled = None, 0
+        self._running -= 1
+        request.request_slot, request.scheduled, request.draft = None, 0, None
 
     def _resumable(self, request: Request, hashes: list[bytes]) -> int:
         """The most of these cached blocks after which the request can go on."""

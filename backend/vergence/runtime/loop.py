@@ -37,7 +37,7 @@ class Loop:
         self, executor: Executor, capacity: Capacity, max_queue: int, not_finite_advice: str, least_blocks: int = 0
     ) -> None:
         """The KV pool may shrink to `least_blocks` if memory runs out while it is made."""
-        self.executor, self.scheduler = executor, Scheduler(capacity)
+        self.executor, self.scheduler = executor, Scheduler(capacity, executor.overlaps)
         self.trouble: str | None = None  # why requests cannot be served just now
         self.totals: Counter[str] = Counter(failed=0, restarts=0)
         self.observers: list[Callable[[Reply], None]] = []
@@ -46,6 +46,7 @@ class Loop:
         self._in_flight: deque[Planned] = deque()
         self._planned_ahead: Planned | None = None  # the next step, if it was planned while masks were filled
         self._at_hand: Planned | None = None  # the step being launched or collected
+        self._delivered_at = 0.0
         self._open: set[Request] = set()
         self._awaiting_grammar: set[Request] = set()
         self._mask_filler = MaskFiller()
@@ -112,7 +113,7 @@ class Loop:
         except Exception as error:
             if is_out_of_memory(error) and (planned := self._at_hand):
                 requests = [chunk.request for chunk in planned.chunks]
-                prompts = [chunk.request for chunk in planned.chunks if chunk.tokens > 1]
+                prompts = [chunk.request for chunk in planned.chunks if chunk.tokens > 1 and not planned.drafted]
                 return prompts or requests or list(self.scheduler.running), _NO_MEMORY
             if not isinstance(error, EngineError):
                 log.exception("A step failed")
@@ -133,7 +134,7 @@ class Loop:
             self.executor.check()
             self._read_inbox(wait=_IDLE_POLL_SECONDS)
         # With one step queued behind another, the device does not wait while we read results and plan.
-        elif not (planned and overlaps) or len(self._in_flight) > 1:
+        elif not (planned and overlaps) or planned.drafted or len(self._in_flight) > 1:
             self._collect()
 
     def _enqueue(self, request: Request) -> None:
@@ -159,7 +160,8 @@ class Loop:
         with self._mask_filler.filling(planned.masked) as rows:
             if earlier:
                 self._deliver(*earlier)
-                self._planned_ahead = self.scheduler.plan(steps_in_flight=True)
+                if not self.scheduler.drafts.applies_to(len(planned.chunks)):  # which would ask the grammars too
+                    self._planned_ahead = self.scheduler.plan(steps_in_flight=True)
         self._at_hand = planned
         return Masks(rows)
 
@@ -178,7 +180,7 @@ class Loop:
         planned = self._at_hand = self._in_flight.popleft()
         output = self.executor.collect()
         tokens = [] if output.sampled is None else output.sampled[:, sample_params.TOKEN].tolist()
-        if planned.masked:
+        if planned.masked and not planned.drafted:
             for request, token in zip(
                 (chunk.request for chunk in planned.chunks if chunk.samples), tokens, strict=True
             ):
@@ -187,6 +189,12 @@ class Loop:
         return planned, output, tokens
 
     def _deliver(self, planned: Planned, output: StepOutput, tokens: list[int]) -> None:
+        (self._deliver_drafts if planned.drafted else self._deliver_tokens)(planned, output, tokens)
+        earlier, self._delivered_at = self._delivered_at, time.perf_counter()
+        if planned.only_decodes:
+            self.scheduler.drafts.costs.note(len(planned.chunks), planned.drafted, self._delivered_at - earlier)
+
+    def _deliver_tokens(self, planned: Planned, output: StepOutput, tokens: list[int]) -> None:
         _deliver_records(planned, output)
         _deliver_scores(planned, output)
         self._fail_unencoded(output)
@@ -207,11 +215,39 @@ class Loop:
                 request.in_flight -= 1
                 if request.probe and kept is not None:
                     request.probe.logits.append(kept)
-                logprob = logprobs.of(place, request.sampling.top_logprobs) if request.sampling.logprobs else None
-                if request.sampling.confidence:
-                    request.allowed_logprobs.append(logprobs.among_allowed[place])
-                if last := request.accept(tokens[place], logprob):
-                    self._end(request, self._mask_filler.fault_of(request) or last)
+                self._accept(request, tokens[place], logprobs, place)
+
+    def _deliver_drafts(self, planned: Planned, output: StepOutput, tokens: list[int]) -> None:
+        """A row counts if the rows before it drew what it was fed. So it is what a step of its own would have been."""
+        cache, logprobs, stop = self.scheduler.cache, _Logprobs(output.sampled), 0
+        for request, start, count, _, _ in planned.chunks:
+            first, stop, draft, right = stop, stop + count, request.draft, 0
+            while draft and right < len(draft.tokens) and tokens[first + right] == draft.tokens[right]:
+                right += 1
+            if tokens[first + right] == sample_params.NOT_FINITE:  # perhaps by a wrong guess: it is computed again
+                request.drafter = None
+                self.scheduler.preempt(request)
+                continue
+            request.in_flight -= 1
+            if draft:
+                cache.keep_row(request, right)
+                request.drafted_tokens += len(draft.tokens)
+            for row in range(right + 1):
+                cache.publish(request, start + row + 1)
+                request.accepted_draft_tokens += row < right
+                if request.matcher:
+                    request.matcher = draft.matchers[row] if draft else request.matcher
+                    request.unmatched[:] = [tokens[first + row]]
+                self._accept(request, tokens[first + row], logprobs, first + row)
+                if request.finished:
+                    break
+
+    def _accept(self, request: Request, token: int, logprobs: "_Logprobs", place: int) -> None:
+        logprob = logprobs.of(place, request.sampling.top_logprobs) if request.sampling.logprobs else None
+        if request.sampling.confidence:
+            request.allowed_logprobs.append(logprobs.among_allowed[place])
+        if last := request.accept(token, logprob):
+            self._end(request, self._mask_filler.fault_of(request) or last)
 
     def _fail_unencoded(self, output: StepOutput) -> None:
         for key in output.unencoded:

@@ -28,11 +28,19 @@ class MaskFiller:
 
     @contextmanager
     def filling(self, requests: list[Request]) -> Iterator[np.ndarray]:
-        """A row for each, complete on leaving. The array is used again, so the step that had it must have ended."""
-        if len(self._masks) < len(requests):
-            self._masks = staging_array(2 * len(requests), mask_words(requests[0].sampling.rules.vocabulary))
-        masks = self._masks[: len(requests)]
-        if matchers := [(request.matcher, row) for row, request in enumerate(requests) if request.matcher]:
+        """A row for each, and one more for each drafted token, complete on leaving.
+
+        The array is used again, so the step that had it must have ended.
+        """
+        rows = [(one, ahead) for one in requests for ahead in (range(len(one.draft.tokens) + 1) if one.draft else (0,))]
+        if len(self._masks) < len(rows):
+            self._masks = staging_array(2 * len(rows), mask_words(requests[0].sampling.rules.vocabulary))
+        masks = self._masks[: len(rows)]
+        if matchers := [
+            (request.draft.matchers[ahead] if request.draft else request.matcher, row)
+            for row, (request, ahead) in enumerate(rows)
+            if request.matcher
+        ]:
             self._threads = self._threads or llguidance().LLExecutor()
             if drawn := [(request.matcher, request.unmatched.pop()) for request in requests if request.unmatched]:
                 self._threads.consume_token_par(drawn)
@@ -41,11 +49,11 @@ class MaskFiller:
             yield masks
         finally:
             self._finish()
-        for row, request in enumerate(requests):
+        for row, (request, ahead) in enumerate(rows):
             if not request.matcher:
                 masks[row] = -1
             if request.bans_tokens:
-                _ban(masks[row], request.banned())
+                _ban(masks[row], request.banned(ahead))
 
     def fault_of(self, request: Request) -> RequestError | None:
         """For a reply that has ended: whether that was because it outgrew llguidance's limits."""

@@ -10,9 +10,11 @@ import torch
 from vergence_kernels.torch.matmul import FEW_ROWS
 from vergence_kernels.torch.quantized import SLAB
 
+from ..drafts.drafter import LONGEST_DRAFT
 from ..errors import SetupError
 from ..families.family import Family
 from ..limits import MIB, in_units
+from ..models.decoder import cpu_graph
 from ..models.decoder.parts import StepSize
 from ..models.decoder.spec import Shard
 from ..models.loading import weights
@@ -29,12 +31,14 @@ _GPU_PASS_TOKENS = 2048  # small views share a pass of the encoder up to this, a
 _CPU_SLICE_TOKENS = 256
 _GRAPHED_TOKENS = 768  # the longest step that a CUDA graph takes, unless there are more requests
 _FIRST_CPU_TOKENS = 8192  # of a CPU's KV cache, which grows on demand
+_GPU_DRAFT_ROWS, _CPU_DRAFT_ROWS = 64, 32  # of a step that checks drafts: as many as its graphs take
 _MOST_ENCODER_ROWS = 2**17
 _ENCODER_CACHE_SHARE = 0.05  # of what a full context leaves, for the images of other conversations
 
 # In slots of recurrent state.
 _LEAST_STATES = 4  # one request's own, the snapshot that it starts from, and two that it leaves
 _SPARE_STATES = 8  # beside one for each request and as many snapshots
+_DRAFT_STATES = 8  # one for each drafted token of a step
 _FIRST_CPU_STATES = 16  # on a CPU, more come into use only for running requests
 _STATE_SHARE = 0.5  # the most that more than the least may take, of what the largest image leaves. So for windows
 
@@ -140,6 +144,8 @@ class Planner:
         self._expanded = max(weights.expanded_bytes(family.tables(part)[0], self.dtype) for part in parts)
         self.row_bytes = self.vision.spec.row_width * self.vision_size if self.vision else 0
         self.step_tokens = options.max_step_tokens or (_GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS)
+        self.drafts = options.draft != "off"
+        self.sampled_rows = max(options.max_batch_size, 1 + LONGEST_DRAFT * self.drafts)
         self.smallest_image = self.vision.tokens(self.vision.least_pixels) if self.vision else 0
         self.whole_spans = bool(self.spec.two_way_layers)
         whole_span = self.vision.tokens(self.vision.own_range.most) if self.vision and self.whole_spans else 0
@@ -163,6 +169,7 @@ class Planner:
         image, bound = self._largest_image(budget, max_pixels)
         for_requests = _STATE_SHARE * max(0, budget - self._need_alone(image, self._context_for(image, _TEXT_ROOM)))
         states, more_window_blocks = self._state_slots(int(for_requests)), self._more_window_blocks(int(for_requests))
+        draft_states = min(_DRAFT_STATES, max(0, states - max(options.max_batch_size, _LEAST_STATES))) * self.drafts
         if 0 < states < options.max_batch_size:
             notes.append(f"At most {states} requests run at once, since no more recurrent states fit in memory.")
         whole_budget, budget = budget, budget - (states - _LEAST_STATES) * self.state_bytes
@@ -200,13 +207,16 @@ class Planner:
             encoder_rows=rows,
             encode_tokens=self._pack(image) * len(self.parts),
             slice_tokens=self.slice_tokens,
-            first_states=states if self.on_gpu else min(states, _FIRST_CPU_STATES),
+            first_states=states if self.on_gpu else min(states, _FIRST_CPU_STATES + draft_states),
             most_states=states,
             window=self.window,
             first_window_blocks=window_blocks if self.on_gpu else min(window_blocks, self._blocks(_FIRST_CPU_TOKENS)),
             most_window_blocks=window_blocks,
             chunk_window_blocks=for_chunks,
             whole_spans=self.whole_spans,
+            draft_rows=(_GPU_DRAFT_ROWS if self.on_gpu else _CPU_DRAFT_ROWS) * self.drafts,
+            draft_slots=self.sampled_rows - options.max_batch_size,
+            draft_states=draft_states,
         )
         sizes = whole_budget, self.weights, working, encoder_cache, self.block_bytes
         return MemoryPlan(*sizes, capacity, length, image, bound, notes, self.state_bytes, self.window_block_bytes)
@@ -214,7 +224,8 @@ class Planner:
     def _state_slots(self, spare: int) -> int:
         if not self.state_bytes:
             return 0
-        return min(_LEAST_STATES + spare // self.state_bytes, 2 * self.options.max_batch_size + _SPARE_STATES)
+        wanted = 2 * self.options.max_batch_size + _SPARE_STATES + _DRAFT_STATES * self.drafts
+        return min(_LEAST_STATES + spare // self.state_bytes, wanted)
 
     def _least_window_blocks(self, length: int) -> tuple[int, int]:
         """For the steps in flight, and for one request."""
@@ -281,18 +292,19 @@ class Planner:
 
     def _working(self, image: int, length: int) -> int:
         """The encoder and the decoder take turns, so they share their space, but for an item that is half done."""
-        spec, request_slots = self.spec, self.options.max_batch_size
+        spec, request_slots = self.spec, self.sampled_rows
 
         def layers(tokens: int) -> int:
             step = StepSize(tokens, request_slots, length, self.dtype, self.fused)
             return max(part.working_bytes(step) for part in self.parts)
 
-        tokens = min(self._longest_step, request_slots * length)
+        tokens = min(self._longest_step, self.options.max_batch_size * length)
         logit_bytes = _LOGIT_BYTES + (_FLOAT32 if len(self.parts) > 1 else 0)
         sampling = request_slots * (logit_bytes * spec.vocabulary + _SELECTION_BYTES)
         lasting = int(_SAMPLER_STATE_BYTES * request_slots * spec.vocabulary) + _LIBRARY_WORKSPACES * self.on_gpu
         ropes = {spec.rope, spec.sliding and spec.sliding.rope}
         lasting += _FLOAT32 * length * sum(rope.size for rope in ropes if rope)  # the rotary tables
+        lasting += 0 if self.on_gpu else cpu_graph.most_bytes(self.weights)
         if self.fused:  # the CUDA graphs' pool
             lasting += max(sampling, layers(max(request_slots, min(_GRAPHED_TOKENS, tokens))))
         decoder = layers(tokens) + sampling + (0 if self.fused else _SORTING_BYTES * spec.vocabulary)

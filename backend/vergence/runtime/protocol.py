@@ -34,7 +34,7 @@ class Setup:
     attention: str
     deterministic: bool
     max_length: int
-    request_slots: int
+    request_slots: int  # the most rows that a step samples
     block_size: int
     blocks: int
     encoder_rows: int
@@ -77,6 +77,16 @@ class SlotSetup:
     biases: np.ndarray | None = None
 
 
+@dataclass(frozen=True)
+class SlotFork:
+    """Each slot after the first becomes a copy of the one before it, as if that had drawn the next of `tokens`."""
+
+    request_slots: list[int]
+    tokens: list[int]
+    counts: bool  # which parts of a slot are in use
+    biases: bool
+
+
 @dataclass(frozen=True, eq=False)
 class ScheduledBatch:
     """The decoder's share of a step. All arrays are int32, and sequences of one token come first."""
@@ -97,6 +107,7 @@ class ScheduledBatch:
     state_slots: np.ndarray | None = None  # [2, rows]: sources and targets; see vergence_kernels.torch.delta_net
     window_extents: np.ndarray | None = None  # `extents` and `slot_mapping` for the layers with a sliding window
     window_slots: np.ndarray | None = None
+    slot_forks: list[SlotFork] = field(default_factory=list)  # for drafts; they follow `slot_setups`
 
 
 @dataclass

@@ -6,19 +6,20 @@ import secrets
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from vergence_kernels.sample_params import NONE, SampleParams, pack_draw
+from vergence_kernels.sample_params import NONE, SampleParams, in_slot, pack_draw
 
+from ..drafts.drafter import Drafter
 from ..inputs.prompt import Prompt
 from ..inputs.text.streaming import TextStream
 from ..replies import Mailbox, Piece, Reply, TokenLogprob
 from ..sampling import Sampling
 from ..structured.compiler import ConstrainedPrompt
 from .prompt_scores import PromptScores
-from .protocol import SlotSetup
+from .protocol import SlotFork, SlotSetup
 
 _MOST_TOP_K = 2**31 - 1
 
@@ -33,6 +34,14 @@ class Probe:
     record: bool = False
     # Filled in if `record`: each stage's rows, under the key of their view or the index of their first token.
     stages: dict[str, dict[str | int, np.ndarray]] = field(default_factory=dict)
+
+
+class Draft(NamedTuple):
+    """Tokens that a step feeds after the reply's last, in case they come next."""
+
+    tokens: list[int]
+    request_slots: list[int]  # this and the next have an entry for each row, and the first is the request's own
+    matchers: list[Any]
 
 
 class Request:
@@ -70,6 +79,10 @@ class Request:
         self.unmatched: list[int] = []  # tokens of the reply that the matcher has yet to take
         self.bans_tokens = sampling.rules.bans_tokens or sampling.min_tokens > 0
         self.needs_masks = self.bans_tokens or constrained is not None
+
+        self.drafter: Drafter | None = None
+        self.draft: Draft | None = None  # while the step that checks it is in flight
+        self.drafted_tokens = self.accepted_draft_tokens = 0
 
         self.request_slot: int | None = None
         self.slot_is_set_up = False
@@ -142,20 +155,43 @@ class Request:
             setup = replace(setup, counted_ids=ids, counts=counts.astype(np.int32))
         return setup if settings.logit_bias or settings.penalised else None
 
-    def sample_row(self, mask_row: int) -> bytes:
-        """How to draw the next token. Its noise follows from the seed and its place in the reply alone."""
-        index, key, forced = len(self.tokens) - self.prompt_length + self.in_flight, 0, NONE
+    def sample_row(self, mask_row: int, ahead: int = 0) -> bytes:
+        """How to draw the next token, or one further `ahead`. Its noise follows from the seed and its place alone."""
+        index, key, forced = len(self.tokens) - self.prompt_length + self.in_flight + ahead, 0, NONE
         if self._noise_seed:
             key = int.from_bytes(hashlib.blake2b(b"%b%d" % (self._noise_seed, index), digest_size=8).digest())
         if self.probe and index < len(self.probe.forced):
             forced = self.probe.forced[index]
         return self._params + pack_draw(mask_row, forced, key)
 
-    def banned(self) -> list[int]:
-        """The tokens that may not follow those read back so far, by the checkpoint's rules and by `min_tokens`."""
+    def sample_rows(self, mask_row: int) -> bytes:
+        """`sample_row`, and one more for each token of any draft."""
+        return b"".join(
+            in_slot(self.sample_row(mask_row + ahead * (mask_row != NONE), ahead), slot)
+            for ahead, slot in enumerate(self.draft.request_slots if self.draft else [self.request_slot or 0])
+        )
+
+    def fork_slot(self) -> SlotFork | None:
+        settings = self.sampling
+        if not (self.draft and (settings.penalised or settings.logit_bias)):
+            return None
+        return SlotFork(self.draft.request_slots, self.draft.tokens, settings.penalised, bool(settings.logit_bias))
+
+    def move_to(self, request_slot: int) -> None:
+        self.request_slot, self._params = request_slot, in_slot(self._params, request_slot)
+
+    def current_matcher(self) -> Any:
+        """Once it has taken every token that was read back."""
+        if self.unmatched:
+            self.matcher.consume_token(self.unmatched.pop())
+        return self.matcher
+
+    def banned(self, ahead: int = 0) -> list[int]:
+        """By the checkpoint's rules and `min_tokens`: what may not follow the reply and so much of its draft."""
         if self.generated >= self.sampling.min_tokens and not self.sampling.rules.bans_tokens:
             self.bans_tokens, self.needs_masks = False, self.matcher is not None
-        return self._rules.banned(self.tokens, self.prompt_length, self._stop_ids)
+        tokens = self.tokens + self.draft.tokens[:ahead] if self.draft else self.tokens
+        return self._rules.banned(tokens, self.prompt_length, self._stop_ids)
 
     def accept(self, token: int, logprob: TokenLogprob | None = None) -> Piece | None:
         """Takes a drawn token. Returns the last piece, if that ends the reply; an earlier one goes to the reader."""
@@ -187,7 +223,7 @@ class Request:
     def finish(self) -> None:
         """A reply that nobody reads keeps its request alive, which should not keep the pixels."""
         self.finished, self.prompt = True, Prompt([], self.prompt.positions[:, :0])
-        self.grammar, self.matcher, self.bans_tokens = None, None, False
+        self.grammar, self.matcher, self.drafter, self.bans_tokens = None, None, None, False
         self.unmatched.clear()
         if self.on_end:
             self.on_end()
@@ -220,4 +256,6 @@ class Request:
             reasoning=parser.reasoning if parser else None,
             reasoning_tokens=parser.reasoning_tokens if parser else 0,
             prompt_logprobs=self.scores.logprobs if self.scores else None,
+            accepted_draft_tokens=self.accepted_draft_tokens,
+            rejected_draft_tokens=self.drafted_tokens - self.accepted_draft_tokens,
         )

@@ -8,6 +8,7 @@ from itertools import islice
 from .batch import ScheduledChunk, lay_out
 from .cache_manager import CacheManager
 from .cache_manager import Capacity as Capacity
+from .drafting import DraftPlanner, attach
 from .encoder_cache import EncoderCache
 from .protocol import EncoderWork, Splice, Step
 from .request import Request
@@ -21,11 +22,13 @@ class Planned:
     step: Step
     chunks: list[ScheduledChunk]  # in the order of the step's sequences
     masked: list[Request]  # those whose next token needs a mask, in the order of the masks
+    only_decodes: bool = False
+    drafted: int = 0  # tokens. If there are any, the next step cannot be planned until this one is read
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: Capacity, overlaps: bool = False) -> None:
+        self.capacity, self.drafts = capacity, DraftPlanner(min(capacity.draft_rows, capacity.step_tokens), overlaps)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []  # oldest first
         self.totals: Counter[str] = Counter(preemptions=0, encoded_views=0)
@@ -48,11 +51,18 @@ class Scheduler:
             return None
         decoding, prefilling = ready
         del decoding[self.capacity.step_tokens :]
-        chunks = [ScheduledChunk(request, request.scheduled, 1, True) for request in decoding]
         work = self.encoder_cache.begin_step()
         prompts = self._plan_prompts(prefilling, self.capacity.step_tokens - len(decoding), work)
-        if not (chunks or prompts or work.slice_until):
+        if not (decoding or prompts or work.slice_until):
             return None
+        drafting, only_decodes = [], not (prompts or work.slice_until)
+        if only_decodes and (chosen := self.drafts.choose(decoding, self.cache)):
+            if steps_in_flight:  # a draft starts from the token that they draw
+                return None
+            attach(chosen, self.cache)
+            drafting = [ScheduledChunk(r, r.scheduled, len(r.draft.request_slots), True) for r in chosen if r.draft]
+            decoding = [request for request in decoding if not request.draft]
+        chunks = [ScheduledChunk(request, request.scheduled, 1, True) for request in decoding] + drafting
         if chunks or not (head_start and work.items) or any(item.record for item in work.items):
             chunks += sorted(prompts, key=lambda chunk: chunk.tokens > 1)
         batch, masked = lay_out(chunks, len(decoding), self.capacity.block_size) if chunks else (None, [])
@@ -64,7 +74,8 @@ class Scheduler:
             request.scheduled = start + tokens
             request.in_flight += samples
         self.totals["encoded_views"] += len(work.items) + bool(work.sliced)
-        return Planned(Step(batch, work, self.cache.pool.size), chunks, masked)
+        drafted = sum(chunk.tokens - 1 for chunk in drafting)
+        return Planned(Step(batch, work, self.cache.pool.size), chunks, masked, only_decodes, drafted)
 
     def remove(self, request: Request) -> None:
         if request.request_slot is None:
@@ -73,6 +84,10 @@ class Scheduler:
         self.running.remove(request)
         self.cache.free(request)
         request.in_flight = 0
+
+    def preempt(self, request: Request) -> None:
+        self.remove(request)
+        self.waiting.appendleft(request)
 
     def _ready(self, may_preempt: bool) -> tuple[list[Request], list[Request]] | None:
         """Those that decode, each with a block for its token, and those with more of a prompt to go.
@@ -134,8 +149,7 @@ class Scheduler:
         return admitted
 
     def _preempt_youngest(self) -> Request:
-        self.remove(request := self.running[-1])
-        self.waiting.appendleft(request)
+        self.preempt(request := self.running[-1])
         return request
 
     def _chunk(self, request: Request, budget: int, work: EncoderWork) -> ScheduledChunk | None:

@@ -4,7 +4,8 @@ State cannot be cut back to an earlier token, as keys and values can. So a prefi
 these are taken where a later prompt is likely to depart. Like a block, each is known by the hash of all before it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
@@ -23,13 +24,15 @@ class _Holding:
     source: int  # from which its next chunk starts
     wanted: list[int]  # lengths at which it is yet to leave a snapshot
     snapshots: dict[int, int]  # by length: the slots that steps under way, or its next one, read or write
+    rows: list[int] = field(default_factory=list)  # the slot for the state after each row of its draft
 
 
 class StateCache:
     """Snapshots that nobody holds give way, least recently used first, to running requests and to newer ones."""
 
-    def __init__(self, first_slots: int, most_slots: int, block_size: int) -> None:
+    def __init__(self, first_slots: int, most_slots: int, draft_slots: int, block_size: int) -> None:
         self.pool, self._block_size = BlockPool(first_slots, most_slots), block_size
+        self.for_drafts = self.pool.take([], draft_slots) or []  # held throughout, or drafts would evict snapshots
         self._holdings: dict[Request, _Holding] = {}
 
     def resumable(self, hashes: list[bytes]) -> int:
@@ -50,18 +53,26 @@ class StateCache:
 
     def lay_out(self, chunks: list[ScheduledChunk]) -> np.ndarray:
         """Each row's source and target. A snapshot that falls in these chunks is skipped if no slot is left."""
-        sources, targets = [], []
+        sources, targets, unlent = [], [], iter(self.for_drafts)
         for request, start, tokens, _, _ in chunks:
             holding = self._holdings[request]
             sources += [holding.source] + [CONTINUED] * (tokens - 1)
             targets += [-1] * (tokens - 1) + [holding.own]
-            if holding.wanted:
+            if request.draft:
+                targets[-tokens:] = holding.rows = [*islice(unlent, tokens - 1), holding.own]
+            elif holding.wanted:
                 for length in holding.wanted:
                     if length <= start + tokens and (slot := self.pool.take([], 1)):
                         targets[length - start - tokens - 1] = holding.snapshots[length] = slot[0]
                 holding.wanted = [length for length in holding.wanted if length > start + tokens]
             holding.source = targets[-1]
         return np.array([sources, targets], np.int32)
+
+    def keep_row(self, request: Request, row: int) -> None:
+        holding = self._holdings[request]
+        if (slot := holding.rows[row]) != holding.own:
+            self.for_drafts[self.for_drafts.index(slot)] = holding.own
+            holding.own = holding.source = slot
 
     def publish(self, request: Request, computed: int) -> None:
         holding = self._holdings[request]

@@ -39,7 +39,7 @@ class WindowCache:
     def __init__(self, window: int, first_blocks: int, most_blocks: int, for_chunks: int, block_size: int) -> None:
         """`for_chunks` of the blocks are kept for the steps in flight."""
         self.pool, self._window, self._block_size = BlockPool(first_blocks, most_blocks), window, block_size
-        self._unreserved = most_blocks - for_chunks
+        self.for_chunks, self._unreserved = for_chunks, most_blocks - for_chunks
         self._holdings: dict[Request, _Holding] = {}
 
     def resumable(self, hashes: list[bytes]) -> list[bool]:
@@ -85,6 +85,12 @@ class WindowCache:
         for block in holding.table[holding.first : passed].tolist():  # the oldest is the first to be evicted
             self.pool.release([block])
         holding.first = max(holding.first, passed)
+
+    def cut_back(self, request: Request) -> None:
+        """Takes back the blocks that only a rejected draft needed."""
+        holding, stop = self._holdings[request], self._blocks(request.scheduled)
+        self.pool.release(holding.table[stop : holding.stop].tolist())
+        holding.stop = stop
 
     def free(self, request: Request) -> None:
         holding = self._holdings.pop(request)

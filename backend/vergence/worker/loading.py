@@ -1,5 +1,6 @@
 """Loads one rank's share of a model."""
 
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -73,7 +74,7 @@ def load_model(setup: Setup, device: torch.device, peers: Collectives, progress:
     all_in_c = (
         setup.c_kernels and peers.ranks == 1 and not any(name.endswith(_JOINED_BY_PYTORCH) for name in decoder_table)
     )
-    kind = CpuGraphDecoder if all_in_c else Decoder
+    kind = partial(CpuGraphDecoder, weight_bytes=decoder_bytes) if all_in_c else Decoder
     decoder = kind(family.decoder, part, tensors, ops, peers, setup.max_length)
     if not family.vision:
         return RankModel(decoder, decoder_bytes)

@@ -7,7 +7,7 @@ from torch import Tensor
 from vergence_kernels.ops import Ops
 from vergence_kernels.torch.sample import SamplerState
 
-from ..runtime.protocol import SlotSetup
+from ..runtime.protocol import SlotFork, SlotSetup
 from ..transfers import upload, upload_into
 
 
@@ -27,6 +27,16 @@ class Sampler:
         ):
             if ids is not None and values is not None:
                 rows[setup.request_slot].zero_()[upload(ids, self._device)] = upload(values, self._device)
+
+    def fork(self, fork: SlotFork) -> None:
+        state, (own, *others) = self.state, fork.request_slots
+        slots = upload(np.array(others), self._device)
+        for rows in [state.counts] * fork.counts + [state.biases] * fork.biases:
+            rows[slots] = rows[own].clone()
+        if fork.counts:
+            ids = np.unique(fork.tokens)
+            more = 2 * np.equal.outer(fork.tokens, ids).cumsum(0, dtype=np.int32)
+            state.counts[slots[:, None], upload(ids, self._device)] += upload(more, self._device)
 
     def set_masks(self, masks: np.ndarray) -> None:
         upload_into(self.state.masks, masks)

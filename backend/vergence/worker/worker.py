@@ -80,6 +80,8 @@ class Worker:
             pending.hidden = hidden if every_row else hidden[upload(batch.sampled_rows, self.device)]
             for slot_setup in batch.slot_setups:
                 self.sampler.set_up(slot_setup)
+            for fork in batch.slot_forks:
+                self.sampler.fork(fork)
 
     @torch.inference_mode()
     def sample(self, masks: Masks) -> Launched:

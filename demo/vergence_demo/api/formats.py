@@ -184,7 +184,11 @@ class ChoicesFormat(Format):
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": details,
-            "completion_tokens_details": {"reasoning_tokens": sum(reply.reasoning_tokens for reply in replies)},
+            "completion_tokens_details": {
+                "reasoning_tokens": sum(reply.reasoning_tokens for reply in replies),
+                "accepted_prediction_tokens": sum(reply.accepted_draft_tokens for reply in replies),
+                "rejected_prediction_tokens": sum(reply.rejected_draft_tokens for reply in replies),
+            },
         }
 
 

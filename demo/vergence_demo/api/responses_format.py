@@ -114,7 +114,11 @@ class ResponsesFormat(Format):
                 "input_tokens": prompt,
                 "input_tokens_details": details,
                 "output_tokens": output,
-                "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
+                "output_tokens_details": {
+                    "reasoning_tokens": reply.reasoning_tokens,
+                    "accepted_prediction_tokens": reply.accepted_draft_tokens,
+                    "rejected_prediction_tokens": reply.rejected_draft_tokens,
+                },
                 "total_tokens": prompt + output,
             },
             "notices": reply.notices,

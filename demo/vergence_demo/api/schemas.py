@@ -113,11 +113,13 @@ class SamplingFields(Strict):
     ignore_eos: bool = False
     skip_special_tokens: bool | None = Field(None, description="Left out, only control tokens are hidden.")
     confidence: bool = Field(False, description="For a reply in JSON: a number from 0 to 1 for each of its values.")
+    draft: str | None = Field(None, description="`off` drafts no tokens, and `prediction` only from that.")
 
 
-class ConstraintFields(Strict):
+class AnswerFields(Strict):
     response_format: Json | None = Field(None, description="Its `type` is `text`, `json_object` or `json_schema`.")
     structured_outputs: Json | None = Field(None, description="One of `json`, `regex`, `choice` and `grammar`.")
+    prediction: Json | None = Field(None, description="The `content` that the reply is expected to follow.")
 
 
 class TemplateFields(Strict):
@@ -145,7 +147,7 @@ class AudioOptions(Strict):
     format: str = Field(default="wav", description="`wav` or `pcm16`: 16 bits, mono, 24 kHz.")
 
 
-class Generation(SamplingFields, ConstraintFields, Body):
+class Generation(SamplingFields, AnswerFields, Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
@@ -203,7 +205,7 @@ class ChatRequest(Generation, Conversation):
         return super().settings() | {"logprobs": self.logprobs, "top_logprobs": self.top_logprobs}
 
     def options(self) -> Json:
-        return super().options() | self.values_of(ConstraintFields)
+        return super().options() | self.values_of(AnswerFields)
 
     def audio_format(self) -> str | None:
         """None for a reply in text alone."""

@@ -12,10 +12,10 @@ from .formats import ChatFormat, CompletionFormat, Format
 from .responses_format import ResponsesFormat
 from .responses_request import AsChat, ResponsesRequest
 from .schemas import (
+    AnswerFields,
     Body,
     ChatRequest,
     CompletionRequest,
-    ConstraintFields,
     DetokenizeRequest,
     Json,
     TokenizeRequest,
@@ -74,7 +74,7 @@ class Translator:
     def completion(self, engine: Engine, body: Json, lease: Lease) -> Job:
         request = CompletionRequest.parse(body)
         form = CompletionFormat(request, self._served(engine, request), engine.tokenizer)
-        prepare = functools.partial(engine.prepare_completion, **request.values_of(ConstraintFields))
+        prepare = functools.partial(engine.prepare_completion, **request.values_of(AnswerFields))
         prompts: list[Callable[..., Prompt]] = [functools.partial(prepare, one) for one in request.prompts()]
         return Job(prompts, request.n, engine.sampling(request.settings()), form)
 

@@ -7,19 +7,21 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import count, pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from vergence import Batch, ContextOverflow, Engine, Prompt, Reply, SetupError, Stream, limits
 
 from .rows import ROWS
 from .trials import WARM_UP_TOKENS, Trial
-from .workload import BOUNDED_STRINGS, GREEDY, LOGPROBS, PENALTY, SCHEMA, TOP_P, Messages, Workload
+from .workload import BOUNDED_STRINGS, GREEDY, LOGPROBS, PENALTY, RANDOM_TOKENS, SCHEMA, TOP_P, Messages, Workload
 
 
 class Load(NamedTuple):
@@ -60,6 +62,14 @@ class EngineSide:
         ):
             if requests:
                 trials[row] = long(self.streams, work.text_reply_tokens, requests, settings)
+        for row, requests, draft, right in (
+            ("undrafted", 1, "off", 0),
+            ("predicted", 1, "prediction", 0.9),
+            ("mispredicted", 1, "auto", 0),
+            ("text_undrafted", work.text_batch, "off", 0),
+            ("text_mispredicted", work.text_batch, "auto", 0),
+        ):
+            trials[row] = long(self.drafted, work.text_reply_tokens, requests, draft, right)
         if work.long_batch:
             trials["long_batch"] = long(self.batch, work.long_reply_tokens, work.long_batch)
         if work.long_batch and work.picture:
@@ -94,7 +104,9 @@ class EngineSide:
                 return Load(self.usual(), work.batch, work.reply_tokens)
             case "long_batch" if work.long_batch:
                 return Load(self.usual(), work.long_batch, work.long_reply_tokens)
-            case "text":
+            case "undrafted":
+                return Load(self.text(), 1, work.text_reply_tokens)
+            case "text" | "text_undrafted":
                 return Load(self.text(), work.text_batch, work.text_reply_tokens)
             case "wide_text" if work.wide_batch:
                 return Load(self.text(), work.wide_batch, work.text_reply_tokens)
@@ -125,7 +137,7 @@ class EngineSide:
             step = self.costs.step(len(prompt.token_ids) + tokens / 2, requests).seconds(ceilings)
             seconds = prefill + (tokens - 1) * step
             in_units = {"ms": 1000 * seconds, "s": seconds, "tok/s": requests * tokens / seconds}
-            found[row] = 1 / step if row == "decode" else in_units[ROWS[row].unit]
+            found[row] = 1 / step if row in ("decode", "undrafted") else in_units[ROWS[row].unit]
         return ceilings._asdict(), found if self.engine.info.options.tp == 1 else {}
 
     def usual(self) -> Prompt:
@@ -181,6 +193,23 @@ class EngineSide:
         began = time.perf_counter()
         streams = [self.engine.stream(messages, **_settings(tokens), **settings) for messages in crowd]
         return sum(len(_finish(stream).token_ids) for stream in streams) / (time.perf_counter() - began)
+
+    def drafted(self, requests: int, draft: str, right: float, tokens: int) -> float:
+        """Each request has a prediction, in which that share of the tokens are the reply's."""
+        chance, vocabulary = np.random.default_rng(), self.engine.info.model.vocabulary
+        settings = _settings(tokens) | RANDOM_TOKENS
+        crowd = [(self.text(), settings | {"seed": int(seed)}) for seed in chance.integers(2**62, size=requests)]
+        for at, (prompt, own) in enumerate(crowd):
+            ids = chance.integers(vocabulary, size=tokens, dtype=np.int32)
+            if right:
+                places = chance.permutation(tokens)[: round(right * tokens)]
+                ids[places] = np.array(_finish(self.engine.submit(prompt, self.engine.sampling(own))).token_ids)[places]
+            crowd[at] = replace(prompt, prediction=ids), own
+        began = time.perf_counter()
+        streams = [self.engine.submit(prompt, self.engine.sampling(own | {"draft": draft})) for prompt, own in crowd]
+        replies = list(map(_finish, streams))
+        decoding = time.perf_counter() - began - replies[0].first_token_seconds  # one row's prompt is in the cache
+        return requests * (tokens - 1) / decoding
 
     def threads(self, tokens: int) -> float:
         """Each text request has a thread that waits in `Engine.chat`. The clock starts once all the threads have."""
@@ -243,8 +272,11 @@ class EngineSide:
 
 
 def _settings(tokens: int | None) -> dict[str, Any]:
-    """A reply of just that length, without the penalty that a checkpoint may ask for."""
-    return {"max_tokens": tokens, "repetition_penalty": 1, "ignore_eos": True}
+    """A reply of just that length, without the penalty that a checkpoint may ask for.
+
+    Random weights repeat themselves, which would flatter drafts.
+    """
+    return {"max_tokens": tokens, "repetition_penalty": 1, "ignore_eos": True, "draft": "off"}
 
 
 def _finish(stream: Stream) -> Reply:

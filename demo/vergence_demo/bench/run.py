@@ -82,7 +82,7 @@ class Run:
             self._measure({row: trials[row]})
 
     def _of_own_servers(self, ours: EngineSide, rows: list[str]) -> None:
-        options = ours.engine.info.options
+        options = replace(ours.engine.info.options, draft="off")
         with ExitStack() as stack:
             if any(row in rows for row in _STARTS):
                 options = stack.enter_context(with_weight_files(options))

@@ -21,6 +21,8 @@ Size = tuple[int, int]  # width and height
 GREEDY = {"temperature": 0}
 TOP_P = {"temperature": 0.7, "top_p": 0.8, "top_k": -1}  # -1 keeps every token, in other servers too
 PENALTY = TOP_P | {"top_k": 20, "presence_penalty": 1.5}
+# The noise alone chooses, so rounding changes no token, and a reply never repeats itself as random weights do.
+RANDOM_TOKENS = {"temperature": 100, "top_p": 1, "top_k": -1}
 LOGPROBS = GREEDY | {"top_logprobs": 5}
 
 

@@ -32,6 +32,7 @@ def chat(
     audio_out: Annotated[Path | None, Option(help="Also speak the answer, into this WAV file.")] = None,
     system: System = None,
     schema: Annotated[Path | None, Option(help="A file with a JSON Schema, which the answer will follow.")] = None,
+    prediction: Annotated[Path | None, Option(help="A file with text that the reply will mostly repeat.")] = None,
     reasoning_effort: Annotated[str | None, Option(help="For a model that thinks; none turns that off.")] = None,
     max_tokens: Annotated[int | None, Option(help="The longest reply.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy. Default: the checkpoint's.")] = None,
@@ -46,6 +47,10 @@ def chat(
     if audio_out:
         _check_target(audio_out, audio)
     asked: dict[str, Any] = {"schema": schema and read_schema(schema), "reasoning_effort": reasoning_effort}
+    try:
+        asked["prediction"] = prediction and prediction.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise RequestError(f"--prediction {prediction} cannot be read as UTF-8 text ({error}).") from error
     messages = question(system, image, prompt, audio, video, pages)
 
     from vergence import Engine

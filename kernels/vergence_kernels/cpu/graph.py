@@ -21,6 +21,7 @@ class CpuGraph:
             yield
         finally:
             recorded_calls.reset(token)
+        self.nbytes = sum(tensor.nbytes for call in self._calls for tensor in call.written)
         pointers = pointer * len(self._calls)
         self._kernels = pointers(*(ctypes.cast(call.kernel, pointer) for call in self._calls))
         self._jobs = pointers(*(ctypes.addressof(call.job) for call in self._calls))

@@ -21,6 +21,7 @@ from .sources import MediaFile
 _PIXELS_A_POINT = 2  # 144 dots an inch
 _MOST_PIXELS, _LONGEST_SIDE = 4096**2, 16_384  # a poster counts as a picture of this size
 _FIRST_ALLOWANCE = 96 * limits.MIB
+_TEXT_SECONDS = 0.5
 
 
 class Pdf:
@@ -33,6 +34,16 @@ class Pdf:
         answer = _Renderer(file, lease).ask_in_turn({})
         self.count: int = answer["pages"]
         self.notices = [] if answer["intact"] else ["is from a damaged PDF, so parts of it may be missing."]
+
+    def text_layer(self, number: int, most_characters: int, lease: Lease) -> str:
+        """It gets little time and memory, since a reply can do without it."""
+        request = {"index": number - 1, "characters": most_characters, "seconds": _TEXT_SECONDS}
+        allowance = _Renderer(self.file, lease).allowance
+        try:
+            with lease.scratch(allowance):
+                return ask_pdfium(self.file, request, allowance, lease)["text"]
+        except OverAllowance:
+            raise RequestError("has a text layer that takes too much memory to read.") from None
 
 
 class PdfPageReader:

@@ -38,6 +38,11 @@ def render(document: pdfium.PdfDocument, index: int, width: int, height: int) ->
     return bitmap.buffer
 
 
+def text_layer(document: pdfium.PdfDocument, index: int, most_characters: int) -> str:
+    with closing(document[index]) as page, closing(page.get_textpage()) as layer:
+        return layer.get_text_range(0, min(layer.count_chars(), most_characters))
+
+
 def serve(parent: Connection) -> None:
     document: Any = None
     while True:
@@ -52,6 +57,8 @@ def serve(parent: Connection) -> None:
                 document = open_document(request["path"] or parent.recv_bytes())
             if "size" in request:
                 pixels = render(document, request["index"], *request["size"])
+            elif "characters" in request:
+                answer["text"] = text_layer(document, request["index"], request["characters"])
             elif "index" in request:
                 answer["points"] = document.get_page_size(request["index"])
             else:

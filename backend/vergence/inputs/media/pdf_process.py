@@ -72,7 +72,7 @@ class PdfProcess:
     def ask(self, file: MediaFile, request: dict[str, Any], allowance: int, lease: Lease) -> dict[str, Any]:
         """A request with a "size" gets "pixels"."""
         opening = self.digest != (digest := file.digest(lease))
-        request = request | {"seconds": limits.PDF_PAGE_SECONDS}
+        request = {"seconds": limits.PDF_PAGE_SECONDS} | request
         if opening:
             self.digest, request["path"] = digest, file.path and os.path.abspath(file.path)
         try:

@@ -20,6 +20,8 @@ from .template import TOKENIZER_FILE, load_template
 from .tool_use import ToolUse
 from .vocabularies import COPY_TOKENIZER, open_vocabulary
 
+TOKENISING_BYTES = 160  # of memory, for each byte of UTF-8
+
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, chat_format: ChatFormat, with_template: bool = True) -> None:

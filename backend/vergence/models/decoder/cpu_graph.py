@@ -1,7 +1,9 @@
 """The decoder for one rank on the CPU's C kernels, where Python between the kernels would slow a decode step."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from vergence_kernels.cpu.graph import CpuGraph
@@ -11,55 +13,76 @@ from ..layers import Recorder
 from .model import Decoder
 from .parts import Batch
 
-_MOST_ROWS = 4  # a graph keeps the outputs of every layer, and with more rows Python's share is small
+_MOST_ROWS = 32  # with more, Python's share is small
+_MOST_BYTES = 128 << 20
+_TABLE_STEP = 1024  # block tables are padded to a multiple, so that a graph lasts while they grow
+
+
+def most_bytes(weight_bytes: int) -> int:
+    """That the graphs hold together. Each keeps the outputs of every layer."""
+    return min(_MOST_BYTES, weight_bytes // 2)
 
 
 @dataclass(frozen=True)
 class _Recorded:
-    key: object
     graph: CpuGraph
     inputs: list[Tensor]
     hidden: Tensor
 
 
 class CpuGraphDecoder(Decoder):
-    """Replays the last step's layers while the shapes stay the same. No work of PyTorch's may lie in them."""
+    """Replays the layers of an earlier step with the same shapes. No work of PyTorch's may lie in them."""
 
-    _last: _Recorded | None = None
+    def __init__(self, *arguments: Any, weight_bytes: int) -> None:
+        super().__init__(*arguments)
+        self._room = most_bytes(weight_bytes)
+        self._recorded: dict[object, _Recorded] = {}  # least recently used first
+        self._cache_places: object = None
+        self._most_rows = _MOST_ROWS
 
     def _layers(self, residual: Tensor, batch: Batch, cache: list[Tensor], record: Recorder | None) -> Tensor:
-        paged, last, self._last = batch.paged, self._last, None
-        if record or batch.deepstack_features or paged.decodes != len(residual) or len(residual) > _MOST_ROWS:
+        paged, rows = batch.paged, len(residual)
+        if record or batch.deepstack_features or rows > self._most_rows:
             return super()._layers(residual, batch, cache, record)
-        inputs = [residual, *_arrays(batch)]
-        key = len(residual), len(paged.blocks), [(layer.data_ptr(), layer.nbytes) for layer in cache]
-        if last and last.key == key:
-            for old, new in zip(last.inputs, inputs, strict=True):
-                old.copy_(new)
-            last.graph.replay()
+        if (places := [(layer.data_ptr(), layer.nbytes) for layer in cache]) != self._cache_places:
+            self._recorded, self._cache_places = {}, places
+        queries = max(extent.queries for extent in paged.extents)
+        key = rows, len(paged.extents), queries, len(paged.blocks) // _TABLE_STEP
+        if recorded := self._recorded.pop(key, None):
+            for old, new in zip(recorded.inputs, [residual, *_arrays(batch)], strict=True):
+                (old if len(old) == len(new) else old[: len(new)]).copy_(new)
+            recorded.graph.replay()
+            self._recorded[key] = recorded
         else:
-            del last
             residual, batch, graph = residual.clone(), _cloned(batch), CpuGraph()
             with graph.recording():
                 hidden = super()._layers(residual, batch, cache, None)
-            last = _Recorded(key, graph, [residual, *_arrays(batch)], hidden)
-        self._last = last
-        return last.hidden.clone()
+            self._keep(key, recorded := _Recorded(graph, [residual, *_arrays(batch)], hidden))
+        return recorded.hidden.clone()
+
+    def _keep(self, key: object, recorded: _Recorded) -> None:
+        self._most_rows = min(_MOST_ROWS, max(1, self._room * len(recorded.hidden) // recorded.graph.nbytes))
+        while self._recorded and sum(one.graph.nbytes for one in (recorded, *self._recorded.values())) > self._room:
+            del self._recorded[next(iter(self._recorded))]
+        self._recorded[key] = recorded
 
 
 def _arrays(batch: Batch) -> list[Tensor]:
     """Those that the layers read."""
-    rotation = [] if batch.cos_sin is None else [batch.cos_sin]
-    own = [batch.slot_mapping, batch.paged.table, batch.paged.blocks, *rotation, *(batch.state_slots or ())]
-    return own + (_arrays(batch.windowed) if batch.windowed else [])
+    paged = batch.paged
+    own = [batch.slot_mapping, paged.table, paged.blocks, paged.ahead, batch.cos_sin, *(batch.state_slots or ())]
+    return [array for array in own if array is not None] + (_arrays(batch.windowed) if batch.windowed else [])
 
 
 def _cloned(batch: Batch) -> Batch:
+    paged = batch.paged
+    blocks = F.pad(paged.blocks, (0, _TABLE_STEP - len(paged.blocks) % _TABLE_STEP))
+    ahead, cos_sin = (None if array is None else array.clone() for array in (paged.ahead, batch.cos_sin))
     return replace(
         batch,
         slot_mapping=batch.slot_mapping.clone(),
-        paged=replace(batch.paged, table=batch.paged.table.clone(), blocks=batch.paged.blocks.clone(), ahead=None),
-        cos_sin=None if batch.cos_sin is None else batch.cos_sin.clone(),
+        paged=replace(paged, table=paged.table.clone(), blocks=blocks, ahead=ahead),
+        cos_sin=cos_sin,
         state_slots=batch.state_slots and StateSlots(*map(Tensor.clone, batch.state_slots)),
         windowed=batch.windowed and _cloned(batch.windowed),
     )

@@ -112,4 +112,6 @@ def _figures(reply: Reply) -> list[str]:
         facts.append(f"{reply.image_tokens:,} image tokens")
     if reply.cached_tokens:
         facts.append(f"{reply.cached_tokens:,} of {len(reply.prompt_token_ids):,} prompt tokens cached")
+    if drafted := reply.accepted_draft_tokens + reply.rejected_draft_tokens:
+        facts.append(f"{reply.accepted_draft_tokens:,} of {drafted:,} drafted tokens accepted")
     return facts

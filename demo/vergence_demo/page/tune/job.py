@@ -86,7 +86,7 @@ class TuneJob(Job):
 
     def _tune(self) -> None:
         order, files = self.order, self._shared.files
-        expected = order.expected and files.path(self._visitor, order.expected)
+        expected = files.path(self._visitor, order.expected) if order.expected else None
         try:
             self.found = tune(
                 self.baseline,

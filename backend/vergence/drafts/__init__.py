@@ -1,0 +1,1 @@
+"""Guesses at a reply's next tokens, and how many of them are worth checking."""
