@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vergence_kernels import sample_params
+from vergence_kernels.cpu.jobs import own_threads
 
 from ..hardware import use_one_thread
 from ..models.capture import Capturer
@@ -56,6 +57,7 @@ class Worker:
                 share = setup.memory_cap / torch.cuda.get_device_properties(device).total_memory
                 torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
         elif setup.deterministic:
+            own_threads.set(torch.get_num_threads())
             use_one_thread()  # BLAS picks its order of summation from the thread count
         self.decoder, self._decoder_bytes, self.encoder = load_model(setup, device, peers, progress)
         self.sampler = Sampler(self.decoder.ops, setup.request_slots, self.decoder.spec.vocabulary, device)

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from ..torch.delta_net import LENGTH_EPS, DeltaNet, StateSlots
 from ..torch.paged_attention import PagedBatch
-from .jobs import Array, address, array, double, i64, pointer, run, struct
+from .jobs import Array, address, array, double, empty, i64, pointer, run, struct
 
 DeltaRule = struct(
     "DeltaRule",
@@ -19,7 +19,7 @@ def delta_net(projected: Tensor, net: DeltaNet, states: Tensor, slots: StateSlot
     shape, rows = net.shape, len(projected)
     assert projected.shape[1] == sum(shape.columns) and states.shape[1:] == shape.state
     assert len(slots.sources) == len(slots.targets) == rows
-    out = projected.new_empty(rows, shape.columns[2])
+    out = empty(rows, shape.columns[2], dtype=projected.dtype)
     job = DeltaRule(
         *map(array, (projected, net.convolution, net.a_log, net.dt_bias, net.norm_weight, out)),
         states=address(states[0], torch.float32),
@@ -38,5 +38,5 @@ def delta_net(projected: Tensor, net: DeltaNet, states: Tensor, slots: StateSlot
         eps=net.eps,
         length_eps=LENGTH_EPS,
     )
-    run("delta_net", job, out)
+    run("delta_net", job)
     return out

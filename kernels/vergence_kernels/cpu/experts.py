@@ -4,7 +4,7 @@ from torch import Tensor
 from ..torch.activation import Activation
 from ..torch.experts import Routes, Routing
 from .activation import KINDS
-from .jobs import Array, address, array, i64, pointer, run, struct
+from .jobs import Array, address, array, empty, i64, pointer, run, struct
 from .matmul import PackedWeight, Weight
 
 Choosing = struct(
@@ -23,8 +23,8 @@ Mixture = struct(
 def route(logits: Tensor, routing: Routing) -> Routes:
     logits, (rows, stride) = logits.float().contiguous(), logits.shape
     assert routing.top_k <= routing.experts == stride - bool(routing.shared)
-    routes = Routes(logits.new_empty(rows, routing.choices, dtype=torch.int32), logits.new_empty(rows, routing.choices))
-    run("route", Choosing(*(x.data_ptr() for x in (logits, *routes)), rows, stride, *routing), *routes)
+    routes = Routes(empty(rows, routing.choices, dtype=torch.int32), empty(rows, routing.choices))
+    run("route", Choosing(*(x.data_ptr() for x in (logits, *routes)), rows, stride, *routing))
     return routes
 
 
@@ -40,15 +40,15 @@ def experts(
     (rows, width), choices, hidden = x.shape, routes.ids.shape[1], outputs.in_c.depth
     assert inputs.gated and inputs.in_c.depth == width and len(inputs) * width == len(outputs) * hidden
     assert len(routes.ids) == rows and max(split_bounds) <= hidden
-    places, bounds = torch.empty_like(routes.ids), torch.tensor(split_bounds, dtype=torch.int32)
-    wide, activated = (routes.weights.new_empty(rows * choices, size) for size in (width, hidden))
-    out = wide.new_empty(len(split_bounds) - 1, rows, width)
+    places, bounds = empty(rows, choices, dtype=torch.int32), torch.tensor(split_bounds, dtype=torch.int32)
+    wide, activated = (empty(rows * choices, size) for size in (width, hidden))
+    out = empty(len(split_bounds) - 1, rows, width)
     job = Mixture(
         *(inputs.in_c, outputs.in_c, array(x), address(routes.ids), address(bounds)),
         *(address(routes.weights, torch.float32), *(room.data_ptr() for room in (places, wide, activated, out))),
         *(rows, choices, len(out), KINDS[activation]),
     )
-    run("mix_experts", job, bounds, places, wide, activated, out)
+    run("mix_experts", job, bounds)
     return out
 
 

@@ -1,8 +1,9 @@
 """Calls a C kernel. Its one argument is a *job*: a struct, declared both in C and beside the function that fills it."""
 
 import ctypes
+import math
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, get_num_threads
@@ -22,23 +23,34 @@ Array = struct("Array", start=pointer, type=i64)
 _LEFT_OUT = Array()
 
 
-class Call(NamedTuple):
-    kernel: Any
-    job: ctypes.Structure
-    written: tuple[Tensor, ...]  # kept alive, since the job holds only their addresses
+class Recorder(Protocol):
+    def note(self, kernel: Any, job: ctypes.Structure, constants: tuple[Tensor, ...]) -> None: ...
+
+    def room(self, size: int) -> Tensor: ...
 
 
-recorded_calls: ContextVar[list[Call] | None] = ContextVar("recorded_calls", default=None)
+recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+own_threads = ContextVar("own_threads", default=0)  # in place of PyTorch's count. No result's bits depend on it
 
 
-def run(name: str, job: Any, *written: Tensor) -> None:
-    """A kernel returns null, or else says which index is out of range. Then it has touched nothing outside."""
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """For a kernel to write to. A graph that is being recorded supplies the memory."""
+    if graph := recorder.get():
+        return graph.room(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+    return torch.empty(shape, dtype=dtype)
+
+
+def run(name: str, job: Any, *constants: Tensor) -> None:
+    """A kernel returns null, or else says which index is out of range. Then it has touched nothing outside.
+
+    `constants` are inputs that were made for this job alone, which a graph must keep alive.
+    """
     kernel = getattr(library(), name)
-    kernel.restype, job.threads = ctypes.c_char_p, get_num_threads()
+    kernel.restype, job.threads = ctypes.c_char_p, own_threads.get() or get_num_threads()
     if refusal := kernel(ctypes.byref(job)):
         raise IndexError(refusal.decode())
-    if (calls := recorded_calls.get()) is not None:
-        calls.append(Call(kernel, job, written))
+    if graph := recorder.get():
+        graph.note(kernel, job, constants)
 
 
 def array(tensor: Tensor | None) -> Any:

@@ -13,7 +13,7 @@ from ..torch.activation import Activation
 from ..torch.quantized import Levels
 from . import jobs
 from .activation import KINDS, activate
-from .jobs import Array, address, array, i64, pointer, run, struct
+from .jobs import Array, address, array, empty, i64, pointer, run, struct
 
 Weight = struct(
     "Weight", values=Array, panels=i64, outputs=i64, depth=i64, gated=i64, stride=i64, levels=i64, group_size=i64
@@ -72,7 +72,7 @@ class PackedWeight:
     def look_up(self, rows: Tensor) -> Tensor:
         """Those rows of the plain matrix, for an embedding that is also the head."""
         rows, out = rows.long().contiguous(), self.values.new_empty(len(rows), self.values.shape[1])
-        run("look_up", LookUp(weight=self.in_c, out=out.data_ptr(), rows=rows.data_ptr(), count=len(rows)), out)
+        run("look_up", LookUp(weight=self.in_c, out=out.data_ptr(), rows=rows.data_ptr(), count=len(rows)))
         if not (form := self.quantization):
             return out
         assert form.dtype != torch.uint8, "an embedding keeps 8 bits"
@@ -118,13 +118,13 @@ def linear(
     gated: bool = False,
 ) -> Tensor:
     assert gated == weight.gated
-    out = torch.empty(x.shape[0], weight.outputs, dtype=x.dtype)
+    out = empty(x.shape[0], weight.outputs, dtype=x.dtype)
     _product(x, weight, bias, out, 0, x.shape[1], activation)
     return out
 
 
 def k_splits(x: Tensor, weight: PackedWeight, split_bounds: tuple[int, ...]) -> Tensor:
-    out = torch.empty(len(split_bounds) - 1, x.shape[0], weight.outputs, dtype=torch.float32)
+    out = empty(len(split_bounds) - 1, x.shape[0], weight.outputs)
     for split, (start, stop) in zip(out, pairwise(split_bounds), strict=True):
         _product(x, weight, None, split, start, stop)
     return out
@@ -132,14 +132,14 @@ def k_splits(x: Tensor, weight: PackedWeight, split_bounds: tuple[int, ...]) -> 
 
 def one_split(x: Tensor, weight: PackedWeight, split_bounds: tuple[int, ...]) -> Tensor:
     """`k_splits` for callers that need only their sum."""
-    out = torch.empty(1, x.shape[0], weight.outputs, dtype=torch.float32)
+    out = empty(1, x.shape[0], weight.outputs)
     _product(x, weight, None, out, 0, x.shape[1])
     return out
 
 
 def take_columns(x: Tensor, columns: Tensor) -> Tensor:
-    x, out = x.contiguous(), x.new_empty(len(x), len(columns))
-    run("take_columns", Taking(array(x), out.data_ptr(), address(columns), *x.shape, len(columns)), out)
+    x, out = x.contiguous(), empty(len(x), len(columns), dtype=x.dtype)
+    run("take_columns", Taking(array(x), out.data_ptr(), address(columns), *x.shape, len(columns)))
     return out
 
 
@@ -174,8 +174,6 @@ def _product(
         activation=KINDS[activation],
     )
     if (form := weight.quantization) and form.rounds_inputs:
-        rounded = torch.empty(x.numel() // ROUNDED, _ROUNDED_BYTES, dtype=torch.uint8)
+        rounded = empty(x.numel() // ROUNDED, _ROUNDED_BYTES, dtype=torch.uint8)
         job.rounded = rounded.data_ptr()
-        run("product", job, out, rounded)
-    else:
-        run("product", job, out)
+    run("product", job)

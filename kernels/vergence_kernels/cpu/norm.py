@@ -1,9 +1,8 @@
-import torch
 from torch import Tensor
 
 from ..torch import norm as torch_norm
 from ..torch.norm import Norm
-from .jobs import Array, array, double, i64, run, struct
+from .jobs import Array, array, double, empty, i64, run, struct
 
 AddNorm = struct(
     "AddNorm",
@@ -26,7 +25,7 @@ def add_norm(
     if not residual.is_contiguous():
         return torch_norm.add_norm(residual, norm, branch, branch_bias, branch_scale, out, branch_norm, sum_scale)
     rows, width = residual.shape
-    out = torch.empty(rows, width, dtype=norm.weight.dtype) if out is None else out
+    out = empty(rows, width, dtype=norm.weight.dtype) if out is None else out
     job = AddNorm(
         residual=array(residual),
         weight=array(norm.weight),
@@ -44,5 +43,5 @@ def add_norm(
         unit_offset=norm.unit_offset,
         eps=norm.eps,
     )
-    run("add_norm", job, out)
+    run("add_norm", job)
     return out

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from ..torch.packed_attention import Packing
 from ..torch.paged_attention import Extent
-from .jobs import address, array, run, strided
+from .jobs import address, array, empty, run, strided
 from .paged_attention import Attention
 
 
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
     """The paged kernel, without block tables."""
-    (rows, heads, size), lengths, out = q.shape, packing.lengths, q.new_empty(q.shape)
+    (rows, heads, size), lengths, out = q.shape, packing.lengths, empty(*q.shape, dtype=q.dtype)
     q, k, v = (x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (q, k, v))
     stops = accumulate(lengths)
     extents = torch.tensor([Extent(stop - n, min(n, rows), n, 0) for n, stop in zip(lengths, stops, strict=True)]).int()
@@ -32,5 +32,5 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tenso
         sequences=len(lengths),
         most_queries=min(max(lengths), rows),
     )
-    run("attention", job, out)
+    run("attention", job)
     return out

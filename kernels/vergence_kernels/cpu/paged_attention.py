@@ -1,8 +1,7 @@
-import torch
 from torch import Tensor
 
 from ..torch.paged_attention import CAUSAL, Grouping, PagedBatch, Scope
-from .jobs import Array, address, array, double, i64, pointer, run, strided, struct
+from .jobs import Array, address, array, double, empty, i64, pointer, run, strided, struct
 
 Attention = struct(
     "Attention",
@@ -19,7 +18,7 @@ def paged_attention(
 ) -> Tensor:
     """Raises `IndexError` for a block that the cache does not have, or a sequence that outruns its block table."""
     (rows, _, size), (_, cache_slots, kv_heads, _) = qkv.shape, cache.shape
-    out, keys, sequences = torch.empty(rows, heads, size, dtype=qkv.dtype), array(cache), len(batch.extents)
+    out, keys, sequences = empty(rows, heads, size, dtype=qkv.dtype), array(cache), len(batch.extents)
     job = Attention(
         q=strided(qkv),
         keys=keys,
@@ -47,5 +46,5 @@ def paged_attention(
     if scope.looks_ahead and batch.ahead is not None:
         assert len(batch.ahead) == rows
         job.ahead = address(batch.ahead)
-    run("attention", job, out)
+    run("attention", job)
     return out

@@ -3,7 +3,7 @@ from torch import Tensor
 
 from ..sample_params import RESULT_WORDS, ROW_WORDS, mask_words
 from ..torch.sample import MIX_FIRST, MIX_SECOND, SamplerState
-from .jobs import address, i64, pointer, run, struct
+from .jobs import address, empty, i64, pointer, run, struct
 
 Sampling = struct(
     "Sampling",
@@ -19,7 +19,7 @@ def sample(logits: Tensor, params: Tensor, state: SamplerState) -> Tensor:
     assert logits.dtype is torch.float32 and logits.stride(1) == 1 and params.shape == (rows, ROW_WORDS)
     assert state.counts.shape == state.biases.shape == (slots, vocabulary)
     assert state.masks.shape[1] == mask_words(vocabulary)
-    results = torch.empty(rows, RESULT_WORDS, dtype=torch.int32)
+    results = empty(rows, RESULT_WORDS, dtype=torch.int32)
     job = Sampling(
         logits=logits.data_ptr(),
         params=address(params),
@@ -36,5 +36,5 @@ def sample(logits: Tensor, params: Tensor, state: SamplerState) -> Tensor:
         mix_first=MIX_FIRST,
         mix_second=MIX_SECOND,
     )
-    run("sample", job, results)
+    run("sample", job)
     return results

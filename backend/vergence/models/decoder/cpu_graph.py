@@ -14,12 +14,12 @@ from .model import Decoder
 from .parts import Batch
 
 _MOST_ROWS = 32  # with more, Python's share is small
-_MOST_BYTES = 128 << 20
+_MOST_BYTES = 64 << 20
 _TABLE_STEP = 1024  # block tables are padded to a multiple, so that a graph lasts while they grow
 
 
 def most_bytes(weight_bytes: int) -> int:
-    """That the graphs hold together. Each keeps the outputs of every layer."""
+    """That the graphs hold together."""
     return min(_MOST_BYTES, weight_bytes // 2)
 
 
@@ -38,11 +38,10 @@ class CpuGraphDecoder(Decoder):
         self._room = most_bytes(weight_bytes)
         self._recorded: dict[object, _Recorded] = {}  # least recently used first
         self._cache_places: object = None
-        self._most_rows = _MOST_ROWS
 
     def _layers(self, residual: Tensor, batch: Batch, cache: list[Tensor], record: Recorder | None) -> Tensor:
         paged, rows = batch.paged, len(residual)
-        if record or batch.deepstack_features or rows > self._most_rows:
+        if record or batch.deepstack_features or rows > _MOST_ROWS:
             return super()._layers(residual, batch, cache, record)
         if (places := [(layer.data_ptr(), layer.nbytes) for layer in cache]) != self._cache_places:
             self._recorded, self._cache_places = {}, places
@@ -61,7 +60,6 @@ class CpuGraphDecoder(Decoder):
         return recorded.hidden.clone()
 
     def _keep(self, key: object, recorded: _Recorded) -> None:
-        self._most_rows = min(_MOST_ROWS, max(1, self._room * len(recorded.hidden) // recorded.graph.nbytes))
         while self._recorded and sum(one.graph.nbytes for one in (recorded, *self._recorded.values())) > self._room:
             del self._recorded[next(iter(self._recorded))]
         self._recorded[key] = recorded
