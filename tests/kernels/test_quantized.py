@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 from support.accuracy import ON_GPU, assert_as_accurate, each_dtype, randn, sized
 from support.kernels import random_levels
-from vergence_kernels.torch import quantized
+from vergence_kernels.torch import experts, quantized
 from vergence_kernels.torch.quantized import Quantized
+from vergence_kernels.triton import experts as experts_triton
 from vergence_kernels.triton import quantized as quantized_triton
 
 each_kind = pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
@@ -103,3 +104,19 @@ def test_bits_do_not_depend_on_the_batch_or_the_shard(dtype, one_thread):
             x[rows, 768:].contiguous(), share(slice(6, 12), slice(None)), split_bounds[:3]
         )
         assert torch.equal(second_rank, whole_splits[2:, rows])
+
+
+@pytest.mark.parametrize("kind", ["int4", "fp8"])
+@pytest.mark.parametrize("module", [experts, experts_triton], ids=["PyTorch", "Triton"])
+def test_expanding_only_the_chosen_experts_changes_no_bit(module, kind):
+    inputs, outputs = (quantized.pack(random_levels(kind, 16 * rows, 64, 32)[0]) for rows in (2 * 64, 64))
+    x, expanded = randn(3, 64, dtype=torch.float32), []
+    routes = experts.route(randn(3, 16, dtype=torch.float32), experts.Routing(16, 2, True, 0))
+
+    def expand(weight, dtype):
+        expanded.append(weight.shape[0])
+        return quantized.dequantize(weight, dtype)
+
+    mixed = quantized.expanding(module.experts, expand)(x, routes, inputs, outputs, "silu", (0, 32, 64))
+    plain = (quantized.dequantize(weight, x.dtype) for weight in (inputs, outputs))
+    assert torch.equal(mixed, module.experts(x, routes, *plain, "silu", (0, 32, 64))) and expanded == [8 * 128, 8 * 64]

@@ -86,12 +86,23 @@ def look_up(rows: Tensor, weight: Quantized) -> Tensor:
 
 
 def expanding(experts: Callable[..., Tensor], expand: Callable[[Quantized, torch.dtype], Tensor]) -> Any:
-    """Plain weights' `experts` for quantized ones, of which it expands one layer's at a time."""
+    """Plain weights' `experts` for quantized ones. It expands a layer's or, for few rows, one for each choice."""
 
     def mix(x: Tensor, routes: Any, inputs: Quantized, outputs: Quantized, *others: Any) -> Tensor:
+        count, pairs = outputs.shape[0] // x.shape[1], routes.ids.numel()
+        if 2 * (room := 1 << (pairs - 1).bit_length()) <= count:  # a power of two, since kernels compile for each
+            chosen = F.pad(routes.ids.flatten(), (0, room - pairs))
+            inputs, outputs = _of_experts(inputs, 2, count, chosen), _of_experts(outputs, 1, count, chosen)
+            routes = routes._replace(ids=torch.arange(pairs, dtype=torch.int32, device=x.device).view_as(routes.ids))
         return experts(x, routes, expand(inputs, x.dtype), expand(outputs, x.dtype), *others)
 
     return mix
+
+
+def _of_experts(weight: Quantized, halves: int, count: int, chosen: Tensor) -> Quantized:
+    by_expert = halves, count, weight.shape[0] // (halves * count)
+    parts = (part.unflatten(1, by_expert).index_select(2, chosen) for part in (weight.levels, weight.scales))
+    return Quantized(*(part.flatten(1, 3) for part in parts))
 
 
 def library_linear(
