@@ -190,7 +190,8 @@ class _Judge:
     def row(self, run: _Run) -> Setting:
         records, usual = run.records, self._baseline
         scores, usual_scores = self._scores(records), self._scores(usual)
-        changed = [name for name in usual if name in records and scoring.against_answer(records[name], usual[name]) < 1]
+        both = sorted(usual.keys() & records.keys())
+        changed = [name for name in both if scoring.against_answer(records[name], usual[name]) < 1]
         verdict = "worse" if sum(scores) < sum(usual_scores) else "better"
         if scoring.odds_of_chance(scores, usual_scores) > scoring.CHANCE:
             verdict = "same" if scores == usual_scores else "within chance"
