@@ -36,6 +36,7 @@ def test_chat_prints_the_answer_alone_on_standard_output(vergence, tiny, qwen):
         (["--model", "./nowhere"], "no folder ./nowhere"),
         (["--image", "nowhere.png"], "nowhere.png"),
         (["--image", "README.md"], "README.md is not an image"),
+        (["--prediction", "nowhere.txt"], "--prediction nowhere.txt cannot be read"),
         (["--dtype", "int4"], "Unknown --dtype 'int4'"),
         (["--tp", "two"], "Invalid value for '--tp'"),
         (["--tp", "0"], "--tp must be"),

@@ -123,7 +123,7 @@ def _checked(name: str, value: Any) -> Any:
             raise refuse("true or false")
         return value
     if name == "draft":
-        if value not in _DRAFTS:
+        if not isinstance(value, str) or value not in _DRAFTS:
             raise refuse(f"one of {', '.join(_DRAFTS)}")
         return value
     if name == "stop":

@@ -86,12 +86,10 @@ class Host:
 
     def reload(self, **changes: Any) -> Reload:
         """Starts to replace the engine by one with these options changed."""
-        with self._changed:
-            if self.fixed or self.reloading:
-                raise SetupError(self.fixed or "Another change is under way. Wait for it to end.")
-            self.reloading = reload = Reload()
-        threading.Thread(target=self._run, args=(reload, changes), name="vergence-reload", daemon=True).start()
-        return reload
+        return self._start_reload(lambda: self._options_with(changes))
+
+    def reload_as(self, options: Options) -> Reload:
+        return self._start_reload(lambda: options)
 
     def cancel_reload(self) -> None:
         if reload := self.reloading:
@@ -113,6 +111,14 @@ class Host:
             reload.ended.wait(_CLOSING_SECONDS)
         self.engine.close()
 
+    def _start_reload(self, options: Callable[[], Options]) -> Reload:
+        with self._changed:
+            if self.fixed or self.reloading:
+                raise SetupError(self.fixed or "Another change is under way. Wait for it to end.")
+            self.reloading = reload = Reload()
+        threading.Thread(target=self._run, args=(reload, options), name="vergence-reload", daemon=True).start()
+        return reload
+
     def _take_lease(self) -> bool:
         with self._changed:
             self.check_open()
@@ -128,9 +134,9 @@ class Host:
                 self.leases -= 1
                 self._changed.notify()
 
-    def _run(self, reload: Reload, changes: dict[str, Any]) -> None:
+    def _run(self, reload: Reload, wanted: Callable[[], Options]) -> None:
         try:
-            options = self._options_with(changes)
+            options = wanted()
             refuse_faults(options)
             Engine.inspect(options)  # most faults show here, while the old engine still serves
             self._pause(reload)
@@ -148,7 +154,9 @@ class Host:
         options = self.engine.info.options
         if not (name := changes.get("model")):
             return Options.parse(**vars(options) | changes)
-        options = replace(self.flags, attention=options.attention, deterministic=options.deterministic)
+        options = replace(
+            self.flags, attention=options.attention, deterministic=options.deterministic, draft=options.draft
+        )
         options = Options.parse(**vars(options) | changes)
         if name == self.first_model:
             return options

@@ -82,7 +82,7 @@ FAULTS = {
     "no config": (lambda f: (f / "config.json").unlink(), "has no config.json", False),
     "adapter": (lambda f: (f / "config.json").rename(f / "adapter_config.json"), "holds an adapter", False),
     "wrong type": (lambda f: edit_text_config(f, rms_norm_eps="small"), "'rms_norm_eps' should be", False),
-    "gptq": (lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "gptq"}), "gptq", False),
+    "hqq": (lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "hqq"}), "hqq", False),
     "architecture": (lambda f: edit_json(f / "config.json", model_type="mamba"), "'mamba'", False),
     "sampling": (lambda f: edit_json(f / "generation_config.json", top_p=7), "generation_config.json: top_p", False),
     "banned ids": (

@@ -60,7 +60,8 @@ def test_bilinear_resizing(engine):
 
 def test_the_wrong_mean(engine):
     tower = worker_of(engine).encoder.tower
-    tower.mean = torch.full_like(tower.mean, 0.5)
+    with torch.inference_mode():
+        tower.patch_format.mean_std[0] = 0.5
     assert_placed(engine, "pixels", "look at the mean")
 
 

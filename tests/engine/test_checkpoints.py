@@ -50,7 +50,7 @@ def test_other_layouts_give_the_same_logits(start, tiny_copy, qwen, change):
         (lambda f: (f / "chat_template.jinja").unlink(), "no chat template"),
         (lambda f: (f / "processor_config.json").unlink(), "no preprocessor_config.json"),
         (lambda f: (f / "config.json").write_text('{\n"a": 1,,}'), "config.json cannot be read as JSON.*line 2"),
-        (lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "gptq"}), "quantized with gptq"),
+        (lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "hqq"}), "quantized with hqq"),
         (lambda f: edit_json(f / "config.json", vision_config={"depth": "two"}), "'depth' should be of type int"),
     ],
 )

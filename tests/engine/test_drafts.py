@@ -106,6 +106,18 @@ def test_drafts_outlast_preemption_and_leave_a_sound_prefix_cache(start, tiny, e
         assert last.cached_tokens > 80 > scored.cached_tokens and last.logprobs == scored.logprobs
 
 
+@pytest.mark.slow
+def test_a_batch_under_a_schema_shrinks_to_where_drafts_begin(start, tiny):
+    """Until then, a step is planned while other threads work on the grammars."""
+    schema = {"type": "object", "properties": {"a": {"type": "string", "minLength": 300}}, "required": ["a"]}
+    with start(tiny("qwen2")) as engine:
+        engine._loop.executor, prompt = Late(engine._loop.executor, 0), engine.prepare("Hi", schema=schema)
+        for _ in range(6):
+            lengths = [6 + index % 11 * 2 for index in range(44 if ON_GPU else 22)]
+            streams = [engine.submit(prompt, engine.sampling({"max_tokens": n, "temperature": 1})) for n in lengths]
+            assert [len(finish(stream).token_ids) for stream in streams] == lengths
+
+
 def test_a_guess_that_overflows_does_not_fail_the_reply(start, tiny, eager):
     settings = {"temperature": 1, "seed": 1, "max_tokens": 12, "ignore_eos": True}
     with start(tiny("qwen2"), deterministic=True) as engine:

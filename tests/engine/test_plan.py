@@ -118,7 +118,7 @@ def test_a_model_that_cannot_fit_is_refused_with_remedies_that_work(plan):
         plan("qwen2-vl-7b", RTX_4090, dtype="float32")
     assert plan("qwen2-vl-7b", RTX_4090, dtype="bfloat16").memory.image_tokens == 16384
     assert_consistent(plan("qwen2-vl-7b", RTX_4090, dtype="float32", tp=2))
-    with pytest.raises(SetupError, match="Try --dtype float16; a higher --tp"):
+    with pytest.raises(SetupError, match="Try --quantization int8, with which it fits; --dtype float16; a higher --tp"):
         plan("qwen2.5-vl-3b", T4, dtype="float32")
 
 

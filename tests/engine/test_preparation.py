@@ -232,6 +232,9 @@ def test_the_protocol_asks_for_nothing_of_our_own_families(qwen, family):
     class Foreign:
         takes, least_pixels = ("image",), 1
 
+        def for_images(self, count):
+            return self
+
         def plan_image(self, size, pixels):
             return ImagePlan((size,), (size,), tokens=3)
 

@@ -113,7 +113,7 @@ def test_a_rank_whose_download_takes_longer_than_the_timeout_is_waited_for(tiny,
         from vergence.worker import loading
         class Absent(type(loading.Path())):
             is_dir = lambda self: False
-        def download(name, revision, progress, real=loading.Checkpoint):
+        def download(name, revision, progress, model_impl, real=loading.Checkpoint):
             for share in range(1, 21):
                 progress("Downloading", share / 20)
                 time.sleep(0.2)

@@ -162,7 +162,7 @@ def test_prepare_keeps_the_drafter_and_what_must_stay_float32(tiny_copy, tmp_pat
         ({"layer_types": ["linear_attention"] * 3}, "layer_types"),
         ({"linear_num_key_heads": 4}, "linear_num_key_heads"),
         ({"num_experts_per_tok": 7}, "more than the 6 experts"),
-        ({"quantization_config": {"quant_method": "awq", "group_size": 32}}, "AWQ is not supported in a model with"),
+        ({"quantization_config": {"quant_method": "awq", "group_size": 32}}, "do not divide the delta net width"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(tiny_copy, change, cause):
@@ -175,7 +175,7 @@ def test_where_memory_is_short_fewer_requests_hold_a_state(tiny_copy):
     family = family_of(Checkpoint(str(folder)))
     planner = Planner(Options(), family, [shard(family.decoder, 0, 1, False)], ("float32",) * 2, False, False)
     assert planner.state_bytes >= 2 * 6 * 1024 * 1024 * 4
-    for spare, slots in ((0, 4), (41, 24), (1000, 136)):
+    for spare, slots in ((0, 4), (41, 24), (1000, 144)):
         memory = planner.plan(budget := planner.least_budget + spare * planner.state_bytes, 0)
         assert memory.used <= budget and memory.capacity.most_blocks >= memory.context_blocks
         assert memory.capacity.most_states == pytest.approx(slots, abs=1)

@@ -59,7 +59,7 @@ def test_a_dtype_switch_waits_for_another_visitors_reply(visitor, operator, host
     expect(operator.footnotes).to_contain_text("bfloat16, vision float32")
     expect(visitor.status).to_contain_text("bfloat16, vision float32")
     expect(toggle(visitor, "dtype", "bfloat16")).to_have_attribute("aria-pressed", "true")
-    assert "25 image tokens · bfloat16, vision float32" in visitor.ask("And now?")
+    assert re.search("25 image tokens · .*bfloat16, vision float32", visitor.ask("And now?"))
 
 
 def test_after_a_failed_reload_the_earlier_model_serves(operator, host, client, monkeypatch, tmp_path):

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from support.requests import noise, saved
 from vergence import Engine, Probe
+from vergence_demo.page.tune.job import TuneJob
 
 pytestmark = pytest.mark.slow
 
@@ -70,7 +71,32 @@ def test_the_operator_tries_a_dtype_and_the_engine_is_put_back(operator, host, n
     operator.button("Tune").click()
     expect(card.locator("circle")).to_have_count(4, timeout=60_000)
     expect(card).to_contain_text(f"--dtype {other}")
-    assert (host.engine.info.dtype, host.generation) == (before, generation + 2)
+    assert (host.engine.info.options, host.generation) == (host.flags, generation + 2)
+
+
+def test_a_change_that_is_cancelled_ends_the_tuning_but_not_its_way_back(operator, host, monkeypatch, tmp_path):
+    plain, check = Engine.submit, TuneJob._check_engine
+
+    def check_and_cancel(job):
+        try:
+            check(job)
+        finally:
+            host.cancel_reload()
+
+    def submit(engine, *request, **more):
+        if engine.info.dtype == "bfloat16":
+            monkeypatch.setattr(Engine, "submit", plain)
+            host.reload(attention="sdpa")  # which waits for the tuning's lease
+            monkeypatch.setattr(TuneJob, "_check_engine", check_and_cancel)
+        return plain(engine, *request, **more)
+
+    monkeypatch.setattr(Engine, "submit", submit)
+    card = fill_in(operator, tmp_path, 1)
+    operator.page.get_by_role("textbox", name="number input for Longest reply").fill("2")
+    operator.page.get_by_role("group", name="Language model's dtypes").get_by_label("bfloat16").check()
+    operator.button("Tune").click()
+    expect(card).to_contain_text("The operator has changed the engine", timeout=60_000)
+    assert host.engine.info.options == host.flags
 
 
 def test_a_visitor_cannot_reload_the_engine_by_tuning(client):

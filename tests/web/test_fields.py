@@ -17,6 +17,7 @@ from support.requests import ask, data_url, noise
 from support.servers import metric, script, serving
 from support.tools import CALLS, TOOLS, WRITTEN
 from vergence import Piece, Sampling, TokenLogprob
+from vergence.drafts.costs import StepCosts
 from vergence.structured.compiler import GrammarCompiler
 from vergence_demo.api.formats import ChatFormat
 from vergence_demo.api.schemas import ChatRequest
@@ -58,6 +59,22 @@ def test_each_choice_follows_the_schema_and_has_its_own_confidence(official, eng
     pieces = streamed(official, **request)
     assert [one.message.content for one in pieces.choices] == [one.message.content for one in whole.choices]
     assert "confidence" not in official.chat.completions.parse(**request).choices[0].to_dict()
+
+
+def test_a_prediction_changes_no_token_and_is_counted(official, client, engine, monkeypatch):
+    monkeypatch.setattr(StepCosts, "worth_checking", lambda self, requests, chances: len(chances))
+    words, before = "a" * 16, metric(client, 'vergence_draft_tokens_total{fate="accepted"}')
+    only_a = {"logit_bias": {str(*engine.tokenize("a", add_special_tokens=False)): 100}, "max_tokens": 16}
+    request = QUESTION | only_a | {"seed": 1, "extra_body": {"draft": "prediction"}}
+    parts = [{"type": "text", "text": "a" * 9}, {"type": "text", "text": "b" * 7}]
+    for content, is_right in ((words, True), (parts, False)):
+        reply = official.chat.completions.create(**request, prediction={"type": "content", "content": content})
+        counts = reply.usage.completion_tokens_details
+        assert reply.choices[0].message.content == words and counts.accepted_prediction_tokens > 5
+        assert (counts.rejected_prediction_tokens == 0) == is_right
+    assert metric(client, 'vergence_draft_tokens_total{fate="accepted"}') > before + 10
+    refused = client.post(CHAT, json=QUESTION | {"prediction": {"type": "file"}})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "prediction")
 
 
 def test_findings_come_with_a_choices_last_chunk(client):

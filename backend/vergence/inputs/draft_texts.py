@@ -3,6 +3,7 @@
 The model never sees them. They serve only as drafts, so a text layer that cannot be had is no error.
 """
 
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -15,13 +16,15 @@ from .media.documents import Page
 from .media.pdf import Pdf
 from .text.tokenizer import TOKENISING_BYTES, Tokenizer
 
-_MOST_LAYER_CHARACTERS = 100_000  # of one request
+_MOST_LAYER_CHARACTERS, _LAYERS_SECONDS = 100_000, 1.0  # of one request; its later pages go without
+_PAGE_CHARACTERS, _RECENT_PAGES = 20_000, 64
 _LINE_END_HYPHENS = dict.fromkeys(map(ord, "\ufffe\x02"))  # as PDFium marks them
 
 
 class DraftTexts:
     def __init__(self, tokenizer: Tokenizer, vocabulary: int, most_characters: int) -> None:
         self._tokenizer, self._vocabulary, self._most_characters = tokenizer, vocabulary, most_characters
+        self._recent: dict[tuple[bytes, int], str] = {}
 
     def prediction(self, given: Any, lease: Lease) -> np.ndarray | None:
         """Of a string, or of OpenAI's object."""
@@ -34,14 +37,24 @@ class DraftTexts:
 
     def text_layers(self, sources: Iterable[object], lease: Lease) -> np.ndarray | None:
         """With their lines joined, as a model writes a paragraph."""
-        text = ""
-        with suppress(RequestError, Overloaded):
-            for page in sources:
-                if isinstance(page, Page) and isinstance(page.document, Pdf) and len(text) < _MOST_LAYER_CHARACTERS:
-                    text += page.document.text_layer(page.number, _MOST_LAYER_CHARACTERS - len(text), lease) + "\n"
+        text, deadline = "", time.monotonic() + _LAYERS_SECONDS
+        for page in sources:
+            in_bounds = len(text) < _MOST_LAYER_CHARACTERS and time.monotonic() < deadline
+            if in_bounds and isinstance(page, Page) and isinstance(page.document, Pdf):
+                text += self._layer(page.document, page.number, lease) + "\n"
         with suppress(RequestError, Overloaded):
             return self._ids(" ".join(text.translate(_LINE_END_HYPHENS).split()), lease)
         return None
+
+    def _layer(self, pdf: Pdf, number: int, lease: Lease) -> str:
+        """Remembered, since each turn of a conversation brings its pages again."""
+        if (text := self._recent.get(key := (pdf.file.digest(lease), number))) is None:
+            text = ""
+            with suppress(RequestError, Overloaded):
+                text = pdf.text_layer(number, _PAGE_CHARACTERS, lease)
+            # Replaced, not changed, since other threads read it.
+            self._recent = dict(list(self._recent.items())[1 - _RECENT_PAGES :]) | {key: text}
+        return text
 
     def _ids(self, text: str, lease: Lease) -> np.ndarray | None:
         if not (encoded := text.encode(errors="replace")):

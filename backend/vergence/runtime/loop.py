@@ -160,8 +160,9 @@ class Loop:
         with self._mask_filler.filling(planned.masked) as rows:
             if earlier:
                 self._deliver(*earlier)
-                if not self.scheduler.drafts.applies_to(len(planned.chunks)):  # which would ask the grammars too
-                    self._planned_ahead = self.scheduler.plan(steps_in_flight=True)
+                # Drafts ask the grammars, which are in use, so a batch that may get some is planned later.
+                if not self.scheduler.drafts.applies_to(len(planned.chunks)):
+                    self._planned_ahead = self.scheduler.plan(steps_in_flight=True, may_draft=False)
         self._at_hand = planned
         return Masks(rows)
 

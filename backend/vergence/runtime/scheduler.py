@@ -42,7 +42,7 @@ class Scheduler:
         self.cache = CacheManager(capacity, most_blocks)
         self.encoder_cache = EncoderCache(capacity.encoder_rows, capacity.encode_tokens, capacity.slice_tokens)
 
-    def plan(self, steps_in_flight: bool, head_start: bool = False) -> Planned | None:
+    def plan(self, steps_in_flight: bool, head_start: bool = False, may_draft: bool = True) -> Planned | None:
         """Decoding goes first, so that replies keep flowing; prompts get what is left of the token budget.
 
         With `head_start`, new items get a step to themselves, and an idle GPU encodes while the next is laid out.
@@ -56,7 +56,7 @@ class Scheduler:
         if not (decoding or prompts or work.slice_until):
             return None
         drafting, only_decodes = [], not (prompts or work.slice_until)
-        if only_decodes and (chosen := self.drafts.choose(decoding, self.cache)):
+        if may_draft and only_decodes and (chosen := self.drafts.choose(decoding, self.cache)):
             if steps_in_flight:  # a draft starts from the token that they draw
                 return None
             attach(chosen, self.cache)

@@ -21,7 +21,8 @@ class Metrics(Collector):
         self.registry = registry = CollectorRegistry()
         self._replies = Counter("vergence_replies", "Replies, by how they ended", ["reason"], registry=registry)
         self._tokens = Counter("vergence_tokens", "Tokens of finished replies", ["kind"], registry=registry)
-        self._drafts = Counter("vergence_draft_tokens", "Drafted tokens that were checked", ["fate"], registry=registry)
+        drafts = Counter("vergence_draft_tokens", "Drafted tokens that were checked", ["fate"], registry=registry)
+        self._accepted, self._rejected = map(drafts.labels, ("accepted", "rejected"))
         self._first = Histogram("vergence_first_token_seconds", "From the queue", buckets=_SECONDS, registry=registry)
         self._whole = Histogram("vergence_reply_seconds", "From the queue", buckets=_SECONDS, registry=registry)
         self._prepared = Histogram(
@@ -82,5 +83,5 @@ class Metrics(Collector):
             self._tokens.labels("image").inc(reply.image_tokens)
             self._tokens.labels("cached").inc(reply.cached_tokens)
             self._tokens.labels("generated").inc(len(reply.token_ids))
-            self._drafts.labels("accepted").inc(reply.accepted_draft_tokens)
-            self._drafts.labels("rejected").inc(reply.rejected_draft_tokens)
+            self._accepted.inc(reply.accepted_draft_tokens)
+            self._rejected.inc(reply.rejected_draft_tokens)

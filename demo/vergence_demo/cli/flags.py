@@ -25,7 +25,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "min_pixels": (int, "The least area that the encoder is fed for an image. Default: the checkpoint's."),
     "max_pixels": (int, "The most, summed over an image's views. Default: the checkpoint's."),
     "deterministic": (bool, "Equal bits whatever the batch, the caches and --tp."),
-    "draft": (str, "auto or off: guess tokens ahead and check several in a step. The reply stays the same."),
+    "draft": (str, "auto or off: check several guessed tokens in a step. The reply is the same, up to rounding."),
     "gpu_memory": (str, "A fraction (0.9) or a size (8GiB) of each GPU, or of RAM. Default: 90% of what is free."),
     "host_memory": (str, "The RAM that requests may hold, such as 2GiB. Default: a share of what is free."),
     "max_model_len": (int, "Tokens of prompt and reply together. Default: the model's, if it fits."),

@@ -36,7 +36,7 @@ _IN_SIGHT = _DTYPES | {"quantization": Toggle("Quantization", {name: name for na
 _OTHERS = {
     "attention": Toggle("Attention", {name: name for name in Options.ATTENTIONS}),
     "deterministic": Toggle("Deterministic: equal bits in any batch", {"off": False, "on": True}),
-    "draft": Toggle("Drafts: check several guessed tokens in a step", {"off": "off", "auto": "auto"}),
+    "draft": Toggle("Drafts: several tokens a step", {"off": "off", "auto": "auto"}),
 }
 
 

@@ -63,7 +63,7 @@ class TuneJob(Job):
             raise RequestError("There is nothing to try. Raise “Most tokens for an image”, or name other settings.")
         self._settings = {"max_tokens": numbers["max_tokens"], "concurrency": items_at_once(engine)}
         self._settings |= order.thinking(info.model)
-        self._generation, self._run = shared.host.generation, 0
+        self._earlier, self._generation, self._run = info.options, shared.host.generation, 0
         self.status, self.share = "Waiting for other visitors' jobs" if turns.locked() else "Starting", 0.0
         self.found: Tuning | None = None
 
@@ -104,16 +104,24 @@ class TuneJob(Job):
             words = str(error).replace(str(expected), order.expected.name) if order.expected else str(error)
             raise RequestError(words) from None
         finally:
-            if self._generation == self._host.generation and not (self._host.reloading or self._host.draining):
-                self.status = "Loading the earlier settings again"
-                serve(self._host, vars(self.baseline))
+            self._restore()
+
+    def _restore(self) -> None:
+        """Unless the operator has chosen another engine meanwhile."""
+        host = self._host
+        if other := host.reloading:  # which may yet be cancelled
+            other.ended.wait()
+        if self._generation == host.generation and host.engine.info.options != self._earlier and not host.draining:
+            self.status = "Loading the earlier settings again"
+            if failure := _failure_of_loading(host, self._earlier):
+                self.failure = f"The earlier settings did not load again. {failure}"
 
     @contextmanager
     def _engine_with(self, options: Options) -> Iterator[Engine]:
         self._check_engine()
         self.status = "Loading the next setting"
         try:
-            serve(self._host, vars(options))
+            serve(self._host, self._earlier, vars(options))
         finally:
             self._generation = self._host.generation
         with self._host.lease_on_thread() as engine:
@@ -142,13 +150,20 @@ def differences(host: Host, options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: options[name] for name, value in present if options.get(name) not in (None, value)}
 
 
-def serve(host: Host, options: Mapping[str, Any]) -> None:
-    """Reloads the engine if it must, and waits. Another model comes first, since it starts from the server's flags."""
-    for names in (RELOADING[:1], RELOADING[1:]):
-        if differences(host, options).keys() & names:
-            (reload := host.reload(**{name: options[name] for name in names})).ended.wait()
-            if reload.failure:
-                raise RequestError(reload.failure)
+def serve(host: Host, base: Options, options: Mapping[str, Any]) -> None:
+    """Reloads the engine if it must, with `base` for all other options, and waits."""
+    if not differences(host, options):
+        return
+    wanted = replace(base, **{name: options[name] for name in RELOADING})
+    if wanted.model != (base.model or host.first_model):  # these were meant for that model
+        wanted = replace(wanted, revision=None, chat_template=None, random_weights=False, trust_remote_code=False)
+    if failure := _failure_of_loading(host, wanted):
+        raise RequestError(failure)
+
+
+def _failure_of_loading(host: Host, options: Options) -> str:
+    (reload := host.reload_as(options)).ended.wait()
+    return reload.failure
 
 
 def _tokens(typed: str, control: ImageTokens, numbers: Numbers) -> list[int]:

@@ -41,7 +41,7 @@ class TunePanel:
         if differences(self._host, options):
             if not visitor.is_operator:
                 raise RequestError("That reloads the engine, which only the operator may do.")
-            await on_thread(lambda: serve(self._host, vars(job.baseline) | options))
+            await on_thread(lambda: serve(self._host, self._host.engine.info.options, vars(job.baseline) | options))
         control = Numbers(self._host.engine, {}).controls.get("most_tokens")
         if not (isinstance(control, ImageTokens) and (pixels := options.get("max_pixels"))):
             return {}

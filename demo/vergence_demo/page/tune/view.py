@@ -29,7 +29,7 @@ def card(job: TuneJob, chosen: int | None, files: Files) -> str:
     else:
         advice = banner("good", f"Setting {rows.index(best) + 1}: {best.flags}", "Recommended")
         advice += _tools(button("apply", "Apply it", primary=True), delete)
-    failure = banner("bad", in_page_words(job.failure), "The engine was not restored") if job.failure else ""
+    failure = banner("bad", in_page_words(job.failure)) if job.failure else ""
     evidence = _plot(rows, best) + _table(rows, chosen or 0) + hint(*found.notes)
     return heading + failure + advice + evidence + (_changes(job, found, chosen, files) if chosen else "")
 
