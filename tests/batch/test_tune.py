@@ -29,6 +29,7 @@ def pictures(tmp_path):
     [
         'id,shop,total\na.png,"Café, Ltd",12.50\nin/b.png,\'=1+1,\n',
         "\ufeffID;shop;total;\r\n\r\na.png;Café, Ltd; 12.50;\r\nin\\b.png ;=1+1;;\r\n;;;\r\n",
+        "sep=;\nReceipts of May\n\nid;shop;total\na.png;Café, Ltd;12.50\nin/b.png;=1+1",
         '"id"\t"shop"\t"total"\na.png\tCafé, Ltd\t12.50\nin/b.png\t=1+1',
         '{"id": "a.png", "shop": "Café, Ltd", "total": "12.50"}\r\n\n{"id": "in/b.png", "json": {"shop": "=1+1"}}',
     ],
@@ -52,6 +53,7 @@ def test_a_batch_jobs_table_serves_as_it_is(tmp_path):
         (b"id,total\na,1\na,2", "other values in its line 3"),
         (b'id,total\na,"1\nb,2', "no sound table"),
         (b"id,total\n", "no values"),
+        (b"id,total\na,#DIV/0!", "a spreadsheet's error"),
         (b'{"id": "a", "n": 1}\n{"id": ', "not JSON in its line 2"),
     ],
 )
@@ -76,6 +78,13 @@ def test_an_unsound_file_is_refused_by_cause(tmp_path, content, cause):
 )
 def test_a_reply_that_holds_the_value_is_right(reply, value, right):
     assert scoring.against_values(Record("", reply), {"text": value}, by_field=False) == right
+
+
+@pytest.mark.parametrize("saved", ["1,033.20", "1.033,20", "1\xa0033,2", "1'033.2", "1.0332E+03"])
+def test_a_number_is_the_same_however_a_spreadsheet_writes_it(saved):
+    for total, score in ((1033.2, 1), (1.0332, 0), (103320, 0)):
+        record = Record("a", text=f"It is {total}.", json={"total": total})
+        assert [scoring.against_values(record, {"total": saved}, by_field) for by_field in (True, False)] == [score] * 2
 
 
 def test_fields_are_scored_one_by_one_and_chance_by_a_sign_test():

@@ -2,7 +2,9 @@
 
 import csv
 import io
+import itertools
 import json
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +16,8 @@ from ..errors import RequestError
 
 Values = dict[str, Any]  # by a field's heading in a batch job's table, such as `items.0.price`
 _NO_VALUES = {"", "id", "confidence", "finish_reason", "error"}  # so that a corrected table of `batch` serves as it is
+_TITLE_LINES = 10  # that may stand above a table's head
+_ERROR_CELL = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!)")
 
 
 def read_expected(path: Path) -> dict[str, Values]:
@@ -27,6 +31,8 @@ def read_expected(path: Path) -> dict[str, Values]:
         values = {name: value for name, value in row.items() if name.lower() not in _NO_VALUES and value != ""}
         if not (name := plain_id(str(row.get("id", "")))) and values:
             _refuse(path, f"has no id in its line {line}")
+        if broken := [value for value in values.values() if _ERROR_CELL.fullmatch(str(value))]:
+            _refuse(path, f"has a spreadsheet's error, {broken[0]}, in its line {line}")
         if values and expected.setdefault(name, values) != values:
             _refuse(path, f"gives {name!r} other values in its line {line} than before")
     return expected or _refuse(path, "holds no values. It needs a column `id`, and one for each field")
@@ -40,13 +46,13 @@ def _table_rows(path: Path, text: str) -> Iterator[tuple[int, Values]]:
     for delimiter in ",;\t":  # which of them depends on the spreadsheet's language
         rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
-            names = [name.strip() for name in next(filter(any, rows), [])]
+            heads = (["id" if name.strip().lower() == "id" else name.strip() for name in row] for row in rows)
+            if names := next((head for head in itertools.islice(heads, _TITLE_LINES + 1) if "id" in head), None):
+                break
         except csv.Error:
             continue
-        if "id" in (names := ["id" if name.lower() == "id" else name for name in names]):
-            break
     else:
-        _refuse(path, "has no column `id` in its first line")
+        _refuse(path, "has no column `id`. It must be a table, or have one JSON object on each line")
     if twice := [name for name in names if name and names.count(name) > 1]:
         _refuse(path, f"has two columns {twice[0]!r}")
     try:

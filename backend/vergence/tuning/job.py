@@ -180,7 +180,14 @@ class _Judge:
             cause = f" {self._failed[0].id!r}: {self._failed[0].error}" if self._failed else ""
             raise RequestError(f"The baseline answered no item that can be scored.{cause}", "inputs")
         answered = {name for record in baseline.records.values() for name in scoring.fields_of(record)}
-        wanted = {name for own in (values or {}).values() for name in own} if by_field and answered else set()
+        if values and by_field:  # a column's heading may be in another case
+            spelt = {name.casefold(): name for name in answered} | {name: name for name in answered}
+            self._values = values = {
+                id: {spelt.get(name) or spelt.get(name.casefold(), name): value for name, value in own.items()}
+                for id, own in values.items()
+            }
+        self._columns = sorted({name for own in (values or {}).values() for name in own})
+        wanted = set(self._columns) if by_field and answered else set()
         if strange := sorted(name for name in wanted - answered if not any(map(str.isdigit, name.split(".")))):
             fields = ", ".join(sorted(answered)[:12])
             raise RequestError(
@@ -205,6 +212,8 @@ class _Judge:
         if self._values is None:
             notes.append("With no expected values, the score is the agreement with the baseline, which may be wrong.")
             notes += ["With no schema either, any rewording counts as a change."] * (not self._by_field)
+        elif len(self._columns) > 1 and not self._by_field:
+            notes.append(f"A reply is to hold the values of all these columns: {', '.join(self._columns[:12])}.")
         notes += ["The baseline got nothing right, so there is no score to keep."] * (not baseline.score)
         if any(one.verdict == "within chance" for one in others):
             notes.append(f'"Within chance": {len(self._ids):,} items are too few to tell that from the baseline.')

@@ -13,7 +13,8 @@ from .expected import Values
 
 CHANCE = 0.05
 _NEAR_TIE = 0.1  # between two log-probabilities: about what 16 or 8 bits move them by
-_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]\d{1,3})?")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([ ',.])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")  # or three decimals: nobody can tell
 
 
@@ -55,15 +56,19 @@ def is_near_tie(record: Record, baseline: Record) -> bool:
 
 
 def _same(value: Any, expected: Any) -> bool:
-    """A spreadsheet drops a number's outer zeros, and may write its point as a comma."""
-    words = _plain(value), _plain(expected)
-    if all(_NUMBER.fullmatch(one) and not _THOUSANDS.fullmatch(one) for one in words):
-        return len({Decimal(one.replace(",", ".")) for one in words}) == 1
-    return words[0] == words[1]
+    ours, theirs = _plain(value), _plain(expected)
+    return ours == theirs or ((number := _number(ours)) is not None and number == _number(theirs))
+
+
+def _number(words: str) -> Decimal | None:
+    """A spreadsheet drops a number's outer zeros, and may mark its thousands or write its point as a comma."""
+    if not _NUMBER.fullmatch(words) and (grouped := _GROUPED.fullmatch(words)):
+        words = words.replace(grouped[1], "")
+    return Decimal(words.replace(",", ".")) if _NUMBER.fullmatch(words) and not _THOUSANDS.fullmatch(words) else None
 
 
 def _holds(text: str, expected: Any) -> bool:
-    if _NUMBER.fullmatch(words := _plain(expected)):
+    if _NUMBER.fullmatch(words := _plain(expected)) or _GROUPED.fullmatch(words):
         return any(_same(number, words) for number in re.findall(r"(?<![\w.,])-?\d+(?:[.,]\d+)*", _plain(text)))
     # Only scripts that put spaces between words have a word's edge.
     return bool(re.search(rf"(?<![a-z0-9]){re.escape(words)}(?![a-z0-9])", _plain(text)))
