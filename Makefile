@@ -19,7 +19,7 @@ test-quick: .venv/.installed-dev
 test-gpu: .venv/.installed-dev
 	@test -d "$$VERGENCE_TEST_MODELS" || { echo "Set VERGENCE_TEST_MODELS: see CONTRIBUTING.md."; exit 2; }
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('These tests need a CUDA GPU.')"
-	$(BIN)/python -m pytest tests/kernels tests/gpu tests/engine/test_graphs.py $(FLAGS)
+	$(BIN)/python -m pytest tests/kernels tests/gpu tests/engine/test_graphs.py tests/engine/test_drafts.py $(FLAGS)
 
 # Hard input at full size, against a server of its own: make trials FLAGS="one_8k_clip"
 trials: .venv/.installed-dev
