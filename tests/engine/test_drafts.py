@@ -10,7 +10,7 @@ from support.accuracy import ON_GPU
 from support.executors import Late, with_graphs
 from support.forks import forked_ranks  # noqa: F401
 from support.pdfs import pdf
-from support.requests import assert_no_block_lost
+from support.requests import arriving_together, assert_no_block_lost
 from support.schemas import random_schema
 from support.workloads import mixed_requests
 from vergence import RequestError
@@ -74,10 +74,9 @@ def test_equal_bits_for_right_wrong_and_half_right_drafts(start, tiny, eager, fa
         if way == "as on a GPU":
             with_graphs(engine)._loop.executor = Late(engine._loop.executor, 0)
         for right in (1, 0, 0.7):
-            streams = [
-                begin(engine, *request, spoilt(reply.token_ids, right, chance))
-                for request, reply in zip(requests, plain, strict=True)
-            ]
+            guesses = [spoilt(reply.token_ids, right, chance) for reply in plain]
+            with arriving_together(engine):
+                streams = [begin(engine, *request, guess) for request, guess in zip(requests, guesses, strict=True)]
             replies = list(map(finish, streams))
             assert list(map(outcome, replies)) == list(map(outcome, plain))
             assert not right or sum(reply.accepted_draft_tokens for reply in replies) > 15
@@ -92,7 +91,8 @@ def test_drafts_outlast_preemption_and_leave_a_sound_prefix_cache(start, tiny, e
         requests = [(f"Count to {n}", settings | {"seed": n}) for n in range(3)]
         plain = [finish(begin(engine, *request, draft="off")) for request in requests]
         guesses = [spoilt(reply.token_ids, 0.8, chance) for reply in plain]
-        streams = [begin(engine, *request, guess) for request, guess in zip(requests, guesses, strict=True)]
+        with arriving_together(engine):
+            streams = [begin(engine, *request, guess) for request, guess in zip(requests, guesses, strict=True)]
         assert [outcome(finish(stream)) for stream in streams] == list(map(outcome, plain))
         assert engine.stats().preemptions
     with start(tiny("qwen2"), deterministic=True, block_size=4) as engine:

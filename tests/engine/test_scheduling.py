@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from support.forks import forked_ranks  # noqa: F401
-from support.requests import Started, ask, assert_no_block_lost, eventually, noise, run, turn
+from support.requests import Started, arriving_together, ask, assert_no_block_lost, eventually, noise, run, turn
 from support.workloads import mixed_requests
 from vergence import EngineError, Overloaded
 
@@ -22,7 +22,8 @@ def cramped(start, tiny):
 def test_sixteen_requests_under_preemption_give_what_they_give_alone(qwen, cramped):
     requests = mixed_requests(16, random.Random(0))
     alone = [run(qwen, messages, **settings) for messages, settings in requests]
-    together = [Started(cramped, messages, **settings) for messages, settings in requests]
+    with arriving_together(cramped):
+        together = [Started(cramped, messages, **settings) for messages, settings in requests]
     for (expected, expected_logits), started in zip(alone, together, strict=True):
         reply, logits = started.result()
         assert reply.token_ids == expected.token_ids

@@ -13,7 +13,7 @@ from support.determinism import differing_requests, results_alone
 from support.forks import forked_ranks  # noqa: F401
 from support.recordings import film
 from support.reference import Reference, assert_same
-from support.requests import Started, ask, assert_no_block_lost, noise, run, turn
+from support.requests import Started, arriving_together, ask, assert_no_block_lost, noise, run, turn
 from support.tiny import edit_text_config
 from support.workloads import mixed_requests
 from vergence import Options
@@ -60,7 +60,9 @@ def test_cold_cached_chunked_batched_and_preempted(start, tiny, expected, family
         assert not assert_equal(run(engine, FIRST, max_tokens=6), first).cached_tokens
         cached = assert_equal(run(engine, FOLLOW_UP, max_tokens=6), follow_up).cached_tokens
         assert cached > engine.prepare(FIRST).spans[0].stop + len("What is this, in a few words?") - 4
-        for started, theirs in zip([Started(engine, one, max_tokens=30) for one in SHORT], short, strict=True):
+        with arriving_together(engine):
+            batch = [Started(engine, one, max_tokens=30) for one in SHORT]
+        for started, theirs in zip(batch, short, strict=True):
             assert_equal(started.result(), theirs)
         assert engine.stats().preemptions
         assert_no_block_lost(engine)

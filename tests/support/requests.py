@@ -3,8 +3,10 @@
 import base64
 import io
 import struct
+import threading
 import time
 import zlib
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +66,16 @@ class Started:
 
 def run(engine, messages, **settings):
     return Started(engine, messages, **settings).result()
+
+
+@contextmanager
+def arriving_together(engine):
+    """No step runs meanwhile, or a tiny model may finish one request before the next is sent."""
+    engine._loop._inbox.put((all_sent := threading.Event()).wait)
+    try:
+        yield
+    finally:
+        all_sent.set()
 
 
 def eventually(condition, seconds=30):
