@@ -57,11 +57,11 @@ class Sampling:
     include_stop_str_in_output: bool = False
     prompt_logprobs: int | None = None  # how many of the likeliest tokens come with each of the prompt's
     confidence: bool | None = None  # None: if the answer is JSON
+    draft: str = field(default="auto", kw_only=True)  # "prediction" drafts from that alone
+    is_seeded: bool = field(default=True, kw_only=True)  # false if `seed` was drawn at random
     # The checkpoint's ways, not a request's choices:
     penalises_prompt: bool = True
     rules: GenerationRules = field(default_factory=GenerationRules)
-    draft: str = field(default="auto", kw_only=True)  # "prediction" drafts from that alone
-    is_seeded: bool = field(default=True, kw_only=True)  # false if `seed` was drawn at random
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], defaults: Mapping[str, Any], vocabulary: int) -> "Sampling":

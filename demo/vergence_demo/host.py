@@ -160,9 +160,7 @@ class Host:
         options = Options.parse(**vars(options) | changes)
         if name == self.first_model:
             return options
-        # These were meant for the first model.
-        options = replace(options, revision=None, chat_template=None, random_weights=False, trust_remote_code=False)
-        options = replace(options, model_impl="auto", quantization="none")
+        options = replace(for_another_model(options), model_impl="auto", quantization="none")
         bare = Options(model=options.model, device=options.device)
         refuse_faults(bare)
         model = Engine.inspect(bare)
@@ -209,6 +207,11 @@ class Host:
         for observe in self.observers:
             observe(engine)
         self.engine, self.generation, self._why_empty = engine, self.generation + 1, None
+
+
+def for_another_model(options: Options) -> Options:
+    """Without those that were meant for one checkpoint."""
+    return replace(options, revision=None, chat_template=None, random_weights=False, trust_remote_code=False)
 
 
 def _cause(error: Exception) -> str:

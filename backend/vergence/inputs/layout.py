@@ -12,9 +12,8 @@ from .host_memory import Lease
 from .prompt import TOKEN_BYTES, MediaInfo
 from .protocol import MediaProcessor, Placeholder
 from .text.chat_format import VIEW
-from .text.tokenizer import Tokenizer
+from .text.tokenizer import TOKENISING_BYTES, Tokenizer
 
-_TOKENISING_BYTES = 160  # for each byte of UTF-8: the library keeps offsets, pieces and words
 _PIECE = 2**15  # characters
 _TOKENS_A_CUT = 32  # cutting a text in two adds no more than this many
 _REMEDIES = {
@@ -89,7 +88,7 @@ class PromptBuilder:
         if len(text) > max(_PIECE, self._context // 4):
             self._refuse_early(text.replace(VIEW, ""), encode, counts, lease)
         size = len(text) if text.isascii() else len(text.encode(errors="surrogatepass"))
-        with lease.scratch(_TOKENISING_BYTES * size, keep=TOKEN_BYTES * min(size, self._context)):
+        with lease.scratch(TOKENISING_BYTES * size, keep=TOKEN_BYTES * min(size, self._context)):
             pieces = [encode(text)] if media_counts is None else self._tokenizer.encode_around_views(text)
         counts["text"] = sum(map(len, pieces))
         self._check_length(counts)
@@ -98,7 +97,7 @@ class PromptBuilder:
     def _refuse_early(self, text: str, encode: Callable[[str], list[int]], counts: Counter[str], lease: Lease) -> None:
         """Counts a long text piece by piece, so that one far past the context costs little more than one that fits."""
         for start in range(0, len(text), _PIECE):
-            with lease.scratch(4 * _TOKENISING_BYTES * _PIECE):
+            with lease.scratch(4 * TOKENISING_BYTES * _PIECE):
                 counts["text"] += max(0, len(encode(text[start : start + _PIECE])) - _TOKENS_A_CUT)
             if counts["text"] >= self._context:
                 self._check_length(counts, "at least ")

@@ -70,9 +70,8 @@ class Prompt:
     def nbytes(self) -> int:
         """Of the host's memory, while its request is open."""
         drafts = sum(ids.nbytes for ids in (self.prediction, self.text_layers) if ids is not None)
-        return (
-            drafts + TOKEN_BYTES * len(self.token_ids) + sum(span.item.nbytes for span in self.spans if not span.first)
-        )
+        items = sum(span.item.nbytes for span in self.spans if not span.first)
+        return TOKEN_BYTES * len(self.token_ids) + items + drafts
 
     @property
     def image_tokens(self) -> int:

@@ -49,8 +49,8 @@ class CacheManager:
         windows = capacity.first_window_blocks, capacity.most_window_blocks, capacity.chunk_window_blocks
         self.windows = WindowCache(capacity.window, *windows, self.block_size) if capacity.window else None
         self._whole_spans = capacity.whole_spans
-        self._free_slots = list(reversed(range(capacity.request_slots + capacity.draft_slots)))
-        self._most_running, self._running = capacity.request_slots, 0
+        self._most_running, self._slots = capacity.request_slots, capacity.request_slots + capacity.draft_slots
+        self._free_slots = list(reversed(range(self._slots)))
         self._coming: dict[bytes, Request] = {}  # blocks of prompts that running requests are about to compute
 
     def admit(self, request: Request) -> bool:
@@ -80,7 +80,6 @@ class CacheManager:
             self.windows.admit(request, len(shared))
         request.request_slot, request.blocks = self._free_slots.pop(), np.array(blocks, np.int32)
         request.published, request.scheduled = len(shared), len(shared) * size
-        self._running += 1
         self._coming |= dict.fromkeys(hashes[len(shared) :], request)
         return True
 
@@ -150,8 +149,11 @@ class CacheManager:
         if self.windows:
             self.windows.free(request)
         self._free_slots.append(request.request_slot)
-        self._running -= 1
         request.request_slot, request.scheduled, request.draft = None, 0, None
+
+    @property
+    def _running(self) -> int:
+        return self._slots - len(self._free_slots)
 
     def _resumable(self, request: Request, hashes: list[bytes]) -> int:
         """The most of these cached blocks after which the request can go on."""

@@ -20,7 +20,7 @@ from .template import TOKENIZER_FILE, load_template
 from .tool_use import ToolUse
 from .vocabularies import COPY_TOKENIZER, open_vocabulary
 
-TOKENISING_BYTES = 160  # of memory, for each byte of UTF-8
+TOKENISING_BYTES = 160  # for each byte of UTF-8: the library keeps offsets, pieces and words
 
 
 class Tokenizer:

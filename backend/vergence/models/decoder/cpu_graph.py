@@ -49,7 +49,7 @@ class CpuGraphDecoder(Decoder):
         key = rows, len(paged.extents), queries, len(paged.blocks) // _TABLE_STEP
         if recorded := self._recorded.pop(key, None):
             for old, new in zip(recorded.inputs, [residual, *_arrays(batch)], strict=True):
-                (old if len(old) == len(new) else old[: len(new)]).copy_(new)
+                old[: len(new)].copy_(new)
             recorded.graph.replay()
             self._recorded[key] = recorded
         else:

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from vergence import BatchProgress, Engine, Options, RequestError, Tuning, tune
 
-from ...host import Host
+from ...host import Host, for_another_model
 from ..batch.reading import Order, by_id, items_at_once
 from ..controls import ImageTokens, Numbers
 from ..files import KEPT_SECONDS, File
@@ -143,20 +143,19 @@ class TuneJob(Job):
             raise RequestError("The operator has changed the engine, so the tuning cannot go on.")
 
 
-def differences(host: Host, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of these options that only a reload can give the engine."""
+def needs_reload(host: Host, options: Mapping[str, Any]) -> bool:
     info = host.engine.info
     present = zip(RELOADING, (info.model.name, info.dtype, info.vision_dtype, info.options.quantization), strict=True)
-    return {name: options[name] for name, value in present if options.get(name) not in (None, value)}
+    return any(options.get(name) not in (None, value) for name, value in present)
 
 
 def serve(host: Host, base: Options, options: Mapping[str, Any]) -> None:
     """Reloads the engine if it must, with `base` for all other options, and waits."""
-    if not differences(host, options):
+    if not needs_reload(host, options):
         return
     wanted = replace(base, **{name: options[name] for name in RELOADING})
-    if wanted.model != (base.model or host.first_model):  # these were meant for that model
-        wanted = replace(wanted, revision=None, chat_template=None, random_weights=False, trust_remote_code=False)
+    if wanted.model != (base.model or host.first_model):
+        wanted = for_another_model(wanted)
     if failure := _failure_of_loading(host, wanted):
         raise RequestError(failure)
 

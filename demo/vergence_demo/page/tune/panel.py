@@ -11,7 +11,7 @@ from ..jobs import on_thread
 from ..shared import Shared
 from ..visitors import Caller, Visitor
 from . import view
-from .job import TuneJob, TuneOrder, differences, serve
+from .job import TuneJob, TuneOrder, needs_reload, serve
 
 _NAME = "tuning"  # a visitor has one at a time
 
@@ -38,7 +38,7 @@ class TunePanel:
         if not ((job := self._job(visitor)) and job.has_ended and job.found):
             raise RequestError("The server no longer has this tuning.")
         options = job.found.recommended.options
-        if differences(self._host, options):
+        if needs_reload(self._host, options):
             if not visitor.is_operator:
                 raise RequestError("That reloads the engine, which only the operator may do.")
             await on_thread(lambda: serve(self._host, self._host.engine.info.options, vars(job.baseline) | options))
