@@ -5,6 +5,7 @@ import importlib.util
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +46,10 @@ class OneRow(NamedTuple):
     norm_project_rotate: Callable[..., Tensor]
     project_add: Callable[..., None]
     experts_add: Callable[..., Tensor]
+
+    @classmethod
+    def of(cls, module: ModuleType) -> "OneRow":
+        return cls(*(getattr(module, name) for name in cls._fields))
 
 
 class Products(NamedTuple):
@@ -88,6 +93,7 @@ class Ops:
     packed_name: str = "sdpa"
     prefill_name: str = "sdpa"
     decode_name: str = "sdpa"
+    fp8_arithmetic: bool = False  # for many rows, and a quantized weight that `rounds_inputs`
     row_classes: tuple[int, ...] = ()  # row counts that, between them, compile every variant of the products
 
     def bulk_linear(self, x: Tensor, weight: Tensor, *others: Any) -> Tensor:
@@ -169,18 +175,17 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
 
     def products(module: Any) -> Products:
         if deterministic:
-            return Products(module.linear, module.fastest_linear, module.k_splits)
-        return Products(module.fastest_linear, module.fastest_linear, module.fastest_k_splits)
+            return Products(module.linear, module.fastest_linear, module.k_splits, experts=experts_triton.experts)
+        return Products(
+            module.fastest_linear, module.fastest_linear, module.fastest_k_splits, experts=experts_triton.one_split
+        )
 
-    plain = products(matmul_triton)._replace(bulk_linear=matmul_triton.library_linear, experts=experts_triton.experts)
+    plain = products(matmul_triton)._replace(bulk_linear=matmul_triton.library_linear)
     if not deterministic:
-        one_row = OneRow(*(getattr(matvec, name) for name in OneRow._fields))
-        plain = plain._replace(one_row=one_row, logits=matmul_triton.fastest_logits, experts=experts_triton.one_split)
-    assert plain.experts
-    mix = quantized.expanding(plain.experts, quantized_triton.dequantize)
+        plain = plain._replace(one_row=OneRow.of(matvec), logits=matmul_triton.fastest_logits)
     ops = Ops(
         plain=plain,
-        quantized=products(quantized_triton)._replace(look_up=quantized.look_up, experts=mix),
+        quantized=products(quantized_triton)._replace(look_up=quantized.look_up),
         patchify=patchify_triton.patchify,
         add_norm=norm_triton.add_norm,
         rotate_and_cache=rotary_triton.rotate_and_cache,
@@ -212,12 +217,19 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
 
 def _with_cuda(ops: Ops, deterministic: bool) -> Ops:
     """The jobs in which CUDA C++ beats Triton on a Hopper GPU."""
+    from .cuda import quantized, quantized_matvec
     from .cuda.matmul import where_faster
     from .cuda.packed_attention import packed_attention
 
     linear = ops.plain.linear if deterministic else where_faster(ops.plain.linear)
     plain = ops.plain._replace(linear=linear, bulk_linear=where_faster(ops.plain.bulk_linear))
-    return replace(ops, plain=plain, packed_attention=packed_attention, packed_name="cuda")
+    ops = replace(ops, plain=plain, packed_attention=packed_attention, packed_name="cuda")
+    if deterministic:
+        return ops
+    products = ops.quantized._replace(
+        linear=quantized.linear, k_splits=quantized.k_splits, one_row=OneRow.of(quantized_matvec)
+    )
+    return replace(ops, quantized=products, fp8_arithmetic=True)
 
 
 def why_not_triton(device: torch.device) -> str | None:

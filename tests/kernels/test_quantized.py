@@ -4,8 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from support.accuracy import ON_GPU, assert_as_accurate, each_dtype, randn, sized
+from support.accuracy import ON_GPU, assert_as_accurate, each_dtype, each_width, randn, sized
 from support.kernels import random_levels
+from support.mixtures import Mixture
 from vergence_kernels.torch import experts, quantized
 from vergence_kernels.torch.quantized import Quantized
 from vergence_kernels.triton import experts as experts_triton
@@ -107,8 +108,7 @@ def test_bits_do_not_depend_on_the_batch_or_the_shard(dtype, one_thread):
 
 
 @pytest.mark.parametrize("kind", ["int4", "fp8"])
-@pytest.mark.parametrize("module", [experts, experts_triton], ids=["PyTorch", "Triton"])
-def test_expanding_only_the_chosen_experts_changes_no_bit(module, kind):
+def test_expanding_only_the_chosen_experts_changes_no_bit(kind):
     inputs, outputs = (quantized.pack(random_levels(kind, 16 * rows, 64, 32)[0]) for rows in (2 * 64, 64))
     x, expanded = randn(3, 64, dtype=torch.float32), []
     routes = experts.route(randn(3, 16, dtype=torch.float32), experts.Routing(16, 2, True, 0))
@@ -117,6 +117,21 @@ def test_expanding_only_the_chosen_experts_changes_no_bit(module, kind):
         expanded.append(weight.shape[0])
         return quantized.dequantize(weight, dtype)
 
-    mixed = quantized.expanding(module.experts, expand)(x, routes, inputs, outputs, "silu", (0, 32, 64))
+    mixed = quantized.expanding(experts.experts, expand)(x, routes, inputs, outputs, "silu", (0, 32, 64))
     plain = (quantized.dequantize(weight, x.dtype) for weight in (inputs, outputs))
-    assert torch.equal(mixed, module.experts(x, routes, *plain, "silu", (0, 32, 64))) and expanded == [8 * 128, 8 * 64]
+    assert torch.equal(mixed, experts.experts(x, routes, *plain, "silu", (0, 32, 64))) and expanded == [8 * 128, 8 * 64]
+
+
+@each_width
+@pytest.mark.parametrize(("kind", "group_size"), [("int4", 128), ("int8", 32), ("fp8", 64)])
+def test_experts_are_accurate_and_have_the_same_bits_in_any_batch(dtype, kind, group_size, tensor_cores):
+    routing, width = sized((experts.Routing(3, 2, True), group_size), (experts.Routing(32, 8, True, 1), 2048))
+    mixture, bounds = Mixture(routing, sized(19, 300), width, 3 * group_size, dtype), (0, group_size, 3 * group_size)
+    weights = mixture.quantize(kind, group_size)
+    ours, pytorch = (
+        mix(mixture.x, mixture.routes, *weights, "silu", bounds)
+        for mix in (experts_triton.experts, quantized.expanding(experts.experts, quantized.dequantize))
+    )
+    assert_as_accurate(ours.to(dtype), pytorch.to(dtype), mixture.exact(mixture.x, mixture.routes, bounds))
+    routes = experts.Routes(*(part[3:6].clone() for part in mixture.routes))
+    assert torch.equal(experts_triton.experts(mixture.x[3:6].clone(), routes, *weights, "silu", bounds), ours[:, 3:6])

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from vergence_kernels.cuda.nvrtc import why_not_cuda
+
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 # The interpreter's bfloat16 products are not to be trusted.
@@ -11,6 +13,7 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtyp
 # For kernels that are slow to compile, and treat the 16-bit dtypes alike.
 each_width = pytest.mark.parametrize("dtype", [DTYPES[0], DTYPES[-1]], ids=str)
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
+needs_hopper = pytest.mark.skipif(bool(why_not_cuda(DEVICE, torch.float16)), reason="needs a Hopper GPU")
 
 
 def sized(small, large):

@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from support.accuracy import DEVICE, assert_as_accurate, randn
+from support.kernels import random_levels
 from vergence_kernels.torch import experts
 from vergence_kernels.torch.experts import Routes, Routing
+from vergence_kernels.torch.quantized import pack
 
 ROUTINGS = [Routing(256, 8, True, 1), Routing(128, 8, True), Routing(5, 2, False, 2), Routing(3, 3, False)]
 
@@ -40,6 +42,13 @@ class Mixture:
         logits = randn(rows, routing.experts + bool(routing.shared), dtype=torch.float32)
         logits[:, 1], logits[:, 2] = -99, logits[:, 2] + 2  # one expert is idle, and one is crowded
         self.routes = experts.route(logits, routing)
+
+    def quantize(self, kind, group_size):
+        """Draws quantized weights, for which the plain ones then stand."""
+        (into, self.inputs), (out_of, self.outputs) = (
+            random_levels(kind, *weight.shape, group_size) for weight in (self.inputs, self.outputs)
+        )
+        return pack(into), pack(out_of)
 
     def exact(self, x, routes, split_bounds):
         (rows, width), hidden = x.shape, self.outputs.shape[1]

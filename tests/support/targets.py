@@ -63,6 +63,8 @@ def launch_largest_tiles():
     delta_chunks.launch_chunks(empty(9, 772), net, states, StateSlots(table, table), prefill, empty(9, 256))
     routes = Routes(empty(65, 2, dtype=torch.int32), floats)
     experts.one_split(empty(65, 256), routes, empty(2048, 256), empty(1024, 256), "silu", ())
+    into, out_of = (Quantized(empty(2, n, 128, dtype=torch.int8), empty(2, n, dtype=torch.int32)) for n in (2048, 1024))
+    experts.one_split(empty(65, 256), routes, into, out_of, "silu", ())
 
 
 def shared_memory(capability):

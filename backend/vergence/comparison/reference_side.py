@@ -78,7 +78,7 @@ class ReferenceRun:
             "pillow": True,
             "forced_ids": None,
             "may_lack_weights": False,
-            "rounds_inputs": False,
+            "rounds_inputs": None,
             "out": str(scratch),
         }
         job |= _media(checkpoint, question, scratch)

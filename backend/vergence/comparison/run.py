@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from vergence_kernels.torch.matmul import FEW_ROWS
+
 from .. import machine
 from ..checkpoint import Checkpoint
 from ..families.quantization import quantization_of
@@ -67,8 +69,7 @@ def compare_engine(
         grant = _grant_memory(model, checkpoint, wider_than(dtypes), lambda size: loan.enter_context(lend_memory(size)))
         settings = grant | {"trust_remote_code": trust, "vocabulary": model.family.decoder.vocabulary}
         settings["may_lack_weights"] = setup.random_weights and not other  # only those that we run are drawn
-        quantization = model.family.decoder.quantization
-        settings["rounds_inputs"] = bool(quantization and quantization.rounds_inputs and setup.c_kernels and not other)
+        settings["rounds_inputs"] = rounding = None if other else _rounding_of_inputs(model, len(prompt.token_ids))
         reference = ReferenceRun(checkpoint, options, question, dtypes, watch, Path(folder), ours.record, **settings)
     ours.force(reference.forced)
 
@@ -80,11 +81,9 @@ def compare_engine(
     moved = ["The GPU had no room to spare, so transformers ran on the CPU."] * (
         grant["device"] == "cpu" != model.device.type
     )
-    theirs = quantization_of(other) if other else quantization
+    theirs = quantization_of(other) if other else model.family.decoder.quantization
     unpacked = [f"The reference ran the {theirs.kind[-1]}-bit weights, dequantized."] if theirs else []
-    unpacked += ["The engine rounds each product's input to 8 bits here, which counts as rounding."] * settings[
-        "rounds_inputs"
-    ]
+    unpacked += ["The engine rounds each product's input to 8 bits here, which counts as rounding."] * bool(rounding)
     return Comparison(
         verdict=verdict,
         first_stage=first_stage,
@@ -100,6 +99,15 @@ def compare_engine(
         pixels=_most_different_views(ours, reference) if pixels_differ else [],
         fingerprints=_kept_rows(ours, reference, prompt),
     )
+
+
+def _rounding_of_inputs(model: LoadedModel, prompt_tokens: int) -> str | None:
+    """The kind of number to which the engine rounds the inputs of quantized products, if it does."""
+    if not (quantization := model.family.decoder.quantization):
+        return None
+    if quantization.rounds_to_fp8 and model.loaded[0].fp8_arithmetic and prompt_tokens > FEW_ROWS:
+        return "fp8"
+    return "int8" if quantization.rounds_to_int8 and model.decisions.setup.c_kernels else None
 
 
 def _grant_memory(

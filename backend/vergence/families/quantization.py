@@ -61,7 +61,7 @@ def rounded_on_load(spec: DecoderSpec, choice: Any) -> DecoderSpec:
         return spec
     if choice == "none":
         return replace(spec, quantization=None)
-    return quantized(spec, Rounding(kind=choice, rounds_inputs=choice != "fp8"))
+    return quantized(spec, Rounding(kind=choice, rounds_inputs=True))
 
 
 def _widths(spec: DecoderSpec) -> dict[str, int]:
@@ -110,7 +110,7 @@ def _fp8(settings: Fields) -> Format:
         _refuse(f"FP8 in {kind}")
     spared = _modules(settings, "ignored_layers") + _modules(settings, "modules_to_not_convert")
     if (block := settings.values.get("weight_block_size")) is None:
-        return Scaled(kind="fp8", block=(0, 0), spared=spared)
+        return Scaled(kind="fp8", block=(0, 0), spared=spared, rounds_inputs=True)
     return Scaled(kind="fp8", block=_block(block, "FP8"), spared=spared, scale_name="weight_scale_inv")
 
 
@@ -148,7 +148,8 @@ def _compressed_tensors(settings: Fields) -> Format:
             in_activation_order=reordered,
             symmetric=symmetric,
         )
-    rounds_inputs = kind == "int" and bool(schemes[0].values.get("input_activations"))
+    # FP8 arithmetic scales a whole row's sum.
+    rounds_inputs = bool(schemes[0].values.get("input_activations")) and (kind == "int" or not block[1])
     return Scaled(kind="int8" if kind == "int" else "fp8", block=block, spared=spared, rounds_inputs=rounds_inputs)
 
 

@@ -87,6 +87,7 @@ class Matrix:
     sources: list[Source]  # of its plain form, one below the other
     gated: bool = False  # the gate's rows come first, then as many others
     method: LinearMethod = PLAIN
+    of_experts: bool = False
 
     @property
     def rows(self) -> int:

@@ -141,7 +141,7 @@ class Planner:
         self.window = self.spec.sliding.window if self.spec.sliding else 0
         self.window_block_bytes = options.block_size * windowed
         self.state_bytes = max(part.state_bytes for part in parts)
-        self._expanded = max(weights.expanded_bytes(family.tables(part)[0], self.dtype) for part in parts)
+        self._expanded = max(weights.expanded_bytes(family.tables(part)[0], self.dtype, self.fused) for part in parts)
         self.row_bytes = self.vision.spec.row_width * self.vision_size if self.vision else 0
         self.step_tokens = options.max_step_tokens or (_GPU_STEP_TOKENS if on_gpu else _CPU_STEP_TOKENS)
         self.drafts = options.draft != "off"

@@ -54,6 +54,7 @@ class Loaded:
     attention: dict[str, str]  # job: back end
     graphs: bool
     decoder_bytes: int
+    fp8_arithmetic: bool = False
 
 
 @dataclass(frozen=True)

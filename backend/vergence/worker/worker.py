@@ -130,7 +130,7 @@ class Worker:
         ops = self.decoder.ops
         vision = {"vision": self.encoder.tower.attention} if self.encoder else {}
         attention = vision | {"prefill": ops.prefill_name, "decode": ops.decode_name}
-        return Loaded(attention, self.graphs is not None, self._decoder_bytes)
+        return Loaded(attention, self.graphs is not None, self._decoder_bytes, ops.fp8_arithmetic)
 
     def _resize_cache(self, blocks: int) -> None:
         """One tensor a layer, so that growing needs room for only one more layer at a time."""

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from ctypes import POINTER, Structure, addressof, byref, c_char, c_char_p, c_int, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch
 
 from . import nvrtc
 
-SHARED_BYTES = 227 * 1024
+SHARED_BYTES = 227 * 1024  # all that one block can have
+WARPGROUP = 128  # threads
 SLAB = 64  # columns that the copy engine moves at a time: 128 bytes, the span of its swizzle
 
 # From cuda.h.
@@ -18,6 +20,7 @@ _MAX_DYNAMIC_SHARED_BYTES, _PROGRAMMATIC_STREAM_SERIALIZATION = 8, 6
 _UINT16, _SWIZZLE_128_BYTES, _L2_PROMOTION_128_BYTES = 1, 3, 2
 
 TensorMap = c_char * 128
+only_compiling = ContextVar("only_compiling", default=False)  # while it is set, no kernel is launched
 
 
 class _Attribute(Structure):
@@ -56,14 +59,18 @@ class Kernel:
     It may be scheduled while the kernel before it still runs, so it must call `await_inputs`.
     """
 
-    def __init__(self, source: str, name: str, warpgroups: int, device: torch.device) -> None:
-        self._name, self._threads, self._device = name, 128 * warpgroups, device
+    def __init__(
+        self, source: str, name: str, threads: int, device: torch.device, shared_bytes: int = SHARED_BYTES
+    ) -> None:
+        self._name, self._threads, self._device, self._shared_bytes = name, threads, device, shared_bytes
         self._cubin = _compilers.submit(nvrtc.cubin, source)
 
     def __call__(self, blocks: int, *arguments: Any) -> None:
-        """`arguments` are ctypes values. Each block has all the shared memory of a multiprocessor."""
+        """`arguments` are ctypes values."""
+        if only_compiling.get():
+            return
         stream = torch.cuda.current_stream(self._device).cuda_stream
-        launch = _Launch((blocks, 1, 1), (self._threads, 1, 1), SHARED_BYTES, stream, _OVERLAPPED, 1)
+        launch = _Launch((blocks, 1, 1), (self._threads, 1, 1), self._shared_bytes, stream, _OVERLAPPED, 1)
         pointers = (c_void_p * len(arguments))(*map(addressof, arguments))
         _call("cuLaunchKernelEx", byref(launch), self._handle, pointers, None)
 
@@ -72,7 +79,7 @@ class Kernel:
         library, handle = c_void_p(), c_void_p()
         _call("cuLibraryLoadData", byref(library), self._cubin.result(), None, None, 0, None, None, 0)
         _call("cuLibraryGetKernel", byref(handle), library, self._name.encode())
-        _call("cuKernelSetAttribute", _MAX_DYNAMIC_SHARED_BYTES, SHARED_BYTES, handle, self._device.index)
+        _call("cuKernelSetAttribute", _MAX_DYNAMIC_SHARED_BYTES, self._shared_bytes, handle, self._device.index)
         return handle
 
 

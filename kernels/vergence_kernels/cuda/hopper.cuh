@@ -3,8 +3,10 @@
 
 using u32 = unsigned;
 using u64 = unsigned long long;
+using Half = unsigned short;  // a number of DTYPE
 #define INLINE __device__ __forceinline__
 
+constexpr bool BFLOAT16 = DTYPE[0] == 'b';
 constexpr int WARPGROUP = 128;  // threads, which issue a product together
 
 struct alignas(64) TensorMap {
@@ -41,10 +43,12 @@ INLINE float fast_exp2(float x) {
     return x;
 }
 
-// Must come before a kernel touches anything that an earlier kernel writes or reads.
-INLINE void await_inputs() {
+// Must come before a kernel touches anything that an earlier kernel writes or reads. It also lets the next kernel
+// start: after the wait, or with RUN_AHEAD before it.
+template <bool RUN_AHEAD = false> INLINE void await_inputs() {
+    if (RUN_AHEAD) asm volatile("griddepcontrol.launch_dependents;");
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
+    if (!RUN_AHEAD) asm volatile("griddepcontrol.launch_dependents;");
 }
 
 template <int COUNT> INLINE void keep_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }

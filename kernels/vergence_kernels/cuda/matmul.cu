@@ -3,7 +3,10 @@
 // One thread feeds shared memory through the copy engine. Two warpgroups take tiles by turns: while one has the
 // tensor cores, the other finishes its tile and stores it.
 //
-// Defined by the caller: COLUMNS of a tile, SLOTS of the ring, ACTIVATION, GATED.
+// In FP8 two numbers pass for one of 16 bits, so a slab is one group of a quantized weight. Each row of either factor
+// then has a scale.
+//
+// Defined by the caller: COLUMNS of a tile, SLOTS of the ring, ACTIVATION, GATED, FP8.
 
 constexpr int ROWS = 128, DEPTH = SLAB, HALF = COLUMNS / 2;
 constexpr int OUTPUTS = GATED ? HALF : COLUMNS;  // a gated tile is half gate, half what the gate multiplies
@@ -18,49 +21,64 @@ struct Shared {
     INLINE WeightTile weight(u32 number) { return {shared_address(weights) + number % SLOTS * WeightTile::BYTES}; }
 };
 
-INLINE float times_sigmoid(float x, float of) { return __fdividef(x, 1 + fast_exp2(of * -1.4426950408889634f)); }
-INLINE float silu(float x) { return times_sigmoid(x, x); }
-INLINE float quick_gelu(float x) { return times_sigmoid(x, 1.702f * x); }
-INLINE float gelu_tanh(float x) { return times_sigmoid(x, x * fmaf(x * x, 0.07135481627260025f, 1.5957691216057308f)); }
-INLINE float gelu(float x) { return 0.5f * x * (1 + erff(x * 0.7071067811865476f)); }
+struct Ending {
+    const Half* bias;
+    const float *row_scales, *column_scales;
+    Half* out;
+};
 
-// The two outputs from `index` on, packed.
-INLINE u32 finish(const float* sums, int index, float2 bias, float2 up_bias) {
-    float low = ACTIVATION(sums[index] + bias.x), high = ACTIVATION(sums[index + 1] + bias.y);
-    if (GATED) low *= sums[index + HALF / 2] + up_bias.x, high *= sums[index + HALF / 2 + 1] + up_bias.y;
-    return pack(low, high);
+// What turns the sums of two neighbouring columns into their products.
+struct Affine {
+    float2 scale, bias;
+
+    INLINE float2 of(const float* sums, float row_scale) const {
+        if (!FP8) return {sums[0] + bias.x, sums[1] + bias.y};
+        return {fmaf(sums[0] * row_scale, scale.x, bias.x), fmaf(sums[1] * row_scale, scale.y, bias.y)};
+    }
+};
+
+// Two outputs, packed.
+INLINE u32 finish(const float* sums, float row_scale, const Affine (&affine)[2]) {
+    const float2 y = affine[0].of(sums, row_scale);
+    const float2 up = GATED ? affine[1].of(sums + HALF / 2, row_scale) : float2{1, 1};
+    return pack(ACTIVATION(y.x) * up.x, ACTIVATION(y.y) * up.y);
 }
 
-INLINE void store(const float (&sums)[2][COLUMNS / 2], const unsigned short* bias, unsigned short* out, int first_row,
-                  int first_column, int rows, int columns) {
+INLINE void store(const float (&sums)[2][COLUMNS / 2], const Ending& ending, int first_row, int first_column, int rows,
+                  int columns) {
     const bool odd = threadIdx.x % 2;
+    auto row_of_part = [&](int part) { return first_row + part / 2 * 64 + upper_row() + part % 2 * 8; };
+    float row_scales[4] = {};
+#pragma unroll
+    for (int part = 0; part < 4 * FP8; part++) row_scales[part] = __ldcg(ending.row_scales + min(row_of_part(part), rows - 1));
 #pragma unroll
     for (int i = 0; i < OUTPUTS / 2; i += 8) {
-        float2 biases[2][2] = {};
+        Affine affines[2][2] = {};
 #pragma unroll
         for (int j = 0; j < 2; j++)
 #pragma unroll
             for (int up = 0; up <= GATED; up++) {
-                int column = first_column + column_of(i + 4 * j);
-                biases[j][up] = unpack(bias && column < columns ? __ldg((const u32*)(bias + up * columns + column)) : 0);
+                const int column = first_column + column_of(i + 4 * j), at = up * columns + column;
+                affines[j][up].bias = unpack(ending.bias && column < columns ? __ldg((const u32*)(ending.bias + at)) : 0);
+                if (FP8 && column < columns) affines[j][up].scale = __ldg((const float2*)(ending.column_scales + at));
             }
         // Neighbouring lanes swap pairs, so that four of them write a whole 32-byte sector.
         const int column = first_column + column_of(i) + (odd ? 6 : 0);
 #pragma unroll
         for (int part = 0; part < 4; part++) {
-            const int row = first_row + part / 2 * 64 + upper_row() + part % 2 * 8, index = i + part % 2 * 2;
-            u32 left = finish(sums[part / 2], index, biases[0][0], biases[0][1]);
-            u32 right = finish(sums[part / 2], index + 4, biases[1][0], biases[1][1]);
+            const int row = row_of_part(part), index = i + part % 2 * 2;
+            u32 left = finish(sums[part / 2] + index, row_scales[part], affines[0]);
+            u32 right = finish(sums[part / 2] + index + 4, row_scales[part], affines[1]);
             u32 swapped = __shfl_xor_sync(~0u, odd ? left : right, 1);
             if (row < rows && column < columns)
-                *(uint2*)(out + (u64)row * columns + column) = {odd ? swapped : left, odd ? right : swapped};
+                *(uint2*)(ending.out + (u64)row * columns + column) = {odd ? swapped : left, odd ? right : swapped};
         }
     }
 }
 
 extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) matmul(
-    const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, const unsigned short* bias,
-    unsigned short* out, int rows, int columns, int depth) {
+    const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap weight, const __grid_constant__ Ending ending,
+    int rows, int columns, int depth) {
     extern __shared__ __align__(1024) char memory[];
     Shared& shared = *(Shared*)memory;
     if (threadIdx.x == 0) shared.ring.init(1);
@@ -80,8 +98,9 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) matmul(
                 Barrier& barrier = shared.ring.reserve(number, InputTile::BYTES + WeightTile::BYTES);
                 copy_box(shared.input(number).address, x, barrier, at, row);
                 const u32 target = shared.weight(number).address;
-                copy_box(target, weight, barrier, at, column);
-                copy_box(target + WeightTile::BYTES / 2, weight, barrier, at, column + (GATED ? columns : HALF));
+                const int left = FP8 ? 0 : at, top = column + (FP8 ? at / DEPTH * columns * (1 + GATED) : 0);
+                copy_box(target, weight, barrier, left, top);
+                copy_box(target + WeightTile::BYTES / 2, weight, barrier, left, top + (GATED ? columns : HALF));
             }
         }
     } else {
@@ -110,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(3 * WARPGROUP, 1) matmul(
             await_products<0>();
             pin(sums[0]), pin(sums[1]);
             shared.ring.release(number - 1);
-            store(sums, bias, out, tile % down * ROWS, tile / down * OUTPUTS, rows, columns);
+            store(sums, ending, tile % down * ROWS, tile / down * OUTPUTS, rows, columns);
         }
     }
 }

@@ -30,14 +30,14 @@ def why_not_cuda(device: torch.device, dtype: torch.dtype) -> str | None:
 
 def source_of(name: str, dtype: torch.dtype, constants: dict[str, int | str], *generated: str) -> str:
     """The whole text of `name`.cu: it includes nothing, so no CUDA headers need be installed."""
-    defines = [f"#define {key} {value}" for key, value in constants.items()]
-    header, kernel = ((_SOURCES / file).read_text() for file in ("hopper.cuh", f"{name}.cu"))
+    defines = [f"#define {key} {value if isinstance(value, str) else int(value)}" for key, value in constants.items()]
+    *headers, kernel = ((_SOURCES / file).read_text() for file in ("hopper.cuh", "activations.cuh", f"{name}.cu"))
     return "\n".join(
-        (f'#define DTYPE "{_PTX_TYPES[dtype]}"', header, *generated, *defines, f'#line 1 "{name}.cu"', kernel)
+        (f'#define DTYPE "{_PTX_TYPES[dtype]}"', *headers, *generated, *defines, f'#line 1 "{name}.cu"', kernel)
     )
 
 
-def wgmma(name: str, columns: int, a_in_registers: bool, b_transposed: bool) -> str:
+def wgmma(name: str, columns: int, a_in_registers: bool, b_transposed: bool, fp8: bool = False) -> str:
     """C++ for a function that adds `a @ b` to 64 rows of sums. PTX wants each register named, which C++ cannot do."""
     count = columns // 2
     sums = ", ".join(f"%{index}" for index in range(count))
@@ -47,11 +47,15 @@ def wgmma(name: str, columns: int, a_in_registers: bool, b_transposed: bool) -> 
         factor, layouts = "{" + ", ".join(f"%{count + 2 + index}" for index in range(4)) + "}", ""
     else:
         a, inputs, factor, layouts = "u64 a", '"l"(a)', f"%{count + 2}", "0, "
+    # FP8 takes twice as many columns at a time, and has one layout.
+    types, layouts = (
+        ("k32.f32.e4m3.e4m3", "") if fp8 else ('k16.f32." DTYPE "." DTYPE "', f", {layouts}{int(not b_transposed)}")
+    )
     return f"""
 INLINE void {name}(float (&sums)[{count}], {a}, u64 b, bool add = true) {{
     asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count}, 0;"
-                 "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32." DTYPE "." DTYPE
-                 " {{{sums}}}, {factor}, %{count + 1}, add, 1, 1, {layouts}{int(not b_transposed)}; }}"
+                 "wgmma.mma_async.sync.aligned.m64n{columns}{types}"
+                 " {{{sums}}}, {factor}, %{count + 1}, add, 1, 1{layouts}; }}"
                  : {outputs} : "r"(int(add)), "l"(b), {inputs});
 }}"""
 

@@ -11,7 +11,7 @@ from ..torch.packed_attention import Packing
 from ..triton import packed_attention as packed_attention_triton
 from ..triton.launch import gpu
 from . import nvrtc
-from .driver import SHARED_BYTES, SLAB, Kernel, tensor_map
+from .driver import SHARED_BYTES, SLAB, WARPGROUP, Kernel, tensor_map
 
 _WIDEST_HEAD = 128
 _GROUPS, _KEYS = 2, 128
@@ -31,7 +31,7 @@ def source(dtype: torch.dtype, size: int) -> str:
 
 @functools.cache
 def _kernel(dtype: torch.dtype, size: int, device: torch.device) -> Kernel:
-    return Kernel(source(dtype, size), "packed_attention", 1 + _GROUPS, device)
+    return Kernel(source(dtype, size), "packed_attention", (1 + _GROUPS) * WARPGROUP, device)
 
 
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:

@@ -46,6 +46,7 @@ class Quantized:
     # that], and nibble j of word i is column j * (group size / 4) + i.
     levels: Tensor
     scales: Tensor  # [groups, rows] of `Levels.scale_words`
+    rounds_inputs: bool = False  # to FP8, if the GPU can. Only for FP8 in groups of 128, with one scale for a whole row
 
     @property
     def group_size(self) -> int:

@@ -16,10 +16,13 @@ from torch import Tensor
 from ..torch.activation import Activation
 from ..torch.experts import Routes, Routing
 from ..torch.matmul import FEW_ROWS
+from ..torch.quantized import Quantized
 from .activation import activate_columns, weight_row
-from .launch import await_inputs, first_that_fits, overlapped, power_of_two
+from .launch import await_inputs, first_that_fits, is_hopper_or_newer, overlapped, power_of_two
 from .matmul import Tile, accumulate
+from .quantized import add_group, has_assembly
 
+Weight = Tensor | Quantized
 _TAKEN = tl.constexpr(-(2**31) + 1)  # below every logit's key
 
 
@@ -83,6 +86,7 @@ def _group(
 def _grouped_product(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
@@ -95,13 +99,17 @@ def _grouped_product(
     X_WIDTH: tl.constexpr,
     OUT_WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    ASSEMBLY: tl.constexpr,
     BOUND_MULTIPLE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """`start` and `length` are of the summed span, in units of `BOUND_MULTIPLE`. With an activation, it is gated."""
+    """`start` and `length` are of the summed span, in units of `BOUND_MULTIPLE`. With an activation, it is gated.
+
+    With `scales`, the weight holds quantized levels, and `DEPTH` is one group.
+    """
     GATED: tl.constexpr = ACTIVATION is not None
     OUTPUTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
     tile, column_tile = tl.program_id(0) // tl.cdiv(OUT_WIDTH, OUTPUTS), tl.program_id(0) % tl.cdiv(OUT_WIDTH, OUTPUTS)
@@ -118,17 +126,28 @@ def _grouped_product(
     first_column = expert * OUT_WIDTH + column_tile * OUTPUTS
     source = weight_row(first_column * (COLUMNS // OUTPUTS) + tl.arange(0, COLUMNS), EXPERTS * OUT_WIDTH, GATED)
 
-    step = tl.arange(0, DEPTH)
-    x_tile = x + (pair // PAIRS_A_ROW)[:, None] * X_WIDTH + start * BOUND_MULTIPLE + step[None, :]
-    w_tile = weight + source.to(tl.int64)[None, :] * X_WIDTH + start * BOUND_MULTIPLE + step[:, None]
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    lost = total
-    for done in range(0, length * BOUND_MULTIPLE, DEPTH):
-        inside = (step < length * BOUND_MULTIPLE - done) | (BOUND_MULTIPLE == DEPTH)
-        x_values = tl.load(x_tile, inside[None, :] & real[:, None], 0.0)
-        total, lost = accumulate(total, lost, x_values, tl.load(w_tile, inside[:, None], 0.0))
-        x_tile += DEPTH
-        w_tile += DEPTH
+    step, first_input = tl.arange(0, DEPTH), x + pair // PAIRS_A_ROW * X_WIDTH + start * BOUND_MULTIPLE
+    if scales is None:
+        x_tile = first_input[:, None] + step[None, :]
+        w_tile = weight + source.to(tl.int64)[None, :] * X_WIDTH + start * BOUND_MULTIPLE + step[:, None]
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        lost = total
+        for done in range(0, length * BOUND_MULTIPLE, DEPTH):
+            inside = (step < length * BOUND_MULTIPLE - done) | (BOUND_MULTIPLE == DEPTH)
+            x_values = tl.load(x_tile, inside[None, :] & real[:, None], 0.0)
+            total, lost = accumulate(total, lost, x_values, tl.load(w_tile, inside[:, None], 0.0))
+            x_tile += DEPTH
+            w_tile += DEPTH
+    else:
+        HEIGHT: tl.constexpr = EXPERTS * OUT_WIDTH * (COLUMNS // OUTPUTS)
+        WORDS: tl.constexpr = DEPTH // (4 if weight.dtype.element_ty == tl.int16 else 1)
+        turned = tl.zeros((COLUMNS, ROWS), tl.float32)
+        for group in tl.range(length, num_stages=3):
+            x_values = tl.load(first_input[None, :] + group * DEPTH + step[:, None], real[None, :], 0.0)
+            place = ((start + group) * HEIGHT + source).to(tl.int64)
+            words_at = weight + place[:, None] * WORDS + tl.arange(0, WORDS)[None, :]
+            turned = add_group(turned, x_values, words_at, scales + place, group < length, ASSEMBLY)
+        total = turned.trans()
 
     column = (column_tile * OUTPUTS + tl.arange(0, OUTPUTS))[None, :]
     total = activate_columns(total, ACTIVATION, GATED)
@@ -156,7 +175,15 @@ def _weigh(
 
 
 @functools.cache
-def choose_tile(few_rows: bool, gated: bool, dtype: torch.dtype, device: torch.device) -> Tile:
+def choose_tile(few_rows: bool, group_size: int, dtype: torch.dtype, device: torch.device) -> Tile:
+    """`group_size` is 0 for plain weights."""
+    if group_size:  # at least 64 columns, for the reason that `quantized.py` gives
+        small = few_rows or dtype == torch.float32 or not is_hopper_or_newer(device)
+        return (
+            Tile(16, 16 if dtype == torch.float32 else 64, group_size, 4, 3)
+            if small
+            else Tile(64, 128, group_size, 8, 3)
+        )
     if dtype == torch.float32:
         return Tile(16, 32, 32, 4, 2)  # the depth is part of Kahan's order
     tiles = [Tile(16, 64, 128, 4, 3)] if few_rows else [Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 3)]
@@ -175,20 +202,24 @@ def route(logits: Tensor, routing: Routing) -> Routes:
 
 
 def experts(
-    x: Tensor, routes: Routes, inputs: Tensor, outputs: Tensor, activation: Activation, split_bounds: tuple[int, ...]
+    x: Tensor, routes: Routes, inputs: Weight, outputs: Weight, activation: Activation, split_bounds: tuple[int, ...]
 ) -> Tensor:
     (rows, width), choices, hidden = x.shape, routes.ids.shape[1], outputs.shape[1]
-    count, pairs, overlap = len(outputs) // width, rows * choices, overlapped(x.device)
+    count, pairs, overlap = outputs.shape[0] // width, rows * choices, overlapped(x.device)
     members, counts = routes.ids.new_empty(count, rows), routes.ids.new_empty(count)
     _group[(count,)](routes.ids, members, counts, rows, choices, 1024, **overlap)
 
-    def product(x: Tensor, weight: Tensor, out: Tensor, span: tuple[int, int], activation: Activation | None) -> None:
-        tile = choose_tile(rows <= FEW_ROWS, bool(activation), x.dtype, x.device)
+    def product(x: Tensor, weight: Weight, out: Tensor, span: tuple[int, int], activation: Activation | None) -> None:
+        *stored, group = (
+            (weight, None, 0) if isinstance(weight, Tensor) else (weight.levels, weight.scales, weight.group_size)
+        )
+        tile = choose_tile(rows <= FEW_ROWS, group, x.dtype, x.device)
         tiles = (pairs + min(count, pairs) * (tile.rows - 1)) // tile.rows
-        column_tiles, unit = -(-len(weight) // (count * tile.columns)), math.gcd(tile.depth, *span)
+        column_tiles, unit = -(-weight.shape[0] // (count * tile.columns)), math.gcd(tile.depth, *span)
         _grouped_product[(tiles * column_tiles,)](
-            *(x, weight, out, members, counts, rows, span[0] // unit, (span[1] - span[0]) // unit),
-            *(count, power_of_two(count), pairs // len(x), x.shape[1], out.shape[1], activation, unit, *tile[:3]),
+            *(x, *stored, out, members, counts, rows, span[0] // unit, (span[1] - span[0]) // unit),
+            *(count, power_of_two(count), pairs // len(x), x.shape[1], out.shape[1], activation),
+            *(has_assembly(x.dtype, x.device), unit, *tile[:3]),
             num_warps=tile.warps,
             num_stages=tile.stages,
             **overlap,
@@ -206,7 +237,7 @@ def experts(
 
 
 def one_split(
-    x: Tensor, routes: Routes, inputs: Tensor, outputs: Tensor, activation: Activation, split_bounds: tuple[int, ...]
+    x: Tensor, routes: Routes, inputs: Weight, outputs: Weight, activation: Activation, split_bounds: tuple[int, ...]
 ) -> Tensor:
     """`experts` for callers that need only the sum of the k-splits."""
     return experts(x, routes, inputs, outputs, activation, (0, outputs.shape[1]))

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..torch.activation import Activation
-from ..torch.experts import Routing
+from ..torch.experts import Routes, Routing
 from ..torch.norm import Norm
 from .activation import activate_columns, weight_row
 from .experts import route
@@ -296,6 +296,14 @@ def project_add(
     _project_add[grid](x.contiguous(), weight, bias, scale, residual, len(weight), **settings)
 
 
+def norm_route(residual: Tensor, norm: Norm, router: Tensor, routing: Routing) -> tuple[Tensor, Routes]:
+    """The router's logits in float32, and the routes that they give."""
+    logits, (grid, settings) = router.new_empty(1, len(router), dtype=torch.float32), _settings(router)
+    normed = norm.eps, norm.unit_offset
+    _norm_project[grid](residual, norm.weight, router, None, logits, *normed, len(router), None, False, **settings)
+    return logits, route(logits, routing)
+
+
 def experts_add(
     residual: Tensor,
     norm: Norm,
@@ -306,10 +314,7 @@ def experts_add(
     activation: Activation,
 ) -> Tensor:
     width, hidden, normed = inputs.shape[1], outputs.shape[1], (norm.eps, norm.unit_offset)
-    logits = router.new_empty(1, len(router), dtype=torch.float32)
-    grid, settings = _settings(router)
-    _norm_project[grid](residual, norm.weight, router, None, logits, *normed, len(router), None, False, **settings)
-    routes, activated = route(logits, routing), inputs.new_empty(routing.choices, hidden)
+    (logits, routes), activated = norm_route(residual, norm, router, routing), inputs.new_empty(routing.choices, hidden)
     into, out_of = choose_expert_tiles(width, hidden, inputs.dtype)
     _into_experts[-(-2 * hidden // into.columns), routing.choices](
         *(residual, norm.weight, inputs, *routes, activated, *normed, activation, len(outputs) // width, hidden),

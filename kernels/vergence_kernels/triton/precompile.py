@@ -10,12 +10,14 @@ from typing import Any
 import torch
 import triton
 
+from ..cuda.driver import only_compiling
+
 _HOOKED = threading.Lock()  # the hooks are the whole process's
 
 
 @contextmanager
 def in_parallel(device: torch.device, progress: Callable[[float], None]) -> Iterator[None]:
-    """Inside, this thread launches no Triton kernel, and a pool compiles those that are not compiled yet.
+    """Inside, this thread launches none of our kernels, and a pool compiles those that are not compiled yet.
 
     What such a run computes is therefore garbage. A compiled kernel is skipped too, since it might follow indices
     that a skipped one never wrote. Leaving waits for the pool.
@@ -41,11 +43,13 @@ def in_parallel(device: torch.device, progress: Callable[[float], None]) -> Iter
         pool = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "vergence-compile")
         earlier, triton.knobs.runtime.jit_cache_hook = triton.knobs.runtime.jit_cache_hook, intercept
         run, triton.JITFunction.run = triton.JITFunction.run, without_launch
+        token = only_compiling.set(True)
         try:
             yield
             for done, job in enumerate(jobs.values(), 1):
                 job.result()
                 progress(done / len(jobs))
         finally:
+            only_compiling.reset(token)
             triton.knobs.runtime.jit_cache_hook, triton.JITFunction.run = earlier, run
             pool.shutdown(cancel_futures=True)

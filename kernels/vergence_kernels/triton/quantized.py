@@ -79,7 +79,7 @@ def _scale(scales: tl.tensor, words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _add_group(
+def add_group(
     total: tl.tensor, x: tl.tensor, words_at: tl.tensor, scales_at: tl.tensor, inside: tl.tensor, ASSEMBLY: tl.constexpr
 ) -> tl.tensor:
     scales, words = tl.load(scales_at, inside, 0), tl.load(words_at, inside, 0)
@@ -126,9 +126,9 @@ def _product(
         for step in tl.static_range(GROUPS):
             inside = done + step < count
             x_values = tl.load(x_tile, inside & (row < rows)[None, :], 0.0)
-            total = _add_group(total, x_values, words_at, scales_at, inside, ASSEMBLY)
+            total = add_group(total, x_values, words_at, scales_at, inside, ASSEMBLY)
             if GATED:
-                up = _add_group(up, x_values, words_at + columns * WORDS, scales_at + columns, inside, ASSEMBLY)
+                up = add_group(up, x_values, words_at + columns * WORDS, scales_at + columns, inside, ASSEMBLY)
             x_tile += GROUP_SIZE
             words_at += height * WORDS
             scales_at += height
@@ -182,7 +182,7 @@ def choose_tile(rows: int, columns: int, fixed_order: bool, dtype: torch.dtype, 
     return Tile(8, 16, 3, 1, 3)
 
 
-def _has_assembly(dtype: torch.dtype, device: torch.device) -> bool:
+def has_assembly(dtype: torch.dtype, device: torch.device) -> bool:
     return dtype != torch.float32 and device.type == "cuda"  # Triton's interpreter runs none
 
 
@@ -211,7 +211,7 @@ def _launch(
             columns,
             depth,
         ),
-        *(activation, gated, weight.group_size, _has_assembly(x.dtype, x.device)),
+        *(activation, gated, weight.group_size, has_assembly(x.dtype, x.device)),
         *(tile.rows, tile.columns, tile.groups, tile.stages),
         num_warps=tile.warps,
         **overlapped(x.device),
@@ -222,7 +222,7 @@ def dequantize(weight: Quantized, dtype: torch.dtype) -> Tensor:
     (groups, height), device, rows = weight.scales.shape, weight.scales.device, 32
     out = torch.empty(weight.shape, dtype=dtype, device=device)
     _dequantize[groups, -(-height // rows)](
-        *(weight.levels, weight.scales, out, height, weight.group_size, _has_assembly(dtype, device), rows),
+        *(weight.levels, weight.scales, out, height, weight.group_size, has_assembly(dtype, device), rows),
         **overlapped(device),
     )
     return out

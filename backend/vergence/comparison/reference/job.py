@@ -97,7 +97,9 @@ def _traces(
             reference.model.set_attn_implementation("sdpa")
         if network.routers and dtypes[0] == "float64":  # which the grouped products do not take
             reference.model.set_experts_implementation("eager")
-        rounding = network.rounding_inputs() if job["rounds_inputs"] and role != "wide" else nullcontext()
+        rounding = (
+            network.rounding_inputs(job["rounds_inputs"]) if job["rounds_inputs"] and role != "wide" else nullcontext()
+        )
         with network.running_in(*dtypes), rounding, routing.followed(near) as logits:
             arrays: dict[str, Any] = network.trace(forced, role == "wide") | logits
         np.savez(files[role], **arrays)

@@ -75,12 +75,12 @@ class Network:
             yield
 
     @contextmanager
-    def rounding_inputs(self) -> Iterator[None]:
-        """Of the language model's products, to 8 bits. The error that this causes then counts as rounding."""
+    def rounding_inputs(self, kind: str) -> Iterator[None]:
+        """Of the language model's products, to "int8" or "fp8". The error that this causes then counts as rounding."""
         with ExitStack() as hooks:
             for name, module in self.model.named_modules():
                 if type(module).__name__ in ("Linear", "Conv1D") and not self._reference.in_encoder(name):
-                    hooks.enter_context(module.register_forward_pre_hook(_in_8_bits))
+                    hooks.enter_context(module.register_forward_pre_hook(_in_fp8 if kind == "fp8" else _in_int8))
             yield
 
     def scoring(self, last_rows: int) -> Any:
@@ -133,7 +133,12 @@ class Network:
         return note
 
 
-def _in_8_bits(_: nn.Module, args: Any) -> Any:
+def _in_fp8(_: nn.Module, args: Any) -> Any:
+    scales = (x := args[0]).float().abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448
+    return ((x / scales).to(torch.float8_e4m3fn).float() * scales).to(x.dtype)
+
+
+def _in_int8(_: nn.Module, args: Any) -> Any:
     if (x := args[0]).shape[-1] % _ROUNDED:
         return args
     pieces = x.float().unflatten(-1, (-1, _ROUNDED))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -55,7 +55,8 @@ class ExpertsSpec:
         table: Table = {"router.weight": Matrix(router)}
         for name, group in groups.items():
             gates, ups, downs = map(list, zip(*group, strict=True))
-            table |= {f"{name}_in.weight": layer.matrix(gates + ups, True), f"{name}_out.weight": layer.matrix(downs)}
+            for end, matrix in (("in", layer.matrix(gates + ups, True)), ("out", layer.matrix(downs))):
+                table[f"{name}_{end}.weight"] = replace(matrix, of_experts=True)
         return table
 
     def working_bytes(self, step: StepSize) -> int:

@@ -70,7 +70,7 @@ class PackedLevels(PackedMethod):
     def load(self, matrix: Matrix, stack: Stack, dtype: torch.dtype) -> PackedWeight:
         own = self.quantization
         words = torch.cat(list(map(matmul.words_of, own.slabs(matrix, stack))))
-        form = matmul.Quantization(self.held, own.group_size, own.rounds_inputs)
+        form = matmul.Quantization(self.held, own.group_size, own.rounds_to_int8)
         return replace(arrange(words, matrix.gated, self.arena.spans[self.span]), quantization=form)
 
 

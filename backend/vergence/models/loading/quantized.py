@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vergence_kernels.ops import Ops, Products
-from vergence_kernels.torch.quantized import SLAB, Levels, Quantized, pack
+from vergence_kernels.torch.quantized import GROUP_SIZES, SLAB, Levels, Quantized, pack
 
 from ..linear import PLAIN, LinearMethod, Matrix, Stack
 from .source import Source
@@ -27,7 +27,7 @@ class Quantization(LinearMethod):
     title: ClassVar[str]
     kind: Kind
     group_size: int = 0  # the kernels'. A stored scale that covers more columns is repeated
-    rounds_inputs: bool = False  # whether a CPU may round the activations to 8 bits
+    rounds_inputs: bool = False  # whether the activations may be rounded too: to FP8 if the weights are, else to int8
     shapes: Shapes = field(default_factory=dict, compare=False)  # of the stored tensors, once they are known
 
     @abstractmethod
@@ -41,6 +41,16 @@ class Quantization(LinearMethod):
     @abstractmethod
     def read(self, plain: Source, stack: Stack) -> Iterator[Levels]:
         """Its rows, in any number of pieces."""
+
+    @property
+    def rounds_to_int8(self) -> bool:
+        """With the C kernels."""
+        return self.rounds_inputs and self.kind != "fp8"
+
+    @property
+    def rounds_to_fp8(self) -> bool:
+        """With a GPU's FP8 arithmetic, whose kernel takes the largest group at a time."""
+        return self.rounds_inputs and self.kind == "fp8" and self.group_size == max(GROUP_SIZES)
 
     def for_head(self, plain: Source) -> LinearMethod:
         return PLAIN
@@ -68,7 +78,8 @@ class Quantization(LinearMethod):
 
     def load(self, matrix: Matrix, stack: Stack, dtype: torch.dtype) -> Quantized:
         slabs = list(map(pack, self.slabs(matrix, stack)))
-        return Quantized(torch.cat([slab.levels for slab in slabs], 1), torch.cat([slab.scales for slab in slabs], 1))
+        levels, scales = torch.cat([slab.levels for slab in slabs], 1), torch.cat([slab.scales for slab in slabs], 1)
+        return Quantized(levels, scales, self.rounds_to_fp8)
 
     def nbytes(self, weight: Quantized) -> int:
         return weight.levels.nbytes + weight.scales.nbytes

@@ -63,9 +63,10 @@ def held_bytes(table: Table, dtype: torch.dtype) -> int:
     return sum(_held_bytes(entry, dtype) for entry in table.values())
 
 
-def expanded_bytes(table: Table, dtype: torch.dtype) -> int:
-    """The largest plain copy that a product makes of a quantized matrix."""
-    return max((m.method.expanded_bytes(m, dtype) for m in table.values() if isinstance(m, Matrix)), default=0)
+def expanded_bytes(table: Table, dtype: torch.dtype, fused: bool) -> int:
+    """The largest plain copy that a product makes of a quantized matrix. Triton's make none of experts."""
+    matrices = (m for m in table.values() if isinstance(m, Matrix) and not (fused and m.of_experts))
+    return max((matrix.method.expanded_bytes(matrix, dtype) for matrix in matrices), default=0)
 
 
 def _held_bytes(entry: list[Source] | Matrix, dtype: torch.dtype) -> int:
