@@ -1,11 +1,13 @@
 """What a caller gets back."""
 
 import asyncio
+import functools
 import io
 import struct
 import time
 import wave
 import weakref
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -126,6 +128,35 @@ class Piece:
         )
 
 
+class _Wakeups:
+    """Wakes an event loop's readers from other threads. A call into it gives up the GIL, so one serves them all."""
+
+    def __init__(self) -> None:
+        self._due: deque[asyncio.Event] = deque()
+        self._called = False
+
+    def wake(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+        self._due.append(event)
+        if not self._called:
+            self._called = True
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(self._set_all)
+
+    def _set_all(self) -> None:
+        self._called = False
+        while self._due:
+            self._due.popleft().set()
+
+
+_WAKEUPS: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Wakeups] = weakref.WeakKeyDictionary()
+
+
+@dataclass(slots=True)
+class _Waiter:
+    wake: Callable[[], None]
+    will_wake: bool  # by an alarm, or by a call that is under way
+
+
 class Mailbox:
     """Carries pieces from the engine's thread to one reader, which may be a coroutine.
 
@@ -135,15 +166,14 @@ class Mailbox:
 
     def __init__(self) -> None:
         self.items: SimpleQueue[Piece | VergenceError] = SimpleQueue()
-        self._waiting: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
-        self._resting = False
+        self._waiter: _Waiter | None = None
         self._rests_until = 0.0
 
     def put(self, item: Piece | VergenceError) -> None:
         self.items.put(item)
-        if (waiting := self._waiting) and (not self._resting or isinstance(item, VergenceError) or item.reply):
-            with suppress(RuntimeError):  # the reader's loop has closed
-                waiting[0].call_soon_threadsafe(waiting[1].set)
+        if (waiter := self._waiter) and (not waiter.will_wake or isinstance(item, VergenceError) or item.reply):
+            waiter.will_wake = True
+            waiter.wake()
 
     async def take(self) -> Piece | VergenceError:
         if self.items.empty():
@@ -151,16 +181,17 @@ class Mailbox:
         return self.items.get_nowait()
 
     async def _arrival(self) -> None:
-        loop, arrived = self._waiting = asyncio.get_running_loop(), asyncio.Event()
-        self._resting = time.monotonic() < self._rests_until
-        alarm = loop.call_later(self._rests_until - time.monotonic(), arrived.set) if self._resting else None
+        loop, arrived, rest = asyncio.get_running_loop(), asyncio.Event(), self._rests_until - time.monotonic()
+        wakeups = _WAKEUPS.get(loop) or _WAKEUPS.setdefault(loop, _Wakeups())
+        waiter = self._waiter = _Waiter(functools.partial(wakeups.wake, loop, arrived), rest > 0)
+        alarm = loop.call_later(rest, arrived.set) if rest > 0 else None
         try:
             while self.items.empty():
                 await arrived.wait()
                 arrived.clear()
-                self._resting = False
+                waiter.will_wake = False
         finally:
-            self._waiting = None
+            self._waiter = None
             if alarm:
                 alarm.cancel()
         self._rests_until = time.monotonic() + _REST_SECONDS

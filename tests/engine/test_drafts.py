@@ -207,6 +207,26 @@ def test_a_followed_text_finds_its_place_again(slip):
     assert steps_for(reply, OwnText([])) > 0.9 * len(reply) and steps_for(reply * 2, OwnText([])) < 1.2 * len(reply)
 
 
+def test_each_wrong_token_of_a_prediction_costs_one_step():
+    chance = random.Random(0)
+    reply = [chance.randrange(10**5) for _ in range(1000)]
+    assert steps_for(reply, FollowedText(np.array([-1 if at % 9 == 8 else t for at, t in enumerate(reply)]))) <= 116
+
+
+def test_both_parts_of_a_drafts_cost_are_learnt():
+    chance, chances = random.Random(0), [0.6**n for n in range(1, 16)]
+    lengths = []
+    for fixed, row in ((0.7, 0.004), (0.3, 0.1)):  # as with a small dense model, and with experts
+        costs = StepCosts(overlaps=True)
+        costs.note(1, 0, 1)
+        for drafted in chance.choices(range(1, 16), k=400):
+            costs.note(1, drafted, 1 + fixed + row * drafted)
+        rates = [(1 + sum(chances[:n])) / (1 + fixed + row * n) for n in range(16)]
+        lengths.append(costs.worth_checking(1, chances))
+        assert rates[lengths[-1]] > 0.99 * max(rates)
+    assert lengths[0] > lengths[1] + 2
+
+
 def test_drafts_stop_where_they_lose_and_are_tried_again_later():
     costs, chances = StepCosts(overlaps=False), [0.6**n for n in range(1, 16)]
     assert 2 <= costs.worth_checking(1, chances) <= 6 and costs.worth_checking(1, [0.1]) == 0

@@ -6,7 +6,8 @@ import pytest
 from support.architectures import Canonical
 from support.executors import with_graphs
 from support.reference import assert_same
-from support.requests import Started, ask, noise, run, turn
+from support.requests import Started, arriving_together, ask, noise, run, turn
+from vergence.worker.batching import count_decodes
 
 pytestmark = pytest.mark.slow
 
@@ -53,6 +54,29 @@ def test_a_padded_batch_samples_what_each_request_does_alone(graphed, qwen, repl
             [e.logprob for e in expected.logprobs], abs=1e-3
         )
     assert {3, 5} & set(replayed)
+
+
+@pytest.mark.parametrize(("family", "prompts"), [("qwen2_vl", 6), ("gemma3", 6), ("qwen3_5", 2)])
+def test_prompts_join_running_replies_in_a_graph(start, tiny, family, prompts, monkeypatch):
+    requests = [ask(f"{n}: go on. " * n) for n in range(1, prompts + 2)] + [ask(noise(60, 90), "Well?")]
+    with start(tiny(family), max_batch_size=9, max_step_tokens=1024, num_blocks=256, deterministic=True) as engine:
+        alone = [run(engine, messages, max_tokens=30)[1] for messages in requests]
+        engine._loop.resize(256)  # which empties the caches
+        graphs, mixes = with_graphs(engine)._loop.executor.worker.graphs, []
+
+        def noting(batch, embed, forward=graphs.forward):
+            if (hidden := forward(batch, embed)) is not None:
+                mixes.append((count_decodes(batch), len(batch.extents) - count_decodes(batch)))
+            if mixes[-1] == (2, 0) and len(started) == 2:  # on the engine's thread, so they arrive together
+                started.extend(Started(engine, messages, max_tokens=30) for messages in requests[2:])
+            return hidden
+
+        monkeypatch.setattr(graphs, "forward", noting)
+        with arriving_together(engine):
+            started = [Started(engine, messages, max_tokens=30) for messages in requests[:2]]
+        for one, expected in zip(started, alone, strict=True):
+            assert np.array_equal(one.result()[1], expected)
+    assert (2, prompts) in mixes
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4"])

@@ -100,6 +100,21 @@ def test_a_graphs_padding_changes_nothing(attention):
     assert torch.equal(out, torch.cat((decoded, torch.zeros_like(decoded), prefilled)))
 
 
+def test_spare_places_for_decodes_leave_the_rows_of_many_prompts_alone():
+    lengths = [9] + [2 + 7 * n % 40 for n in range(35)]
+    paged, spans = Paged(lengths, 2, 1, 16, torch.float16, 16), [(0, 8, 9)]
+    spans += [(index, 0, lengths[index]) for index in range(1, 36)]
+    qkv, extents = torch.cat([paged.qkv[index][start:stop] for index, start, stop in spans]), []
+    for index, start, stop in spans:
+        extents.append(Extent(sum(one.queries for one in extents), stop - start, stop, paged.first_blocks[index]))
+    extents[1:1] = [Extent(0, 0, 0, 0)] * 7
+    batch = PagedBatch(extents, torch.tensor(extents, dtype=torch.int32, device=DEVICE), paged.blocks, 16, 8, 64)
+    out = paged_attention_triton.paged_attention(qkv, 2, paged.cache, batch, Grouping(2))
+    torch.testing.assert_close(
+        out, torch.cat(paged.run(paged_attention.paged_attention, spans, Grouping(2))), atol=4e-3, rtol=0
+    )
+
+
 @each_dtype
 @pytest.mark.parametrize("kind", sized(["triton", "torch"], ["triton"]))
 @pytest.mark.parametrize("size", sized([64], [64, 128]))

@@ -70,7 +70,7 @@ def test_the_kernels_compile_without_a_gpu_and_only_once(tmp_path, monkeypatch):
     pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     sources = [packed_attention.source(torch.bfloat16, 72), matmul.source(torch.float16, "gelu_tanh", gated=True)]
-    job, block = quantized_matvec.Job("ADD", 64, choices=2), quantized_matvec.Block(2, 2, 2)
+    job, block = quantized_matvec.Job("ADD", 64, choices=2), quantized_matvec.Block(2, 2)
     sources += [matmul.source(torch.bfloat16, None, gated=False, fp8=True)]
     sources += [quantized_matvec.source(job, block, torch.bfloat16, torch.int16, (256, 256), 64)]
     binaries = [nvrtc.cubin(source) for source in sources]

@@ -54,11 +54,17 @@ class FollowedText:
     def __init__(self, ids: np.ndarray) -> None:
         self._ids = ids
         self._place, self._astray = 0, 0  # of the next token, and how many the reply has written since it left there
+        self._leads: list[tuple[int, int]] = []  # where the last guesses start, and how many tokens would bear each out
         self._near, self._replaced, self._far = HitRates(_EXPECTED), HitRates(_EXPECTED), HitRates(_UNEXPECTED)
 
     def guesses(self, tail: list[int], written: list[int], most: int) -> Iterator[Guess]:
         """`tail` ends the reply, of which `written` is new."""
         ids = self._ids
+        for place, needed in self._leads:  # one step may bring both the way back and the next error
+            if needed <= 0 or (needed <= len(written) and ids[place : place + needed].tolist() == written[:needed]):
+                self._place, self._astray = place, 0
+                break
+        self._leads = []
         for token in written:
             if not self._astray and self._place < len(ids) and ids[self._place] == token:
                 self._place += 1
@@ -72,14 +78,14 @@ class FollowedText:
         near, matched = _longest(ids, places[(offsets >= _NEAR.start) & (offsets < _NEAR.stop)], tail)
         far, far_matched = _longest(ids, places, tail)
         if far_matched > matched:
-            place = self._closest(far)
+            self._leads.append((place := self._closest(far), _SURE_MATCH - far_matched))
             yield _guess(ids, place, far_matched, self._far, most)
         if matched:
-            yield _guess(ids, self._closest(near), matched, self._near, most)
+            self._leads.append((place := self._closest(near), _SURE_MATCH - matched))
+            yield _guess(ids, place, matched, self._near, most)
         elif self._astray < _SURE_MATCH:
-            yield _guess(ids, self._place + self._astray, 0, self._replaced, most)
-        if max(matched, far_matched) >= _SURE_MATCH:
-            self._place, self._astray = self._closest(far if far_matched > matched else near), 0
+            self._leads.append((place := self._place + self._astray, 1))
+            yield _guess(ids, place, 0, self._replaced, most)
 
     def _closest(self, places: np.ndarray) -> int:
         """The first that lies ahead, or else the last."""

@@ -19,6 +19,7 @@ from ..models.decoder.parts import StepSize
 from ..models.decoder.spec import Shard
 from ..models.loading import weights
 from ..options import Options
+from .protocol import GRAPHED_TOKENS, TOKEN_BY_TOKEN_ROWS
 from .scheduler import Capacity
 from .window_cache import STEPS_IN_FLIGHT, blocks_for_window
 
@@ -29,9 +30,8 @@ _SHORTEST_CONTEXT = 256  # beside the smallest image: a model that has no room f
 _GPU_STEP_TOKENS, _CPU_STEP_TOKENS = 4096, 512  # the default of --max-step-tokens
 _GPU_PASS_TOKENS = 2048  # small views share a pass of the encoder up to this, and larger ones are encoded in slices
 _CPU_SLICE_TOKENS = 256
-_GRAPHED_TOKENS = 768  # the longest step that a CUDA graph takes, unless there are more requests
 _FIRST_CPU_TOKENS = 8192  # of a CPU's KV cache, which grows on demand
-_GPU_DRAFT_ROWS, _CPU_DRAFT_ROWS = 64, 32  # of a step that checks drafts: as many as its graphs take
+_CPU_DRAFT_ROWS = 32  # of a step that checks drafts: as many as a CPU's graphs take
 _MOST_ENCODER_ROWS = 2**17
 _ENCODER_CACHE_SHARE = 0.05  # of what a full context leaves, for the images of other conversations
 
@@ -214,7 +214,7 @@ class Planner:
             most_window_blocks=window_blocks,
             chunk_window_blocks=for_chunks,
             whole_spans=self.whole_spans,
-            draft_rows=(_GPU_DRAFT_ROWS if self.on_gpu else _CPU_DRAFT_ROWS) * self.drafts,
+            draft_rows=(TOKEN_BY_TOKEN_ROWS if self.on_gpu else _CPU_DRAFT_ROWS) * self.drafts,
             draft_slots=self.sampled_rows - options.max_batch_size,
             draft_states=draft_states,
         )
@@ -306,7 +306,7 @@ class Planner:
         lasting += _FLOAT32 * length * sum(rope.size for rope in ropes if rope)  # the rotary tables
         lasting += 0 if self.on_gpu else cpu_graph.most_bytes(self.weights)
         if self.fused:  # the CUDA graphs' pool
-            lasting += max(sampling, layers(max(request_slots, min(_GRAPHED_TOKENS, tokens))))
+            lasting += max(sampling, layers(max(request_slots, min(GRAPHED_TOKENS, tokens))))
         decoder = layers(tokens) + sampling + (0 if self.fused else _SORTING_BYTES * spec.vocabulary)
         if self._expanded:  # many rows take one whole matrix expanded, also inside a graph
             whole = self._expanded if self.on_gpu and not self.options.deterministic else 0

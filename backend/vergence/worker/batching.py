@@ -14,6 +14,11 @@ from ..models.decoder.spec import DecoderSpec
 from ..runtime.protocol import ScheduledBatch, Setup
 
 
+def count_decodes(batch: ScheduledBatch) -> int:
+    """Sequences of one token, which come first."""
+    return int(np.count_nonzero(batch.extents[:, 1] == 1))
+
+
 def token_by_token(batch: ScheduledBatch) -> ScheduledBatch:
     """The same work as sequences of one token each.
 
@@ -38,11 +43,13 @@ class Layout:
     """Arrays with a number for each row, then the extents, then the block tables.
 
     The arrays are: tokens, KV slots, any state slots, any window's slots, any counts of tokens ahead, and positions.
-    Rows and sequences past the real ones are padding, whose slots are -1.
+    Rows and sequences past the real ones are padding, whose slots are -1. Sequences of one token have the first
+    `decodes` places among the extents, and the others follow those places.
     """
 
     rows: int
     sequences: int
+    decodes: int
     axes: int
     block_size: int
     recurrent: bool
@@ -50,9 +57,9 @@ class Layout:
     looks_ahead: bool
 
     @classmethod
-    def of(cls, rows: int, sequences: int, spec: DecoderSpec, setup: Setup) -> Self:
+    def of(cls, rows: int, sequences: int, spec: DecoderSpec, setup: Setup, decodes: int = 0) -> Self:
         kinds = spec.delta_net, spec.sliding, spec.two_way_layers
-        return cls(rows, sequences, spec.axes, setup.block_size, *map(bool, kinds))
+        return cls(rows, sequences, decodes, spec.axes, setup.block_size, *map(bool, kinds))
 
     @property
     def slots_end(self) -> int:
@@ -79,18 +86,21 @@ class Layout:
         by_row = packed[: self.extents_at].reshape(-1, self.stride)
         extents = packed[by_row.size : self.tables_at].reshape(-1, self.sequences, 4)
         by_row[1 : self.slots_end] = -1
-        if self.rows == self.sequences:  # a decode step, whose padding reads one token from any block
+        if self.decodes == self.sequences:  # a decode step, whose padding reads one token from any block
             extents[..., 0], extents[..., 1:3] = np.arange(self.rows), 1
         if batch:
             rows = len(batch.tokens)
             by_row[0, :rows], by_row[1, :rows] = batch.tokens, batch.slot_mapping
             by_row[self.positions_at :, :rows] = batch.positions
-            extents[:, : len(batch.extents)], packed[self.tables_at :] = batch.extents, batch.blocks
+            packed[self.tables_at :] = batch.blocks
+            single = min(self.decodes, count_decodes(batch))
+            for table, own in zip(extents, (batch.extents, batch.window_extents), strict=False):
+                own = batch.extents if own is None else own
+                table[:single], table[self.decodes :][: len(own) - single] = own[:single], own[single:]
             if batch.state_slots is not None:
                 by_row[2:4, :rows] = batch.state_slots
-            if batch.window_slots is not None and batch.window_extents is not None:
+            if batch.window_slots is not None:
                 by_row[self.slots_end - 1, :rows] = batch.window_slots
-                extents[1, : len(batch.extents)] = batch.window_extents
             for splice in batch.splices if self.looks_ahead else ():
                 by_row[self.slots_end, splice.row : splice.row + splice.count] = np.arange(splice.count)[::-1]
         return packed

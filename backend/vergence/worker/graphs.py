@@ -13,17 +13,16 @@ from vergence_kernels.torch.paged_attention import Extent
 from ..models.capture import Replay
 from ..models.decoder.model import Decoder
 from ..models.decoder.parts import Batch
-from ..runtime.protocol import ScheduledBatch, Setup
+from ..runtime.protocol import GRAPHED_TOKENS, TOKEN_BY_TOKEN_ROWS, ScheduledBatch, Setup
 from ..transfers import upload_into
-from .batching import Layout, token_by_token
+from .batching import Layout, count_decodes, token_by_token
 from .sampler import Sampler
 
 T = TypeVar("T")
 
-# Past these, a prefill keeps the GPU busy for longer than Python takes to launch it.
-_PREFILL_ROWS = (64, 128, 192, 256, 320, 384, 512, 640, 768)
-_PREFILL_SEQUENCES = 4
-_TOKEN_BY_TOKEN_ROWS = 64
+_PREFILL_ROWS = (*range(64, 384, 64), *range(384, GRAPHED_TOKENS + 1, 128))
+_PROMPTS = 32  # in one step
+_RECURRENT_SEQUENCES = 4  # their kernels cannot skip padding among the decodes, so those count as prompts
 
 
 def batch_sizes(request_slots: int) -> list[int]:
@@ -41,7 +40,7 @@ class _BySize(Generic[T]):
 
 
 class StepGraphs:
-    """Decode steps, short prefills, and the head with the sampler."""
+    """Decode steps, steps that also take in short prompts, and the head with the sampler."""
 
     def __init__(
         self, decoder: Decoder, cache: list[Tensor], sampler: Sampler, setup: Setup, capture: Callable[[Replay], Replay]
@@ -50,8 +49,11 @@ class StepGraphs:
         slots, device, width = setup.request_slots, decoder.device, decoder.spec.width
         own_prefill = decoder.ops.prefill_name == decoder.ops.decode_name  # a package's cannot be replayed
         prefills = [rows for rows in _PREFILL_ROWS if own_prefill and rows <= min(setup.step_tokens, setup.max_length)]
-        self._most_single = min(slots, _TOKEN_BY_TOKEN_ROWS) if own_prefill else 0
-        most = Layout.of(max([slots, *prefills]), max(slots, _PREFILL_SEQUENCES), decoder.spec, setup)
+        self._most_single = min(slots, TOKEN_BY_TOKEN_ROWS) if own_prefill else 0
+        self._most_decodes, self._most_prompts = (
+            (0, _RECURRENT_SEQUENCES) if decoder.spec.delta_net else (slots, _PROMPTS)
+        )
+        most = Layout.of(max([slots, *prefills]), slots + self._most_prompts, decoder.spec, setup)
         tables = slots * -(-setup.max_length // setup.block_size) * (1 + most.windowed)
         self._packed = torch.zeros(most.tables_at + tables, dtype=torch.int32, device=device)
         self._residual = torch.zeros(max(prefills, default=0), width, device=device)
@@ -68,7 +70,10 @@ class StepGraphs:
         if not batch.splices and (rows == sequences or rows <= self._most_single):
             layout, replay = self._decodes.fitting(rows)
             self._fill(layout, token_by_token(batch))
-        elif rows <= self._prefills.most and sequences <= _PREFILL_SEQUENCES:
+        elif (
+            rows <= self._prefills.most
+            and sequences - min(count_decodes(batch), self._most_decodes) <= self._most_prompts
+        ):
             layout, replay, padded = self._prefills.fitting(rows)
             self._fill(layout, batch)
             self._residual[: layout.rows] = embed(padded)
@@ -86,22 +91,23 @@ class StepGraphs:
 
     def _capture_decode(self, rows: int) -> tuple[Layout, Replay]:
         decoder, cache, sampler = self._decoder, self._cache, self._sampler
-        layout, batch = self._empty(rows, [Extent(row, 1, 0, 0) for row in range(rows)])
+        layout, batch = self._empty(rows, rows, 0)
         return layout, self._capture(
             lambda: decoder.forward(decoder.embed(sampler.resolve(batch.tokens)), batch, cache)
         )
 
     def _capture_prefill(self, rows: int) -> tuple[Layout, Replay, Batch]:
         decoder, cache, residual = self._decoder, self._cache, self._residual[:rows]
-        layout, batch = self._empty(rows, [Extent(0, rows, rows, 0)] * _PREFILL_SEQUENCES)
+        layout, batch = self._empty(rows, min(rows, self._most_decodes), self._most_prompts)
         return layout, self._capture(lambda: decoder.forward(residual, batch, cache)), batch
 
     def _capture_sampling(self, rows: int) -> tuple[int, Replay]:
         decoder, sampler, hidden, params = self._decoder, self._sampler, self._hidden[:rows], self._params[:rows]
         return rows, self._capture(lambda: sampler.sample(decoder.logits(hidden), params))
 
-    def _empty(self, rows: int, bounds: list[Extent]) -> tuple[Layout, Batch]:
-        layout = Layout.of(rows, len(bounds), self._decoder.spec, self._setup)
+    def _empty(self, rows: int, decodes: int, prompts: int) -> tuple[Layout, Batch]:
+        bounds = [Extent(row, 1, 0, 0) for row in range(decodes)] + [Extent(0, rows, rows, 0)] * prompts
+        layout = Layout.of(rows, len(bounds), self._decoder.spec, self._setup, decodes)
         self._fill(layout, None)
         return layout, layout.unpack(self._packed, bounds, self._setup.max_length)
 

@@ -35,7 +35,7 @@ def paged_attention(
         group_offset=grouping.offset,
         extents=address(batch.table),
         sequences=sequences,
-        most_queries=1 if sequences == rows else max(extent.queries for extent in batch.extents),
+        most_queries=1 if sequences == batch.decodes else max(extent.queries for extent in batch.extents),
         blocks=address(batch.blocks),
         block_entries=batch.blocks.shape[0],
         block_size=batch.block_size,

@@ -1,11 +1,10 @@
 // A quantized matrix times a single row, fused with its neighbours. torch/quantized.py explains the layout.
 //
-// A warp takes eight pairs of the matrix's rows. The two of a pair end up in one lane, so they are those that meet
+// A block takes eight pairs of the matrix's rows. The two of a pair end up in one lane, so they are those that meet
 // afterwards: a gate and what it multiplies, or the columns of a head that turn together. SPLITS warps share the
 // groups of those rows. Each keeps AHEAD groups in registers, and loads the first before the kernel ahead has ended.
 //
 // Defined by the caller, besides those two:
-//   TILES                       of eight pairs, in a block
 //   LEVELS, GROUP_SIZE          the kind of number, and how many have one scale
 //   HEIGHT, DEPTH               of the matrix
 //   PAIRS, SPAN, OUTPUTS        the pairs to compute, the distance between a pair's rows, and the results' count
@@ -29,7 +28,7 @@ struct Operands {
     float eps;
 };
 
-constexpr int THREADS = 32 * SPLITS * TILES, GROUPS = DEPTH / GROUP_SIZE;
+constexpr int THREADS = 32 * SPLITS, GROUPS = DEPTH / GROUP_SIZE;
 constexpr bool INTO_EXPERTS = CHOICES && GATED, OUT_OF_EXPERTS = CHOICES && !GATED;
 constexpr int TERMS = OUT_OF_EXPERTS ? CHOICES * GROUPS : GROUPS;  // the chosen experts side by side are one product
 constexpr int GROUP_BYTES = LEVELS == INT4 ? GROUP_SIZE / 2 : GROUP_SIZE;
@@ -196,9 +195,8 @@ INLINE void finish(const Operands& operands, int pair, int2 rows, float2 y, floa
 
 extern "C" __global__ void __launch_bounds__(THREADS) quantized_matvec(const __grid_constant__ Operands operands) {
     extern __shared__ __align__(16) u32 x[];
-    __shared__ float2 partial_sums[SPLITS * TILES][8];
-    const int warp = uniform(threadIdx.x / 32), split = warp % SPLITS, in_tile = threadIdx.x % 32 / 4;
-    const int pair = (blockIdx.x * TILES + warp / SPLITS) * 8 + in_tile;
+    __shared__ float2 partial_sums[SPLITS][8];
+    const int split = uniform(threadIdx.x / 32), in_tile = threadIdx.x % 32 / 4, pair = blockIdx.x * 8 + in_tile;
     const Input input(operands);
 
     int index = min(pair, PAIRS - 1);
@@ -247,13 +245,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) quantized_matvec(const __g
     }
 
     if (SPLITS > 1) {
-        if (threadIdx.x % 4 == 0) partial_sums[warp][in_tile] = y;
+        if (threadIdx.x % 4 == 0) partial_sums[split][in_tile] = y;
         __syncthreads();
     }
     if (split || threadIdx.x % 4 || pair >= PAIRS) return;
 #pragma unroll
     for (int other = 1; other < SPLITS; other++)
-        y = {y.x + partial_sums[warp + other][in_tile].x, y.y + partial_sums[warp + other][in_tile].y};
+        y = {y.x + partial_sums[other][in_tile].x, y.y + partial_sums[other][in_tile].y};
     y = {y.x + unpack(biases[0]).x, y.y + unpack(biases[1]).x};
     finish(operands, pair, {first_row, first_row + SPAN}, y, factors, slot);
 }

@@ -22,6 +22,7 @@ _POINTERS = (
     *("cos_sin", "column_scales", "shares", "slot", "experts", "keys", "values"),
 )
 _TILE_PAIRS = 8
+_MOST_AHEAD = 8  # groups, each of which takes registers for its scales too
 
 
 class _Operands(Structure):
@@ -51,17 +52,19 @@ class Job(NamedTuple):
 
 
 class Block(NamedTuple):
-    tiles: int
     splits: int
     ahead: int
 
 
 def choose_block(tiles: int, groups: int, group_bytes: int, multiprocessors: int) -> Block:
-    """Few tiles are split among more warps, so that every multiprocessor has enough loads in flight."""
-    ahead = 256 // group_bytes
-    splits = 2 if tiles >= 8 * multiprocessors else 8 if tiles >= multiprocessors else 16
-    splits = min(splits, 1 << (groups.bit_length() - 1))
-    return Block(max(1, 8 // splits), splits, min(ahead, -(-groups // splits)))
+    """Few tiles are split among more warps, so that every multiprocessor has enough loads in flight.
+
+    Measured on an H100. All blocks should be resident at once, so those with many warps keep few bytes ahead.
+    """
+    by_waves = {1: (24, 256), 2: (16, 128), 3: (4, 512), 4: (4, 512)}
+    splits, ahead_bytes = by_waves.get(-(-tiles // multiprocessors), (4, 128))
+    splits = min(splits, groups)
+    return Block(splits, min(ahead_bytes // group_bytes, -(-groups // splits), _MOST_AHEAD))
 
 
 def source(job: Job, block: Block, dtype: torch.dtype, levels: torch.dtype, shape: tuple[int, int], group: int) -> str:
@@ -80,8 +83,8 @@ def _kernel(
     tiles, inputs = -(-job.pairs // _TILE_PAIRS), job.inputs(shape[1])
     group_bytes = group // 2 if levels == torch.int16 else group
     block = choose_block(tiles, inputs // group, group_bytes, gpu(device).multiprocessors)
-    text, threads = source(job, block, dtype, levels, shape, group), 32 * block.tiles * block.splits
-    return Kernel(text, "quantized_matvec", threads, device, inputs * dtype.itemsize), -(-tiles // block.tiles)
+    text = source(job, block, dtype, levels, shape, group)
+    return Kernel(text, "quantized_matvec", 32 * block.splits, device, inputs * dtype.itemsize), tiles
 
 
 def _launch(job: Job, x: Tensor, norm: Norm | None, weight: Quantized, out: Tensor, **others: Tensor | None) -> Tensor:

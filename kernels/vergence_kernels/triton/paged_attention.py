@@ -19,9 +19,10 @@ from torch import Tensor
 from ..torch.matmul import FEW_ROWS
 from ..torch.paged_attention import CAUSAL, PARTIAL_RESULTS, Grouping, PagedBatch, Scope
 from .launch import await_inputs, first_that_fits, gpu, overlapped, power_of_two
-from .split_kv import FLOOR, common_peak, keys_of, locate, merge_parts, share_of, store_result
+from .split_kv import FLOOR, common_peak, keys_of, locate, merge_parts, pass_over, share_of, store_result
 
 _FEW_SEQUENCES = 8  # up to here each has many parts, and the time to merge them is what counts
+_AT_ONCE = tl.constexpr(32)  # prompts
 
 
 class Tile(NamedTuple):
@@ -107,7 +108,20 @@ def _attend(
     return peak, mass, mixed
 
 
-@triton.jit(do_not_specialize=["first_sequence"])
+@triton.jit
+def _find_tile(
+    number: int, table: tl.tensor, sequences: int, GROUP: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Tiles of queries are numbered through the batch. Returns one's sequence, and its index in that."""
+    sequence, first_tile, counted = 0, 0, 0
+    for first in range(0, sequences, _AT_ONCE):
+        some = first + tl.arange(0, _AT_ONCE)
+        counts = tl.cdiv(tl.load(table + 4 * some + 1, some < sequences, 0) * GROUP, ROWS)
+        sequence, first_tile, counted = pass_over(number, counts, sequence, first_tile, counted)
+    return sequence, number - first_tile
+
+
+@triton.jit(do_not_specialize=["first_sequence", "sequences"])
 def _prefill(
     q: tl.tensor,
     keys: tl.tensor,
@@ -117,6 +131,7 @@ def _prefill(
     blocks: tl.tensor,
     ahead: tl.tensor,
     first_sequence: int,
+    sequences: int,
     scale: float,
     Q_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -132,12 +147,14 @@ def _prefill(
     FIXED_ORDER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    kv_head, extent = tl.program_id(0) % KV_HEADS, table + 4 * (first_sequence + tl.program_id(1))
+    kv_head, table = tl.program_id(0) % KV_HEADS, table + 4 * first_sequence
+    sequence, index = _find_tile(tl.program_id(0) // KV_HEADS, table, sequences, GROUP, ROWS)
+    extent = table + 4 * tl.minimum(sequence, sequences - 1)
     first_row, queries, length = tl.load(extent), tl.load(extent + 1), tl.load(extent + 2)
     blocks += tl.load(extent + 3)
-    tile = tl.cdiv(queries * GROUP, ROWS) - 1 - tl.program_id(0) // KV_HEADS  # the longest tiles start first
+    tile = tl.cdiv(queries * GROUP, ROWS) - 1 - index  # the longest tiles start first
     await_inputs(OVERLAP)
-    if tile < 0:
+    if sequence >= sequences:
         return
     pair = tile * ROWS + tl.arange(0, ROWS)
     token, head = pair // GROUP, kv_head * GROUP + pair % GROUP - GROUP_OFFSET
@@ -261,9 +278,9 @@ def _launch_prefill(
     qkv: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch, grouping: Grouping, scope: Scope, fixed_order: bool
 ) -> None:
     settings = _settings(qkv, out, cache, batch, grouping, scope, fixed_order, decoding=False)
-    extents = batch.extents[batch.decodes :]
-    tiles = -(-max(extent.queries for extent in extents) * grouping.size // settings["ROWS"])
-    _prefill[tiles * cache.shape[2], len(extents)](
+    sequences = len(batch.extents) - batch.decodes
+    tiles = len(qkv) * grouping.size // settings["ROWS"] + sequences  # however the rows are divided among them
+    _prefill[(tiles * cache.shape[2],)](
         qkv,
         *cache,
         out,
@@ -271,6 +288,7 @@ def _launch_prefill(
         batch.blocks,
         batch.ahead if scope.looks_ahead else None,
         batch.decodes,
+        sequences,
         **settings,
     )
 

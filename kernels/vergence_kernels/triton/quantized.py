@@ -22,7 +22,7 @@ from ..torch.matmul import FEW_ROWS
 from ..torch.quantized import Quantized
 from . import matmul as matmul_triton
 from .activation import apply_activation
-from .launch import await_inputs, gpu, is_hopper_or_newer, overlapped
+from .launch import await_inputs, is_hopper_or_newer, overlapped
 from .matmul import bounds_on
 
 ROW_CLASSES = (8, *matmul_triton.ROW_CLASSES)
@@ -167,8 +167,8 @@ def _dequantize(
 
 
 @functools.cache
-def choose_tile(rows: int, columns: int, fixed_order: bool, dtype: torch.dtype, device: torch.device) -> Tile:
-    """`columns` counts those of every k-split."""
+def choose_tile(rows: int, fixed_order: bool, dtype: torch.dtype, device: torch.device) -> Tile:
+    """Measured on Hopper GPUs."""
     if dtype == torch.float32:
         return Tile(8, 16, 1, 4, 2)
     if not is_hopper_or_newer(device):
@@ -176,10 +176,8 @@ def choose_tile(rows: int, columns: int, fixed_order: bool, dtype: torch.dtype, 
     if rows > FEW_ROWS:
         return Tile(64, 128, 1, 8, 3)
     if rows > 16 or fixed_order:
-        return Tile(16 if rows <= 16 else 32, 64, 1, 4, 4)
-    if columns >= 64 * gpu(device).multiprocessors:
-        return Tile(rows, 32, 1, 2, 4)
-    return Tile(8, 16, 3, 1, 3)
+        return Tile(max(rows, 16), 64, 1, 4, 4)
+    return Tile(rows, 32, 2, 2, 4)
 
 
 def has_assembly(dtype: torch.dtype, device: torch.device) -> bool:
@@ -198,7 +196,7 @@ def _launch(
 ) -> None:
     (rows, depth), columns, count = x.shape, out.shape[-1], len(split_bounds) - 1
     row_class = next((size for size in ROW_CLASSES if rows <= size), ROW_CLASSES[-1])
-    tile = choose_tile(row_class, columns * count, fixed_order, x.dtype, x.device)
+    tile = choose_tile(row_class, fixed_order, x.dtype, x.device)
     _product[-(-columns // tile.columns), -(-rows // tile.rows), count](
         *(
             x.contiguous(),

@@ -34,6 +34,15 @@ def share_of(table: tl.tensor, sequences: int, spread: int, KEYS: tl.constexpr) 
 
 
 @triton.jit
+def pass_over(
+    number: int, counts: tl.tensor, sequence: tl.tensor, first: tl.tensor, counted: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One turn of the search for the sequence that owns a piece of work, over sequences with `counts` pieces each."""
+    before = counted + tl.cumsum(counts) <= number
+    return sequence + tl.sum(before.to(tl.int32)), first + tl.sum(tl.where(before, counts, 0)), counted + tl.sum(counts)
+
+
+@triton.jit
 def locate(
     part: int, table: tl.tensor, sequences: int, share: tl.tensor, KEYS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -41,10 +50,7 @@ def locate(
     sequence, first_part, counted = 0, 0, 0
     for first in range(0, sequences, _AT_ONCE):
         counts = tl.cdiv(_tiles(table, first + tl.arange(0, _AT_ONCE), sequences, KEYS), share)
-        before = counted + tl.cumsum(counts) <= part
-        sequence += tl.sum(before.to(tl.int32))
-        first_part += tl.sum(tl.where(before, counts, 0))
-        counted += tl.sum(counts)
+        sequence, first_part, counted = pass_over(part, counts, sequence, first_part, counted)
     return sequence, part - first_part
 
 
