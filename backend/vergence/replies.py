@@ -17,7 +17,8 @@ from typing import Any
 from .errors import VergenceError
 from .parsing.results import Box, ToolCall, ToolCallDelta
 
-_REST_SECONDS = 0.04
+_LEAST_REST_SECONDS, _MOST_REST_SECONDS = 0.04, 0.2
+_WAKEUPS_A_SECOND = 640  # of all an event loop's readers. Sending a chunk holds the GIL for some 0.15 ms
 
 
 class _Pairs:
@@ -134,6 +135,11 @@ class _Wakeups:
     def __init__(self) -> None:
         self._due: deque[asyncio.Event] = deque()
         self._called = False
+        self.readers = 0  # that are waiting
+
+    @property
+    def rest_seconds(self) -> float:
+        return min(max(self.readers / _WAKEUPS_A_SECOND, _LEAST_REST_SECONDS), _MOST_REST_SECONDS)
 
     def wake(self, loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
         self._due.append(event)
@@ -160,7 +166,7 @@ class _Waiter:
 class Mailbox:
     """Carries pieces from the engine's thread to one reader, which may be a coroutine.
 
-    An event loop shares the GIL with the engine, so a coroutine is woken at most once in `_REST_SECONDS`,
+    An event loop shares the GIL with the engine, so a coroutine rests between pieces, longer the more there are,
     and then finds all that has gathered. The first piece and the last never wait.
     """
 
@@ -185,16 +191,18 @@ class Mailbox:
         wakeups = _WAKEUPS.get(loop) or _WAKEUPS.setdefault(loop, _Wakeups())
         waiter = self._waiter = _Waiter(functools.partial(wakeups.wake, loop, arrived), rest > 0)
         alarm = loop.call_later(rest, arrived.set) if rest > 0 else None
+        wakeups.readers += 1
         try:
             while self.items.empty():
                 await arrived.wait()
                 arrived.clear()
                 waiter.will_wake = False
         finally:
+            wakeups.readers -= 1
             self._waiter = None
             if alarm:
                 alarm.cancel()
-        self._rests_until = time.monotonic() + _REST_SECONDS
+        self._rests_until = time.monotonic() + wakeups.rest_seconds
 
 
 class Stream:

@@ -64,6 +64,28 @@ def test_batches_give_what_has_gathered_and_lose_nothing_before_a_failure(last):
     assert batches == ["ab" + getattr(last, "text", "")]
 
 
+def test_in_a_crowd_of_coroutines_only_the_first_piece_and_the_last_come_at_once(monkeypatch):
+    monkeypatch.setattr("vergence.replies._LEAST_REST_SECONDS", 0)
+    monkeypatch.setattr("vergence.replies._MOST_REST_SECONDS", 600)
+    monkeypatch.setattr("vergence.replies._WAKEUPS_A_SECOND", 0.001)
+
+    async def read(mailbox):
+        return ["".join(piece.text for piece in pieces) async for pieces in Stream(mailbox, lambda: None).batches()]
+
+    async def crowd(readers):
+        mailboxes = [Mailbox() for _ in range(readers)]
+        reading = asyncio.gather(*map(read, mailboxes))
+        for piece in (Piece("a"), Piece("b"), Piece("c", reply=True)):
+            for _ in range(9):
+                await asyncio.sleep(0)
+            for mailbox in mailboxes:
+                mailbox.put(piece)
+        return await asyncio.wait_for(reading, 60)
+
+    assert asyncio.run(crowd(1)) == [["a", "b", "c"]]
+    assert asyncio.run(crowd(3)) == [["a", "bc"]] * 3
+
+
 def test_joined_pieces_keep_each_calls_name_and_arguments():
     pieces = [
         Piece("a", [1], reasoning="r", tool_calls=[ToolCallDelta(0, "id0", "f", '{"x"')]),
