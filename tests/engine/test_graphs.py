@@ -83,3 +83,16 @@ def test_prompts_join_running_replies_in_a_graph(start, tiny, family, prompts, m
 def test_windows_and_two_way_pictures_in_padded_steps(start, tiny, family):
     with start(tiny(family), max_batch_size=2, num_blocks=64) as engine:
         assert_same(with_graphs(engine), Canonical(tiny(family)), ask("Look:", noise(60, 90), "Well?"), tokens=40)
+
+
+def test_padding_reads_a_block_that_the_windows_smaller_pool_has_too(start, tiny):
+    with start(tiny("gemma3"), max_batch_size=4, max_step_tokens=64, num_blocks=256) as engine:
+        expected = [engine.chat(f"Count to {n}", max_tokens=5).token_ids for n in range(3)]
+        engine._loop.resize(256)  # which empties the caches
+        # A long prompt takes the low ids, and the prefix cache keeps them.
+        filled = len(with_graphs(engine).chat("Some words. " * 150, max_tokens=1).prompt_token_ids)
+        setup = engine._loop.executor.worker.setup
+        assert filled > setup.window_blocks * setup.block_size
+        with arriving_together(engine):
+            streams = [engine.stream(f"Count to {n}", max_tokens=5, draft="off") for n in range(3)]
+        assert [list(stream)[-1].reply.token_ids for stream in streams] == expected

@@ -33,11 +33,16 @@ class Late:
         return self._executor.collect()
 
 
+def _capture(work):
+    work()  # as a real capture does, on a step that is all padding
+    return work
+
+
 def with_graphs(engine):
     worker = engine._loop.executor.worker
     if not ON_GPU:
         if not worker.setup.c_kernels:
             pytest.skip("PyTorch's attention reads its lengths on the host")
         with torch.inference_mode():
-            worker.graphs = StepGraphs(worker.decoder, worker.cache, worker.sampler, worker.setup, lambda work: work)
+            worker.graphs = StepGraphs(worker.decoder, worker.cache, worker.sampler, worker.setup, _capture)
     return engine

@@ -40,7 +40,7 @@ def _one_for_each_row(extents: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Layout:
-    """Arrays with a number for each row, then the extents, then the block tables.
+    """Arrays with a number for each row, then the extents, then the block tables, then block 0 for the padding.
 
     The arrays are: tokens, KV slots, any state slots, any window's slots, any counts of tokens ahead, and positions.
     Rows and sequences past the real ones are padding, whose slots are -1. Sequences of one token have the first
@@ -82,17 +82,20 @@ class Layout:
         return self.extents_at + 4 * self.sequences * (1 + self.windowed)
 
     def pack(self, batch: ScheduledBatch | None) -> np.ndarray:
-        packed = np.zeros(self.tables_at + (len(batch.blocks) if batch else 0), np.int32)
+        blocks = len(batch.blocks) if batch else 0
+        packed = np.zeros(self.tables_at + blocks + 1, np.int32)
         by_row = packed[: self.extents_at].reshape(-1, self.stride)
         extents = packed[by_row.size : self.tables_at].reshape(-1, self.sequences, 4)
         by_row[1 : self.slots_end] = -1
-        if self.decodes == self.sequences:  # a decode step, whose padding reads one token from any block
-            extents[..., 0], extents[..., 1:3] = np.arange(self.rows), 1
+        if (
+            self.decodes == self.sequences
+        ):  # a decode step, whose padding reads one token from a block that every pool has
+            extents[..., 0], extents[..., 1:3], extents[..., 3] = np.arange(self.rows), 1, blocks
         if batch:
             rows = len(batch.tokens)
             by_row[0, :rows], by_row[1, :rows] = batch.tokens, batch.slot_mapping
             by_row[self.positions_at :, :rows] = batch.positions
-            packed[self.tables_at :] = batch.blocks
+            packed[self.tables_at : -1] = batch.blocks
             single = min(self.decodes, count_decodes(batch))
             for table, own in zip(extents, (batch.extents, batch.window_extents), strict=False):
                 own = batch.extents if own is None else own

@@ -55,7 +55,7 @@ class StepGraphs:
         )
         most = Layout.of(max([slots, *prefills]), slots + self._most_prompts, decoder.spec, setup)
         tables = slots * -(-setup.max_length // setup.block_size) * (1 + most.windowed)
-        self._packed = torch.zeros(most.tables_at + tables, dtype=torch.int32, device=device)
+        self._packed = torch.zeros(most.tables_at + tables + 1, dtype=torch.int32, device=device)
         self._residual = torch.zeros(max(prefills, default=0), width, device=device)
         self._hidden = torch.zeros(slots, width, dtype=decoder.dtype, device=device)
         self._params = torch.full((slots, ROW_WORDS), NONE, dtype=torch.int32, device=device)

@@ -37,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP + 32, 2) few_rows_matmul(
         };
 #pragma unroll 1
         for (int step = 0; step < min(steps, SLOTS); step++) copy_weight(step);
-        await_inputs<RUN_AHEAD>();
+        await_inputs();
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
             if (step >= SLOTS) copy_weight(step);
@@ -52,7 +52,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUP + 32, 2) few_rows_matmul(
         const int column = first_column + column_of(i * 4 % (OUTPUTS / 2));
         if (bias && column < columns) biases[i] = __ldg((const u32*)(bias + i / (OUTPUTS / 8) * columns + column));
     }
-    await_inputs<RUN_AHEAD>();
+    await_inputs();
     float sums[COLUMNS / 2];
     discard(sums);
 #pragma unroll 1

@@ -19,7 +19,6 @@ _SPLIT_COLUMNS = 48  # narrower tiles would read `x` too often, so the summed ax
 _MOST_SPLITS = 8
 _SLOT_ROW_BYTES, _BARRIER_BYTES = 2 * SLAB, 16
 _RING_BYTES = SHARED_BYTES // 2 - 2048  # which leaves room for a block of the next product
-RUN_AHEAD = 0
 
 
 class Block(NamedTuple):
@@ -40,7 +39,7 @@ def choose_block(height: int, depth: int, gated: bool, may_split: bool, multipro
 
 def source(block: Block, dtype: torch.dtype, activation: Activation | None, gated: bool, floats: bool) -> str:
     constants = {name.upper(): value for name, value in block._asdict().items()}
-    constants |= {"ACTIVATION": activation or "identity", "GATED": gated, "FLOATS": floats, "RUN_AHEAD": RUN_AHEAD}
+    constants |= {"ACTIVATION": activation or "identity", "GATED": gated, "FLOATS": floats}
     multiply = nvrtc.wgmma("multiply", block.columns, a_in_registers=False, b_transposed=True)
     return nvrtc.source_of("few_rows_matmul", dtype, constants, multiply)
 
