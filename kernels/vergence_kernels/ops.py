@@ -217,21 +217,19 @@ def _triton_ops(attention: str, deterministic: bool) -> Ops:
 
 def _with_cuda(ops: Ops, deterministic: bool) -> Ops:
     """The jobs in which CUDA C++ beats Triton on a Hopper GPU."""
-    from .cuda import few_rows_matmul, quantized, quantized_matvec
+    from .cuda import quantized, quantized_matvec
     from .cuda.matmul import where_faster
     from .cuda.packed_attention import packed_attention
 
-    plain = ops.plain._replace(bulk_linear=where_faster(ops.plain.bulk_linear))
+    linear = ops.plain.linear if deterministic else where_faster(ops.plain.linear)
+    plain = ops.plain._replace(linear=linear, bulk_linear=where_faster(ops.plain.bulk_linear))
     ops = replace(ops, plain=plain, packed_attention=packed_attention, packed_name="cuda")
     if deterministic:
         return ops
-    plain = plain._replace(
-        linear=where_faster(few_rows_matmul.linear), k_splits=few_rows_matmul.k_splits, logits=few_rows_matmul.logits
-    )
     products = ops.quantized._replace(
         linear=quantized.linear, k_splits=quantized.k_splits, one_row=OneRow.of(quantized_matvec)
     )
-    return replace(ops, plain=plain, quantized=products, fp8_arithmetic=True)
+    return replace(ops, quantized=products, fp8_arithmetic=True)
 
 
 def why_not_triton(device: torch.device) -> str | None:

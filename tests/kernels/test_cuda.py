@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from support.accuracy import DEVICE, assert_as_accurate, needs_hopper, randn
 from support.kernels import exact_activation
-from vergence_kernels.cuda import few_rows_matmul, matmul, nvrtc, packed_attention, quantized_matvec
+from vergence_kernels.cuda import matmul, nvrtc, packed_attention, quantized_matvec
 from vergence_kernels.torch.matmul import library_linear
 from vergence_kernels.torch.quantized import Levels, pack
 from vergence_kernels.triton.fp8 import round_rows
@@ -31,31 +31,6 @@ def test_linear(dtype, activation, gated, biased):
         exact = F.linear(x.double(), weight.double(), bias.double() if biased else None)
         results = (linear(x, weight, bias, activation, gated) for linear in (matmul.linear, library_linear))
         assert_as_accurate(*results, exact_activation(exact, activation, gated))
-
-
-@needs_hopper
-@pytest.mark.parametrize(
-    ("dtype", "activation", "gated", "biased"),
-    [(torch.bfloat16, None, False, True), (torch.bfloat16, "silu", True, False), (torch.float16, "gelu", True, True)],
-)
-@pytest.mark.parametrize(("height", "depth"), [(4, 8), (1540, 1176), (17920, 1536), (151936, 128), (1001, 77)])
-def test_linear_of_few_rows(dtype, activation, gated, biased, height, depth):
-    weight = randn(height + (gated and height % 2), depth, dtype=dtype, scale=3 * depth**-0.5)
-    bias = randn(len(weight), dtype=dtype) if biased else None
-    for x in randn(99, depth, dtype=dtype).split([64, 1, 34]):
-        exact = F.linear(x.double(), weight.double(), bias.double() if biased else None)
-        results = (linear(x, weight, bias, activation, gated) for linear in (few_rows_matmul.linear, library_linear))
-        assert_as_accurate(*results, exact_activation(exact, activation, gated))
-
-
-@needs_hopper
-@pytest.mark.parametrize(("height", "depth"), [(4, 8), (516, 136), (1536, 8960), (3584, 18944), (151936, 128)])
-def test_k_splits_and_logits_of_few_rows(height, depth):
-    weight = randn(height, depth, dtype=torch.bfloat16, scale=depth**-0.5)
-    for x in randn(99, depth, dtype=torch.bfloat16).split([64, 1, 34]):
-        exact = x.double() @ weight.double().T
-        for ours in (few_rows_matmul.k_splits(x, weight, (0, depth)).sum(0), few_rows_matmul.logits(x, weight)):
-            assert ours.dtype == torch.float32 and (ours - exact).abs().max() < 1e-3  # bfloat16 would be off by 1e-2
 
 
 @needs_hopper
@@ -98,7 +73,6 @@ def test_the_kernels_compile_without_a_gpu_and_only_once(tmp_path, monkeypatch):
     job, block = quantized_matvec.Job("ADD", 64, choices=2), quantized_matvec.Block(2, 2)
     sources += [matmul.source(torch.bfloat16, None, gated=False, fp8=True)]
     sources += [quantized_matvec.source(job, block, torch.bfloat16, torch.int16, (256, 256), 64)]
-    sources += [few_rows_matmul.source(few_rows_matmul.Block(144, 1, 4), torch.bfloat16, "silu", True, False)]
     binaries = [nvrtc.cubin(source) for source in sources]
     assert all(binary.startswith(b"\x7fELF") for binary in binaries)
     with pytest.raises(RuntimeError, match="nonsense"):
