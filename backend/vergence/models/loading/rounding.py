@@ -27,7 +27,7 @@ class Rounding(Quantization):
 
     def for_head(self, plain: Source) -> LinearMethod:
         """In 4 bits it would cost more accuracy than all the layers do."""
-        return replace(self, kind="int8")
+        return replace(self, kind="int8", rounds_inputs=self.rounds_to_int8)
 
     def tensors(self, plain: Source) -> list[Source]:
         """Whole rows, since FP8 has one scale for each."""
