@@ -129,6 +129,19 @@ class Piece:
         )
 
 
+# Most pieces wait for their reader as a text and a token. The garbage collector passes over such a pair, whereas a
+# piece is three objects for it to walk, with every thread stopped.
+Mail = tuple[str, int] | Piece | VergenceError
+
+
+def opened(mail: Mail) -> Piece | VergenceError:
+    return Piece(mail[0], [mail[1]], []) if isinstance(mail, tuple) else mail
+
+
+def _is_last(mail: Mail) -> bool:
+    return not isinstance(mail, tuple) and (isinstance(mail, VergenceError) or mail.reply is not None)
+
+
 class _Wakeups:
     """Wakes an event loop's readers from other threads. A call into it gives up the GIL, so one serves them all."""
 
@@ -171,20 +184,20 @@ class Mailbox:
     """
 
     def __init__(self) -> None:
-        self.items: SimpleQueue[Piece | VergenceError] = SimpleQueue()
+        self.items: SimpleQueue[Mail] = SimpleQueue()
         self._waiter: _Waiter | None = None
         self._rests_until = 0.0
 
-    def put(self, item: Piece | VergenceError) -> None:
-        self.items.put(item)
-        if (waiter := self._waiter) and (not waiter.will_wake or isinstance(item, VergenceError) or item.reply):
+    def put(self, mail: Mail) -> None:
+        self.items.put(mail)
+        if (waiter := self._waiter) and (not waiter.will_wake or _is_last(mail)):
             waiter.will_wake = True
             waiter.wake()
 
     async def take(self) -> Piece | VergenceError:
         if self.items.empty():
             await self._arrival()
-        return self.items.get_nowait()
+        return opened(self.items.get_nowait())
 
     async def _arrival(self) -> None:
         loop, arrived, rest = asyncio.get_running_loop(), asyncio.Event(), self._rests_until - time.monotonic()
@@ -231,7 +244,7 @@ class Stream:
     def __next__(self) -> Piece:
         if self._ended:
             raise StopIteration
-        item = self._mailbox.items.get()
+        item = opened(self._mailbox.items.get())
         return item if isinstance(item, Piece) and not item.reply else self._deliver(item)
 
     def __aiter__(self) -> "Stream":
@@ -249,7 +262,7 @@ class Stream:
             item, pieces = await self._mailbox.take(), []
             while isinstance(item, Piece) and not item.reply and not waiting.empty():
                 pieces.append(item)
-                item = waiting.get_nowait()
+                item = opened(waiting.get_nowait())
             if pieces and isinstance(item, VergenceError):
                 yield pieces
             yield [*pieces, self._deliver(item)]

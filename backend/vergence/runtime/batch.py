@@ -1,7 +1,8 @@
 """Lays the scheduler's choice out as arrays, with as little Python as possible for each decoding request."""
 
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, compress
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,8 @@ class ScheduledChunk(NamedTuple):
 
 def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tuple[ScheduledBatch, list[Request]]:
     """The first `decodes` chunks are one token of a reply each. Also returns the requests that need a mask."""
-    requests, starts, counts, samples, _ = zip(*chunks, strict=True)
+    # Not `zip(*chunks)`, whose iterator for each chunk would set off the garbage collector.
+    requests, starts, counts, samples = (list(map(itemgetter(field), chunks)) for field in range(4))
     tables = [request.blocks for request in requests]
     extents = np.empty((len(chunks), 4), np.int32)
     first_rows, queries, lengths, first_blocks = extents.T
@@ -56,7 +58,7 @@ def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tupl
                 request.request_slot or 0, [request.tokens[at] for at in places]
             )
 
-    sampling = [chunk.request for chunk in chunks if chunk.samples]
+    sampling = list(compress(requests, samples))
     masked = [request for request in sampling if request.needs_masks]
     setups = [request.set_up_slot() for request in sampling if not request.slot_is_set_up]
     if drafting:  # then there are no prompts, and every row is sampled
@@ -64,7 +66,7 @@ def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tupl
         first_masks = accumulate((chunk.tokens for chunk in chunks if chunk.request.needs_masks), initial=0)
         mask_rows, sample_rows = dict(zip(masked, first_masks, strict=False)), Request.sample_rows
     else:
-        sampled_rows = (first_rows + queries - 1)[list(samples)]
+        sampled_rows = (first_rows + queries - 1)[samples]
         mask_rows, sample_rows = {request: row for row, request in enumerate(masked)}, Request.sample_row
     params = b"".join([sample_rows(request, mask_rows.get(request, sample_params.NONE)) for request in sampling])
     batch = ScheduledBatch(

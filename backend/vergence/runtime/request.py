@@ -45,6 +45,16 @@ class Draft(NamedTuple):
 
 
 class Request:
+    # With over 30 attributes, CPython gives each instance a dict of its own, which slows every step of a large batch.
+    __slots__ = (
+        *("prompt", "sampling", "probe", "mailbox", "on_end", "tokens", "prompt_length", "position_lag", "scores"),
+        *("salt", "allowed_logprobs", "finished", "grammar", "matcher", "unmatched", "bans_tokens", "needs_masks"),
+        *("drafter", "draft", "drafted_tokens", "accepted_draft_tokens", "request_slot", "slot_is_set_up", "blocks"),
+        *("block_hashes", "scheduled", "in_flight", "published", "most_tokens", "_stop_ids", "_text", "_notices"),
+        *("_streamed", "_opening_notices", "_rules", "_parser", "_noise_seed", "_params", "_cached_tokens"),
+        *("_image_tokens", "_pieces", "_logprobs", "_queued_at", "_first_token_seconds"),
+    )
+
     def __init__(
         self,
         prompt: Prompt,
@@ -157,6 +167,8 @@ class Request:
 
     def sample_row(self, mask_row: int, ahead: int = 0) -> bytes:
         """How to draw the next token, or one further `ahead`. Its noise follows from the seed and its place alone."""
+        if not (self._noise_seed or self.probe):
+            return self._params + pack_draw(mask_row, NONE, 0)
         index, key, forced = len(self.tokens) - self.prompt_length + self.in_flight + ahead, 0, NONE
         if self._noise_seed:
             key = int.from_bytes(hashlib.blake2b(b"%b%d" % (self._noise_seed, index), digest_size=8).digest())
@@ -213,7 +225,7 @@ class Request:
         else:  # most tokens, so they take the shortest way
             self._pieces.append(text)
             if self._streamed:
-                self.mailbox.put(Piece(text, [token], [logprob] if logprob else []))
+                self.mailbox.put(Piece(text, [token], [logprob]) if logprob else (text, token))
         return None
 
     def cancelled(self) -> Piece:

@@ -16,7 +16,7 @@ import torch
 from .. import limits
 from ..errors import EngineError, OutOfService, Overloaded, VergenceError, one_line
 from ..hardware import use_device, use_one_thread
-from ..replies import Audio, Mailbox, Piece, Reply
+from ..replies import Audio, Mail, Mailbox, Piece, Reply, opened
 from .sentences import Sentences, seconds_to_say
 from .voice import Voice
 
@@ -77,8 +77,8 @@ class SpokenReply(Mailbox):
         # Three threads may end the reply, one of them in the garbage collector, where no lock is safe. One pop wins.
         self._written: list[Reply] = []
 
-    def put(self, item: Piece | VergenceError) -> None:
-        if isinstance(item, VergenceError):
+    def put(self, mail: Mail) -> None:
+        if isinstance(item := opened(mail), VergenceError):
             self.fail(item)
             return
         if item.text or item.token_ids:
