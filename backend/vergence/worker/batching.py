@@ -87,9 +87,7 @@ class Layout:
         by_row = packed[: self.extents_at].reshape(-1, self.stride)
         extents = packed[by_row.size : self.tables_at].reshape(-1, self.sequences, 4)
         by_row[1 : self.slots_end] = -1
-        if (
-            self.decodes == self.sequences
-        ):  # a decode step, whose padding reads one token from a block that every pool has
+        if self.decodes == self.sequences:  # a decode step, whose padding reads one token of block 0
             extents[..., 0], extents[..., 1:3], extents[..., 3] = np.arange(self.rows), 1, blocks
         if batch:
             rows = len(batch.tokens)
