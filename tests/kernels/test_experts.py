@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from support.accuracy import ON_GPU, assert_as_accurate, each_width, needs_gpu, randn, sized
+from support.kernels import assert_same_when_overlapped
 from support.mixtures import ROUTINGS, Mixture, assert_routes, exact_routes
 from vergence_kernels.torch import experts, matvec
 from vergence_kernels.torch.experts import Routing
@@ -76,13 +77,7 @@ def test_kernels_that_overlap_in_a_graph_follow_each_layers_own_routes(rows):
                 x = add_norm(residual, norm, experts_triton.one_split(x, routes, *weights, ()))
             after_each()
 
-    layers(torch.cuda.synchronize)
-    expected, graph = residual.clone(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        layers(lambda: None)
-    for _ in range(20):
-        graph.replay()
-        assert torch.equal(residual, expected)
+    assert_same_when_overlapped(layers, residual)
 
 
 @needs_gpu

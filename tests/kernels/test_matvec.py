@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from support.accuracy import DEVICE, assert_as_accurate, each_dtype, needs_gpu, randn, sized
-from support.kernels import exact_activation, exact_rotation
+from support.kernels import assert_same_when_overlapped, exact_activation, exact_rotation
 from support.reference import Reference, assert_same
 from support.requests import ask
 from vergence_kernels.torch import matvec
@@ -89,10 +89,4 @@ def test_kernels_that_overlap_in_a_graph_read_what_the_one_before_wrote():
             matvec_triton.project_add(residual, x, down)
             after_each()
 
-    layers(torch.cuda.synchronize)
-    expected, graph = residual.clone(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        layers(lambda: None)
-    for _ in range(20):
-        graph.replay()
-        assert torch.equal(residual, expected)
+    assert_same_when_overlapped(layers, residual)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from support.accuracy import DEVICE, assert_as_accurate, needs_hopper, randn
-from support.kernels import exact_activation, exact_rotation, random_levels
+from support.kernels import assert_same_when_overlapped, exact_activation, exact_rotation, random_levels
 from support.mixtures import Mixture, exact_routes
 from vergence_kernels.cuda import quantized_matvec as ours
 from vergence_kernels.torch import matvec
@@ -116,10 +116,4 @@ def test_kernels_that_overlap_in_a_graph_read_what_the_one_before_wrote():
             ours.experts_add(residual, norm, router, routing, *experts, "silu")
             after_each()
 
-    layers(torch.cuda.synchronize)
-    expected, graph = residual.clone(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        layers(lambda: None)
-    for _ in range(20):
-        graph.replay()
-        assert torch.equal(residual, expected)
+    assert_same_when_overlapped(layers, residual)

@@ -169,3 +169,14 @@ def random_levels(kind, rows, depth, group_size):
         scales = scales / 16
     exact = (levels.double() - (0 if zeros is None else zeros[..., None])) * scales.double()[..., None]
     return Levels(levels, scales, zeros), exact.flatten(1)
+
+
+def assert_same_when_overlapped(layers, residual):
+    """`layers(after_each)` leaves the same `residual` from a CUDA graph as with a wait after each kernel."""
+    layers(torch.cuda.synchronize)
+    expected, graph = residual.clone(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        layers(lambda: None)
+    for _ in range(20):
+        graph.replay()
+        assert torch.equal(residual, expected)
