@@ -70,7 +70,7 @@ _PLAIN = Products(
 )
 _QUANTIZED = Products(
     *(quantized.library_linear, quantized.library_linear, quantized.library_k_splits, quantized.look_up),
-    experts=quantized.expanding(experts.library_experts, quantized.dequantize),
+    experts=quantized.expanding(experts.library_experts),
 )
 
 
@@ -121,7 +121,7 @@ def select_ops(device: torch.device, dtype: torch.dtype, attention: str, determi
     if attention == "sdpa" and (no_triton or device.type == "cpu"):
         if not deterministic:
             return Ops()
-        mix = quantized.expanding(experts.experts, quantized.dequantize)
+        mix = quantized.expanding(experts.experts)
         return Ops(
             plain=_PLAIN._replace(linear=matmul.linear, k_splits=matmul.k_splits, experts=experts.experts),
             quantized=_QUANTIZED._replace(linear=quantized.linear, k_splits=quantized.k_splits, experts=mix),

@@ -108,17 +108,18 @@ def test_bits_do_not_depend_on_the_batch_or_the_shard(dtype, one_thread):
 
 
 @pytest.mark.parametrize("kind", ["int4", "fp8"])
-def test_expanding_only_the_chosen_experts_changes_no_bit(kind):
+def test_expanding_only_the_chosen_experts_changes_no_bit(kind, monkeypatch):
     inputs, outputs = (quantized.pack(random_levels(kind, 16 * rows, 64, 32)[0]) for rows in (2 * 64, 64))
     x, expanded = randn(3, 64, dtype=torch.float32), []
     routes = experts.route(randn(3, 16, dtype=torch.float32), experts.Routing(16, 2, True, 0))
 
-    def expand(weight, dtype):
+    def expand(weight, dtype, dequantize=quantized.dequantize):
         expanded.append(weight.shape[0])
-        return quantized.dequantize(weight, dtype)
+        return dequantize(weight, dtype)
 
-    mixed = quantized.expanding(experts.experts, expand)(x, routes, inputs, outputs, "silu", (0, 32, 64))
-    plain = (quantized.dequantize(weight, x.dtype) for weight in (inputs, outputs))
+    plain = [quantized.dequantize(weight, x.dtype) for weight in (inputs, outputs)]
+    monkeypatch.setattr(quantized, "dequantize", expand)
+    mixed = quantized.expanding(experts.experts)(x, routes, inputs, outputs, "silu", (0, 32, 64))
     assert torch.equal(mixed, experts.experts(x, routes, *plain, "silu", (0, 32, 64))) and expanded == [8 * 128, 8 * 64]
 
 
@@ -130,7 +131,7 @@ def test_experts_are_accurate_and_have_the_same_bits_in_any_batch(dtype, kind, g
     weights = mixture.quantize(kind, group_size)
     ours, pytorch = (
         mix(mixture.x, mixture.routes, *weights, "silu", bounds)
-        for mix in (experts_triton.experts, quantized.expanding(experts.experts, quantized.dequantize))
+        for mix in (experts_triton.experts, quantized.expanding(experts.experts))
     )
     assert_as_accurate(ours.to(dtype), pytorch.to(dtype), mixture.exact(mixture.x, mixture.routes, bounds))
     routes = experts.Routes(*(part[3:6].clone() for part in mixture.routes))

@@ -86,16 +86,16 @@ def look_up(rows: Tensor, weight: Quantized) -> Tensor:
     return dequantize(Quantized(weight.levels[:, rows], weight.scales[:, rows]), torch.float32)
 
 
-def expanding(experts: Callable[..., Tensor], expand: Callable[[Quantized, torch.dtype], Tensor]) -> Any:
+def expanding(experts: Callable[..., Tensor]) -> Any:
     """Plain weights' `experts` for quantized ones. It expands a layer's or, for few rows, one for each choice."""
 
     def mix(x: Tensor, routes: Any, inputs: Quantized, outputs: Quantized, *others: Any) -> Tensor:
         count, pairs = outputs.shape[0] // x.shape[1], routes.ids.numel()
-        if 2 * (room := 1 << (pairs - 1).bit_length()) <= count:  # a power of two, since kernels compile for each
+        if 2 * (room := 1 << (pairs - 1).bit_length()) <= count:
             chosen = F.pad(routes.ids.flatten(), (0, room - pairs))
             inputs, outputs = _of_experts(inputs, 2, count, chosen), _of_experts(outputs, 1, count, chosen)
             routes = routes._replace(ids=torch.arange(pairs, dtype=torch.int32, device=x.device).view_as(routes.ids))
-        return experts(x, routes, expand(inputs, x.dtype), expand(outputs, x.dtype), *others)
+        return experts(x, routes, dequantize(inputs, x.dtype), dequantize(outputs, x.dtype), *others)
 
     return mix
 
