@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from queue import SimpleQueue
 from typing import Any
 
@@ -142,6 +143,14 @@ def _is_last(mail: Mail) -> bool:
     return not isinstance(mail, tuple) and (isinstance(mail, VergenceError) or mail.reply is not None)
 
 
+def _joined(mails: list[Any]) -> list[Piece]:
+    if all(isinstance(mail, tuple) for mail in mails):  # as they mostly are, so no piece is made for each
+        return [Piece("".join([text for text, _ in mails]), [token for _, token in mails])] if mails else []
+    pieces: list[Any] = list(map(opened, mails))
+    runs = groupby(pieces, lambda piece: piece.audio is not None)
+    return [piece for is_audio, run in runs for piece in (run if is_audio else [Piece.join(list(run))])]
+
+
 class _Wakeups:
     """Wakes an event loop's readers from other threads. A call into it gives up the GIL, so one serves them all."""
 
@@ -194,10 +203,10 @@ class Mailbox:
             waiter.will_wake = True
             waiter.wake()
 
-    async def take(self) -> Piece | VergenceError:
+    async def take(self) -> Mail:
         if self.items.empty():
             await self._arrival()
-        return opened(self.items.get_nowait())
+        return self.items.get_nowait()
 
     async def _arrival(self) -> None:
         loop, arrived, rest = asyncio.get_running_loop(), asyncio.Event(), self._rests_until - time.monotonic()
@@ -244,8 +253,8 @@ class Stream:
     def __next__(self) -> Piece:
         if self._ended:
             raise StopIteration
-        item = opened(self._mailbox.items.get())
-        return item if isinstance(item, Piece) and not item.reply else self._deliver(item)
+        mail = self._mailbox.items.get()
+        return Piece(mail[0], [mail[1]], []) if isinstance(mail, tuple) else self._deliver(mail)
 
     def __aiter__(self) -> "Stream":
         return self
@@ -253,19 +262,20 @@ class Stream:
     async def __anext__(self) -> Piece:
         if self._ended:
             raise StopAsyncIteration
-        return self._deliver(await self._mailbox.take())
+        return self._deliver(opened(await self._mailbox.take()))
 
     async def batches(self) -> AsyncIterator[list[Piece]]:
-        """All that has gathered each time, which costs a fast reply less than `async for` does."""
+        """All that has gathered each time, with tokens in a row as one piece. That costs less than `async for`."""
         waiting = self._mailbox.items
         while not self._ended:
-            item, pieces = await self._mailbox.take(), []
-            while isinstance(item, Piece) and not item.reply and not waiting.empty():
-                pieces.append(item)
-                item = opened(waiting.get_nowait())
-            if pieces and isinstance(item, VergenceError):
+            mails = [await self._mailbox.take()]
+            while not (waiting.empty() or _is_last(mails[-1])):
+                mails.append(waiting.get_nowait())
+            last = opened(mails.pop()) if _is_last(mails[-1]) else None
+            pieces = _joined(mails)
+            if pieces and isinstance(last, VergenceError):
                 yield pieces
-            yield [*pieces, self._deliver(item)]
+            yield [*pieces, self._deliver(last)] if last else pieces
 
     def _deliver(self, item: Piece | VergenceError) -> Piece:
         if isinstance(item, VergenceError) or item.reply:

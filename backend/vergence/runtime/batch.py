@@ -1,7 +1,7 @@
 """Lays the scheduler's choice out as arrays, with as little Python as possible for each decoding request."""
 
 from dataclasses import replace
-from itertools import accumulate, compress
+from itertools import accumulate, compress, repeat
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -23,6 +23,12 @@ class ScheduledChunk(NamedTuple):
     splices: tuple[Splice, ...] = ()  # their rows count from the chunk's first
 
 
+def decode_chunks(requests: list[Request]) -> list[ScheduledChunk]:
+    """One token each. `tuple.__new__` takes a third of the time of the class's own constructor."""
+    fields = [(request, request.scheduled, 1, True, ()) for request in requests]
+    return list(map(tuple.__new__, repeat(ScheduledChunk), fields))
+
+
 def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tuple[ScheduledBatch, list[Request]]:
     """The first `decodes` chunks are one token of a reply each. Also returns the requests that need a mask."""
     # Not `zip(*chunks)`, whose iterator for each chunk would set off the garbage collector.
@@ -34,7 +40,7 @@ def lay_out(chunks: list[ScheduledChunk], decodes: int, block_size: int) -> tupl
     lengths += queries
     first_rows[:] = queries.cumsum() - queries
     first_blocks[:] = first_blocks.cumsum() - first_blocks
-    blocks, rows = np.concatenate(tables), sum(counts)
+    blocks, rows = np.frombuffer(b"".join(tables), np.int32), sum(counts)
 
     index = _index_in_sequence(extents)
     positions = np.empty((len(requests[0].prompt.positions), rows), np.int32)

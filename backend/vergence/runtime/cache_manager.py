@@ -6,8 +6,6 @@ from array import array
 from dataclasses import dataclass
 from itertools import islice
 
-import numpy as np
-
 from .block_pool import BlockPool
 from .request import Request
 from .state_cache import StateCache
@@ -78,14 +76,14 @@ class CacheManager:
             return False
         if self.windows:
             self.windows.admit(request, len(shared))
-        request.request_slot, request.blocks = self._free_slots.pop(), np.array(blocks, np.int32)
+        request.request_slot, request.blocks = self._free_slots.pop(), array("i", blocks)
         request.published, request.scheduled = len(shared), len(shared) * size
         self._coming |= dict.fromkeys(hashes[len(shared) :], request)
         return True
 
     def append_block(self, request: Request, spare: int = 0) -> bool:
         if block := self.pool.take([], 1, spare):
-            request.blocks = np.concatenate((request.blocks, block), dtype=np.int32)
+            request.blocks.extend(block)
         return bool(block)
 
     @property
@@ -128,7 +126,7 @@ class CacheManager:
         """The request's first `computed` tokens are in the cache: its full blocks can now serve others."""
         if (full := computed // self.block_size) > request.published:
             hashes = self._hashes(request, full)[request.published :]
-            for block, block_hash in zip(request.blocks[request.published : full].tolist(), hashes, strict=True):
+            for block, block_hash in zip(request.blocks[request.published : full], hashes, strict=True):
                 self.pool.publish(block, block_hash)
                 self._coming.pop(block_hash, None)
             if self.windows:

@@ -4,6 +4,7 @@ import hashlib
 import math
 import secrets
 import time
+from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -51,7 +52,7 @@ class Request:
         *("salt", "allowed_logprobs", "finished", "grammar", "matcher", "unmatched", "bans_tokens", "needs_masks"),
         *("drafter", "draft", "drafted_tokens", "accepted_draft_tokens", "request_slot", "slot_is_set_up", "blocks"),
         *("block_hashes", "scheduled", "in_flight", "published", "most_tokens", "_stop_ids", "_text", "_notices"),
-        *("_streamed", "_opening_notices", "_rules", "_parser", "_noise_seed", "_params", "_cached_tokens"),
+        *("_streamed", "_opening_notices", "_rules", "_parser", "_seed_hash", "_params", "_cached_tokens"),
         *("_image_tokens", "_pieces", "_logprobs", "_queued_at", "_first_token_seconds"),
     )
 
@@ -96,7 +97,7 @@ class Request:
 
         self.request_slot: int | None = None
         self.slot_is_set_up = False
-        self.blocks = np.empty(0, np.int32)
+        self.blocks = array("i")
         self.block_hashes: list[bytes] = []
         self.scheduled = 0  # tokens that are in the cache, or will be once the steps in flight have run
         self.in_flight = 0  # tokens being drawn that have not been read back
@@ -108,7 +109,7 @@ class Request:
         self._rules = replace(sampling.rules, min_new_tokens=max(sampling.rules.min_new_tokens, sampling.min_tokens))
         answer = constrained.answer if constrained else None
         self._parser = prompt.reply_format.parser(answer=answer is not None) if prompt.reply_format else None
-        self._noise_seed = None if sampling.greedy else b"%d," % sampling.seed
+        self._seed_hash = None if sampling.greedy else hashlib.blake2b(b"%d," % sampling.seed, digest_size=8)
         self._params = b""
         self._cached_tokens: int | None = None
         self._image_tokens = prompt.image_tokens
@@ -167,11 +168,13 @@ class Request:
 
     def sample_row(self, mask_row: int, ahead: int = 0) -> bytes:
         """How to draw the next token, or one further `ahead`. Its noise follows from the seed and its place alone."""
-        if not (self._noise_seed or self.probe):
+        if not (self._seed_hash or self.probe):
             return self._params + pack_draw(mask_row, NONE, 0)
         index, key, forced = len(self.tokens) - self.prompt_length + self.in_flight + ahead, 0, NONE
-        if self._noise_seed:
-            key = int.from_bytes(hashlib.blake2b(b"%b%d" % (self._noise_seed, index), digest_size=8).digest())
+        if self._seed_hash:
+            hashed = self._seed_hash.copy()  # twice as quick as a new one
+            hashed.update(b"%d" % index)
+            key = int.from_bytes(hashed.digest())
         if self.probe and index < len(self.probe.forced):
             forced = self.probe.forced[index]
         return self._params + pack_draw(mask_row, forced, key)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from .batch import ScheduledChunk, lay_out
+from .batch import ScheduledChunk, decode_chunks, lay_out
 from .cache_manager import CacheManager
 from .cache_manager import Capacity as Capacity
 from .drafting import DraftPlanner, attach
@@ -62,7 +62,7 @@ class Scheduler:
             attach(chosen, self.cache)
             drafting = [ScheduledChunk(r, r.scheduled, len(r.draft.request_slots), True) for r in chosen if r.draft]
             decoding = [request for request in decoding if not request.draft]
-        chunks = [ScheduledChunk(request, request.scheduled, 1, True) for request in decoding] + drafting
+        chunks = decode_chunks(decoding) + drafting
         if chunks or not (head_start and work.items) or any(item.record for item in work.items):
             chunks += sorted(prompts, key=lambda chunk: chunk.tokens > 1)
         batch, masked = lay_out(chunks, len(decoding), self.capacity.block_size) if chunks else (None, [])

@@ -1,9 +1,9 @@
 """Collects a request's replies as the engine writes them, and sends them as fast as the client reads."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
-from itertools import groupby, starmap
+from itertools import starmap
 from typing import Any
 
 from starlette.types import Send
@@ -106,7 +106,7 @@ class Answer:
     async def _pump(self, index: int) -> None:
         try:
             async for pieces in self.streams[index].batches():
-                for piece in _joined(pieces):
+                for piece in pieces:
                     self._arrivals.put_nowait((index, piece))
                     self._charge(_unread_bytes(piece) + (_AUDIO_COPIES * len(piece.audio.pcm) if piece.audio else 0))
                 if reply := pieces[-1].reply:
@@ -148,13 +148,6 @@ async def _send_json(send: Send, body: bytes) -> None:
     for start in range(0, len(body), _BYTES_AT_ONCE):
         stop = start + _BYTES_AT_ONCE
         await send({"type": "http.response.body", "body": body[start:stop], "more_body": stop < len(body)})
-
-
-def _joined(pieces: list[Piece]) -> Iterator[Piece]:
-    """Tokens that arrived together make one chunk."""
-    for is_plain, run in groupby(pieces, lambda piece: not (piece.audio or piece.reply)):
-        group = list(run)
-        yield from [Piece.join(group)] if is_plain and len(group) > 1 else group
 
 
 def _unread_bytes(piece: Piece) -> int:
