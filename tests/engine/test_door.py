@@ -12,6 +12,7 @@ import vergence
 from support.requests import ROOT, ask, assert_no_block_lost, eventually, noise
 from vergence import (
     Access,
+    Audio,
     Engine,
     EngineError,
     Options,
@@ -62,6 +63,21 @@ def test_batches_give_what_has_gathered_and_lose_nothing_before_a_failure(last):
     with pytest.raises(EngineError) if isinstance(last, EngineError) else nullcontext():
         asyncio.run(read())
     assert batches == ["ab" + getattr(last, "text", "")]
+
+
+def test_batches_join_tokens_in_a_row_but_neither_speech_nor_the_last_piece():
+    speech, last = Piece("", audio=Audio(b"00", 1)), Piece("d", [4], reply=True)
+
+    async def read(*mails):
+        mailbox = Mailbox()
+        for mail in (*mails, last):
+            mailbox.put(mail)
+        return [pieces async for pieces in Stream(mailbox, lambda: None).batches()]
+
+    assert asyncio.run(read(("a", 1), ("b", 2))) == [[Piece("ab", [1, 2]), last]]
+    [mixed] = asyncio.run(read(("a", 1), Piece("b", [2]), speech, speech, ("c", 3)))
+    assert [(piece.text, piece.token_ids) for piece in mixed[::3]] == [("ab", [1, 2]), ("c", [3])]
+    assert mixed[1:3] + mixed[4:] == [speech, speech, last]
 
 
 def test_in_a_crowd_of_coroutines_only_the_first_piece_and_the_last_come_at_once(monkeypatch):

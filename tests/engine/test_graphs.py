@@ -24,8 +24,8 @@ def replayed(graphed, monkeypatch):
     graphs, rows = graphed._loop.executor.worker.graphs, []
     forward = graphs.forward
 
-    def noting(batch, embed):
-        hidden = forward(batch, embed)
+    def noting(batch, splice):
+        hidden = forward(batch, splice)
         rows.extend([] if hidden is None else [len(hidden)])
         return hidden
 
@@ -64,8 +64,8 @@ def test_prompts_join_running_replies_in_a_graph(start, tiny, family, prompts, m
         engine._loop.resize(256)  # which empties the caches
         graphs, mixes = with_graphs(engine)._loop.executor.worker.graphs, []
 
-        def noting(batch, embed, forward=graphs.forward):
-            if (hidden := forward(batch, embed)) is not None:
+        def noting(batch, splice, forward=graphs.forward):
+            if (hidden := forward(batch, splice)) is not None:
                 mixes.append((count_decodes(batch), len(batch.extents) - count_decodes(batch)))
             if mixes[-1] == (2, 0) and len(started) == 2:  # on the engine's thread, so they arrive together
                 started.extend(Started(engine, messages, max_tokens=30) for messages in requests[2:])

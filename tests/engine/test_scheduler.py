@@ -249,6 +249,21 @@ def test_recurrent_state_is_resumed_after_a_picture_at_the_last_turn_and_where_p
     assert [cached(system, [question] * 9) for question in (5, 6)] == [0, 40]
 
 
+@pytest.mark.parametrize(
+    ("length", "prefers_graphs", "first_step"),
+    [(100, True, (1536, 16)), (10, True, (320, 32)), (1000, True, (4096, 5)), (100, False, (4096, 41))],
+)
+def test_a_crowd_of_short_prompts_is_taken_in_steps_that_fit_a_graph(length, prefers_graphs, first_step):
+    blocks = {"block_size": 64, "first_blocks": 800, "most_blocks": 800}
+    loop = loop_of(random.Random(0), step_tokens=4096, request_slots=48, prefers_graphs=prefers_graphs, **blocks)
+    prompts = [prompt_of([number] * length) for number in range(48 if length < 1000 else 5)]
+    requests = [submit(loop, prompt, 2) for prompt in prompts]
+    run_until(loop, lambda: not loop.open_requests)
+    batch = loop.executor.steps[0].batch
+    assert (len(batch.tokens), len(batch.extents)) == first_step
+    assert [request.tokens[length:] for request in requests] == [alone(prompt, 2) for prompt in prompts]
+
+
 def test_replies_to_one_prompt_prefill_it_once():
     loop = loop_of(random.Random(0), step_tokens=512)
     prompt = prompt_of([1] * 30, ("a", 8), [2] * 4)

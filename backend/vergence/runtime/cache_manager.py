@@ -36,6 +36,7 @@ class Capacity:
     draft_rows: int = 0  # the most of a step that checks drafts
     draft_slots: int = 0  # request slots beyond the others, so that even a small batch has some to lend
     draft_states: int = 0  # of `most_states`, kept for drafts
+    prefers_graphs: bool = False  # a crowd of short prompts is taken in by steps that fit the CUDA graphs
 
 
 class CacheManager:

@@ -217,6 +217,8 @@ class Planner:
             draft_rows=(TOKEN_BY_TOKEN_ROWS if self.on_gpu else _CPU_DRAFT_ROWS) * self.drafts,
             draft_slots=self.sampled_rows - options.max_batch_size,
             draft_states=draft_states,
+            # Every step reads all the experts, or expands the matrices; and a graph holds few recurrent prompts.
+            prefers_graphs=self.fused and not (self.spec.experts or self._expanded or self.spec.delta_net),
         )
         sizes = whole_budget, self.weights, working, encoder_cache, self.block_bytes
         return MemoryPlan(*sizes, capacity, length, image, bound, notes, self.state_bytes, self.window_block_bytes)

@@ -10,6 +10,7 @@ from ..inputs.prompt import Item
 
 Progress = Callable[[str, float], None]  # what is being done, and the share of it that is done
 GRAPHED_TOKENS = 1536  # of a step with prompts. A longer one keeps the GPU busy for about as long as Python launches it
+GRAPHED_PROMPTS = 32  # in such a step
 TOKEN_BY_TOKEN_ROWS = 64  # the most that the decode graphs take of drafts or short prompts
 
 

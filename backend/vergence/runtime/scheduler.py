@@ -10,7 +10,7 @@ from .cache_manager import CacheManager
 from .cache_manager import Capacity as Capacity
 from .drafting import DraftPlanner, attach
 from .encoder_cache import EncoderCache
-from .protocol import EncoderWork, Splice, Step
+from .protocol import GRAPHED_PROMPTS, GRAPHED_TOKENS, EncoderWork, Splice, Step
 from .request import Request
 
 _SHORT_SHARE = 4  # a prompt is short if it takes no more than a quarter of a step
@@ -113,9 +113,11 @@ class Scheduler:
 
     def _plan_prompts(self, prefilling: list[Request], budget: int, work: EncoderWork) -> list[ScheduledChunk]:
         """In order of arrival. Only while one takes several steps may short ones pass it, so none waits for ever."""
-        chunks, short = [], self.capacity.step_tokens // _SHORT_SHARE
-        line = self._line(prefilling)
-        while budget > 0 and (request := next(line, None)):
+        chunks, short = list[ScheduledChunk](), self.capacity.step_tokens // _SHORT_SHARE
+        line, most_prompts = self._line(prefilling), budget
+        while budget > 0 and len(chunks) < most_prompts and (request := next(line, None)):
+            if not chunks and (graphed := self._graphed_budget(request, budget)):
+                budget, most_prompts = graphed, GRAPHED_PROMPTS
             is_long = request.unscheduled > short
             shares = is_long and short < budget < request.unscheduled and bool(self._short_ones(prefilling, short))
             if chunk := self._chunk(request, budget - short if shares else budget, work):
@@ -132,6 +134,14 @@ class Scheduler:
                     budget -= chunk.tokens
             break
         return chunks
+
+    def _graphed_budget(self, first: Request, budget: int) -> int:
+        """What a step that starts with a short prompt may take and still replay a graph; 0 if it need not.
+
+        Outside a graph, each kernel's launch gives up the GIL, and so waits for the threads that prepare the crowd.
+        """
+        room = GRAPHED_TOKENS - (self.capacity.step_tokens - budget)
+        return min(room, budget) if self.capacity.prefers_graphs and first.prompt_length <= room // 2 else 0
 
     def _line(self, prefilling: list[Request]) -> Iterator[Request]:
         yield from prefilling

@@ -13,7 +13,7 @@ from vergence_kernels.torch.paged_attention import Extent
 from ..models.capture import Replay
 from ..models.decoder.model import Decoder
 from ..models.decoder.parts import Batch
-from ..runtime.protocol import GRAPHED_TOKENS, TOKEN_BY_TOKEN_ROWS, ScheduledBatch, Setup
+from ..runtime.protocol import GRAPHED_PROMPTS, GRAPHED_TOKENS, TOKEN_BY_TOKEN_ROWS, ScheduledBatch, Setup
 from ..transfers import upload_into
 from .batching import Layout, count_decodes, token_by_token
 from .sampler import Sampler
@@ -21,7 +21,6 @@ from .sampler import Sampler
 T = TypeVar("T")
 
 _PREFILL_ROWS = (*range(64, 384, 64), *range(384, GRAPHED_TOKENS + 1, 128))
-_PROMPTS = 32  # in one step
 _RECURRENT_SEQUENCES = 4  # their kernels cannot skip padding among the decodes, so those count as prompts
 
 
@@ -51,7 +50,7 @@ class StepGraphs:
         prefills = [rows for rows in _PREFILL_ROWS if own_prefill and rows <= min(setup.step_tokens, setup.max_length)]
         self._most_single = min(slots, TOKEN_BY_TOKEN_ROWS) if own_prefill else 0
         self._most_decodes, self._most_prompts = (
-            (0, _RECURRENT_SEQUENCES) if decoder.spec.delta_net else (slots, _PROMPTS)
+            (0, _RECURRENT_SEQUENCES) if decoder.spec.delta_net else (slots, GRAPHED_PROMPTS)
         )
         most = Layout.of(max([slots, *prefills]), slots + self._most_prompts, decoder.spec, setup)
         tables = slots * -(-setup.max_length // setup.block_size) * (1 + most.windowed)
@@ -63,8 +62,8 @@ class StepGraphs:
         self._prefills = _BySize(prefills, self._capture_prefill)
         self._decodes = _BySize(batch_sizes(slots), self._capture_decode)
 
-    def forward(self, batch: ScheduledBatch, embed: Callable[[Batch], Tensor]) -> Tensor | None:
-        """The hidden states, or None if no graph fits. `embed` gives the rows of a batch that may hold pictures."""
+    def forward(self, batch: ScheduledBatch, splice: Callable[[Tensor], object]) -> Tensor | None:
+        """The hidden states, or None if no graph fits. `splice` puts the pictures' rows among the embeddings."""
         rows, sequences = len(batch.tokens), len(batch.extents)
         # A few tokens of text, such as a follow-up question, read a long context faster as decodes.
         if not batch.splices and (rows == sequences or rows <= self._most_single):
@@ -74,9 +73,9 @@ class StepGraphs:
             rows <= self._prefills.most
             and sequences - min(count_decodes(batch), self._most_decodes) <= self._most_prompts
         ):
-            layout, replay, padded = self._prefills.fitting(rows)
+            layout, embed, replay = self._prefills.fitting(rows)
             self._fill(layout, batch)
-            self._residual[: layout.rows] = embed(padded)
+            splice(embed())
         else:
             return None
         return replay()[:rows]
@@ -96,10 +95,11 @@ class StepGraphs:
             lambda: decoder.forward(decoder.embed(sampler.resolve(batch.tokens)), batch, cache)
         )
 
-    def _capture_prefill(self, rows: int) -> tuple[Layout, Replay, Batch]:
-        decoder, cache, residual = self._decoder, self._cache, self._residual[:rows]
+    def _capture_prefill(self, rows: int) -> tuple[Layout, Replay, Replay]:
+        decoder, cache, sampler, residual = self._decoder, self._cache, self._sampler, self._residual[:rows]
         layout, batch = self._empty(rows, min(rows, self._most_decodes), self._most_prompts)
-        return layout, self._capture(lambda: decoder.forward(residual, batch, cache)), batch
+        embed = self._capture(lambda: residual.copy_(decoder.embed(sampler.resolve(batch.tokens))))
+        return layout, embed, self._capture(lambda: decoder.forward(residual, batch, cache))
 
     def _capture_sampling(self, rows: int) -> tuple[int, Replay]:
         decoder, sampler, hidden, params = self._decoder, self._sampler, self._hidden[:rows], self._params[:rows]

@@ -53,6 +53,10 @@ def load_model(setup: Setup, device: torch.device, peers: Collectives, progress:
     family = family if setup.random_weights else require_tensors(family, checkpoint)
     family = family.quantized_to(setup.quantization)
     ops, vision_ops = (ops_for(setup, dtype, device) for dtype in (setup.dtype, setup.vision_dtype))
+    if device.type == "cuda" and ops.row_classes:
+        from vergence_kernels.triton.precompile import hash_compiler
+
+        hash_compiler()
     part = shard(family.decoder, peers.rank, peers.ranks, setup.deterministic)
     stored = None if setup.random_weights else family.stored(checkpoint)
     read = weights.random_reader(device) if stored is None else weights.file_reader(stored)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from vergence_kernels.cpu.jobs import own_threads
 from ..hardware import use_one_thread
 from ..models.capture import Capturer
 from ..models.collectives import Collectives
-from ..models.decoder.parts import Batch, SharedCacheSpec, StateSpec
+from ..models.decoder.parts import SharedCacheSpec, StateSpec
 from ..runtime.protocol import EncoderWork, Loaded, Masks, Progress, Reset, ScheduledBatch, Setup, Step, StepOutput
 from ..transfers import download, upload
 from .batching import Layout
@@ -165,11 +166,13 @@ class Worker:
     def _hidden_states(self, scheduled: ScheduledBatch, recording: Recording) -> Tensor:
         has_deepstack = scheduled.splices and self.encoder and self.encoder.tower.row_width > self.decoder.spec.width
         if self.graphs and not (scheduled.recorded or has_deepstack):
-            hidden = self.graphs.forward(scheduled, lambda batch: self._embed(scheduled, batch)[0])
+            hidden = self.graphs.forward(scheduled, partial(self._splice, scheduled))
             if hidden is not None:
                 return hidden
         layout = Layout.of(len(scheduled.tokens), len(scheduled.extents), self.decoder.spec, self.setup)
-        residual, batch = self._embed(scheduled, layout.exactly(scheduled, upload(layout.pack(scheduled), self.device)))
+        batch = layout.exactly(scheduled, upload(layout.pack(scheduled), self.device))
+        residual = self.decoder.embed(self.sampler.resolve(batch.tokens))
+        batch = replace(batch, deepstack_features=self._splice(scheduled, residual))
         record = recording.of_sequences(scheduled) if self.decoder.peers.rank == 0 else None  # all have the same rows
         return self.decoder.forward(residual, batch, self.cache, record)
 
@@ -184,15 +187,15 @@ class Worker:
         logits = (self.decoder.logits(hidden[some]) for some in rows)
         return download(torch.cat(list(map(self.sampler.sample, logits, params))))
 
-    def _embed(self, scheduled: ScheduledBatch, batch: Batch) -> tuple[Tensor, Batch]:
-        """The tokens' embeddings with the items' rows spliced in, and the batch with their deepstack features."""
-        residual, deepstack = self.decoder.embed(self.sampler.resolve(batch.tokens)), []
+    def _splice(self, scheduled: ScheduledBatch, residual: Tensor) -> tuple[tuple[int, Tensor], ...]:
+        """Puts the items' rows in the place of their tokens' embeddings. Returns any deepstack features."""
+        deepstack = []
         for splice in scheduled.splices:
             assert self.encoder
             rows = self.encoder.rows(splice.key, splice.first, splice.count).unflatten(1, (-1, residual.shape[1]))
             residual[splice.row : splice.row + splice.count] = rows[:, 0]
             deepstack += [(splice.row, rows[:, 1:])] if rows.shape[1] > 1 else []
-        return residual, replace(batch, deepstack_features=tuple(deepstack)) if deepstack else batch
+        return tuple(deepstack)
 
     def _warm_up(self, progress: Progress) -> None:
         """Runs every kernel variant once, so that no request waits for the compiler."""

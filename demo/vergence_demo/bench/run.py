@@ -4,7 +4,9 @@ import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
+from importlib.util import cache_from_source
 from itertools import groupby
+from pathlib import Path
 
 import torch
 
@@ -22,6 +24,10 @@ log = logging.getLogger("vergence")
 _SECONDS_A_ROW = {True: 2.0, False: 8.0}  # by whether it is on a GPU
 _STARTS = ("ready", "first_start")
 _THROUGH_HTTP = ("http", "text_http")
+_NO_BYTECODE = (
+    "Python has kept no bytecode for PyTorch, so each start compiles the libraries anew. "
+    "Run `python -m compileall` on site-packages."
+)
 OF_TRANSFORMERS = ("decode", "first_token", "small_first_token", "batch", "large_first_token", "large_memory")
 
 
@@ -86,6 +92,8 @@ class Run:
         with ExitStack() as stack:
             if any(row in rows for row in _STARTS):
                 options = stack.enter_context(with_weight_files(options))
+                if not Path(cache_from_source(torch.__file__)).exists():
+                    self.report.note(_NO_BYTECODE)
             if any(row in rows for row in (*_THROUGH_HTTP, "ready")):
                 log.info("Starting a server...")
                 with serving(options) as started:

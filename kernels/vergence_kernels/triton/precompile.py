@@ -9,10 +9,16 @@ from typing import Any
 
 import torch
 import triton
+from triton.runtime.cache import triton_key
 
 from ..cuda.driver import only_compiling
 
 _HOOKED = threading.Lock()  # the hooks are the whole process's
+
+
+def hash_compiler() -> None:
+    """In the background. Triton hashes its own large library once, but each of the pool's threads would do so."""
+    threading.Thread(target=triton_key, name="vergence-compile").start()
 
 
 @contextmanager
