@@ -59,6 +59,14 @@ def await_inputs(OVERLAP: tl.constexpr, RUN_AHEAD: tl.constexpr = False) -> None
             gdc_launch_dependents()
 
 
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Asks for these lines to be brought into the L2 cache, and does not wait for them."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1
+    )
+
+
 def power_of_two(size: int) -> int:
     """The least power of two that holds `size`, and that `tl.dot` takes as a side."""
     return max(16, 1 << (size - 1).bit_length())

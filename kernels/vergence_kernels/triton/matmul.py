@@ -18,7 +18,7 @@ from ..torch import matmul
 from ..torch.activation import Activation
 from ..torch.matmul import FEW_ROWS
 from .activation import activate, activate_columns, weight_row
-from .launch import await_inputs, first_that_fits, gpu, is_hopper_or_newer, overlapped, power_of_two
+from .launch import await_inputs, first_that_fits, gpu, is_hopper_or_newer, overlapped, power_of_two, prefetch
 
 # One row count for each tile shape, so that start-up can compile them all.
 ROW_CLASSES = (16, 32, FEW_ROWS, FEW_ROWS + 1)
@@ -81,6 +81,8 @@ def _product(
     w_tile = weight + source.to(tl.int64)[None, :] * depth + start + step[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     lost = total
+    if OVERLAP and ROWS <= 64:  # the start of each row, while the kernel ahead ends. More than this gains nothing
+        prefetch(weight + source.to(tl.int64)[:, None] * depth + tl.minimum(start + 64 * tl.arange(0, 2), depth - 1))
     await_inputs(OVERLAP)
     for done in range(0, length, DEPTH):
         inside = (step < length - done) | (BOUND_MULTIPLE == DEPTH)
