@@ -91,8 +91,8 @@ def expanding(experts: Callable[..., Tensor]) -> Any:
 
     def mix(x: Tensor, routes: Any, inputs: Quantized, outputs: Quantized, *others: Any) -> Tensor:
         count, pairs = outputs.shape[0] // x.shape[1], routes.ids.numel()
-        if 2 * (room := 1 << (pairs - 1).bit_length()) <= count:
-            chosen = F.pad(routes.ids.flatten(), (0, room - pairs))
+        if 2 * pairs <= count:
+            chosen = routes.ids.flatten()
             inputs, outputs = _of_experts(inputs, 2, count, chosen), _of_experts(outputs, 1, count, chosen)
             routes = routes._replace(ids=torch.arange(pairs, dtype=torch.int32, device=x.device).view_as(routes.ids))
         return experts(x, routes, dequantize(inputs, x.dtype), dequantize(outputs, x.dtype), *others)
