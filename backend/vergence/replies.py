@@ -265,7 +265,7 @@ class Stream:
         return self._deliver(opened(await self._mailbox.take()))
 
     async def batches(self) -> AsyncIterator[list[Piece]]:
-        """All that has gathered each time, with tokens in a row as one piece. That costs less than `async for`."""
+        """All that has gathered each time, with consecutive tokens as one piece. That costs less than `async for`."""
         waiting = self._mailbox.items
         while not self._ended:
             mails = [await self._mailbox.take()]

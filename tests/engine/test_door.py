@@ -65,7 +65,7 @@ def test_batches_give_what_has_gathered_and_lose_nothing_before_a_failure(last):
     assert batches == ["ab" + getattr(last, "text", "")]
 
 
-def test_batches_join_tokens_in_a_row_but_neither_speech_nor_the_last_piece():
+def test_batches_join_consecutive_tokens_but_neither_speech_nor_the_last_piece():
     speech, last = Piece("", audio=Audio(b"00", 1)), Piece("d", [4], reply=True)
 
     async def read(*mails):

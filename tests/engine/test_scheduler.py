@@ -203,6 +203,8 @@ def test_every_reply_is_the_one_it_would_be_alone(seed, monkeypatch):
         most = chunks + chance.choice([1, 2, 20]) * blocks_for_window(window, 1000, size)
         sizes |= {"window": window, "first_window_blocks": 2, "most_window_blocks": most}
         sizes |= {"chunk_window_blocks": chunks, "whole_spans": bool(seed % 2)}
+    monkeypatch.setattr("vergence.runtime.scheduler.GRAPHED_TOKENS", 20)
+    sizes["prefers_graphs"] = seed % 5 == 0
     if drafts := seed >= 90:
         sizes |= {"draft_rows": 32, "draft_slots": chance.choice([0, 15])}
     if kept := chance.choice([1, 8]) if drafts and "most_states" in sizes else 0:
@@ -251,7 +253,7 @@ def test_recurrent_state_is_resumed_after_a_picture_at_the_last_turn_and_where_p
 
 @pytest.mark.parametrize(
     ("length", "prefers_graphs", "first_step"),
-    [(100, True, (1536, 16)), (10, True, (320, 32)), (1000, True, (4096, 5)), (100, False, (4096, 41))],
+    [(100, True, (1500, 15)), (10, True, (320, 32)), (1000, True, (4096, 5)), (100, False, (4096, 41))],
 )
 def test_a_crowd_of_short_prompts_is_taken_in_steps_that_fit_a_graph(length, prefers_graphs, first_step):
     blocks = {"block_size": 64, "first_blocks": 800, "most_blocks": 800}

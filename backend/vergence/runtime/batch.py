@@ -24,7 +24,7 @@ class ScheduledChunk(NamedTuple):
 
 
 def decode_chunks(requests: list[Request]) -> list[ScheduledChunk]:
-    """One token each. `tuple.__new__` takes a third of the time of the class's own constructor."""
+    """One token each. `tuple.__new__` takes half the time of the class's own constructor."""
     fields = [(request, request.scheduled, 1, True, ()) for request in requests]
     return list(map(tuple.__new__, repeat(ScheduledChunk), fields))
 

@@ -217,11 +217,16 @@ class Planner:
             draft_rows=(TOKEN_BY_TOKEN_ROWS if self.on_gpu else _CPU_DRAFT_ROWS) * self.drafts,
             draft_slots=self.sampled_rows - options.max_batch_size,
             draft_states=draft_states,
-            # Every step reads all the experts, or expands the matrices; and a graph holds few recurrent prompts.
-            prefers_graphs=self.fused and not (self.spec.experts or self._expanded or self.spec.delta_net),
+            prefers_graphs=self._prefers_graphs(length),
         )
         sizes = whole_budget, self.weights, working, encoder_cache, self.block_bytes
         return MemoryPlan(*sizes, capacity, length, image, bound, notes, self.state_bytes, self.window_block_bytes)
+
+    def _prefers_graphs(self, length: int) -> bool:
+        """Not if each step has much to do whatever its size: to read all the experts, or to expand the matrices."""
+        has_graphs = self.fused and self.options.attention != "flash-attn" and length >= GRAPHED_TOKENS
+        has_room = not self.spec.delta_net  # a recurrent model's graphs hold only a few sequences
+        return has_graphs and has_room and not (self.spec.experts or self._expanded)
 
     def _state_slots(self, spare: int) -> int:
         if not self.state_bytes:

@@ -14,6 +14,7 @@ from .protocol import GRAPHED_PROMPTS, GRAPHED_TOKENS, EncoderWork, Splice, Step
 from .request import Request
 
 _SHORT_SHARE = 4  # a prompt is short if it takes no more than a quarter of a step
+_LITTLE_TEXT = GRAPHED_TOKENS // 4  # so a step that stops before it is at least three quarters full
 _LOOK_AHEAD = 64  # waiting requests among which short ones are sought
 
 
@@ -114,10 +115,10 @@ class Scheduler:
     def _plan_prompts(self, prefilling: list[Request], budget: int, work: EncoderWork) -> list[ScheduledChunk]:
         """In order of arrival. Only while one takes several steps may short ones pass it, so none waits for ever."""
         chunks, short = list[ScheduledChunk](), self.capacity.step_tokens // _SHORT_SHARE
-        line, most_prompts = self._line(prefilling), budget
-        while budget > 0 and len(chunks) < most_prompts and (request := next(line, None)):
-            if not chunks and (graphed := self._graphed_budget(request, budget)):
-                budget, most_prompts = graphed, GRAPHED_PROMPTS
+        line = self._line(prefilling)
+        while budget > 0 and (request := next(line, None)):
+            if self._would_outgrow_graph(chunks, budget, request):
+                break
             is_long = request.unscheduled > short
             shares = is_long and short < budget < request.unscheduled and bool(self._short_ones(prefilling, short))
             if chunk := self._chunk(request, budget - short if shares else budget, work):
@@ -135,13 +136,16 @@ class Scheduler:
             break
         return chunks
 
-    def _graphed_budget(self, first: Request, budget: int) -> int:
-        """What a step that starts with a short prompt may take and still replay a graph; 0 if it need not.
+    def _would_outgrow_graph(self, chunks: list[ScheduledChunk], budget: int, request: Request) -> bool:
+        """Whether a little more text would cost the step its CUDA graph. That text then opens the next step.
 
-        Outside a graph, each kernel's launch gives up the GIL, and so waits for the threads that prepare the crowd.
+        Outside a graph each launch gives up the GIL, and in a crowd it waits behind the threads that prepare requests.
         """
         room = GRAPHED_TOKENS - (self.capacity.step_tokens - budget)
-        return min(room, budget) if self.capacity.prefers_graphs and first.prompt_length <= room // 2 else 0
+        if not (self.capacity.prefers_graphs and chunks and room >= 0 and request.unscheduled <= _LITTLE_TEXT):
+            return False
+        is_full = request.unscheduled > room or len(chunks) == GRAPHED_PROMPTS
+        return is_full and not any(chunk.splices for chunk in chunks)
 
     def _line(self, prefilling: list[Request]) -> Iterator[Request]:
         yield from prefilling

@@ -22,6 +22,8 @@ from .launch import await_inputs, first_that_fits, gpu, is_hopper_or_newer, over
 
 # One row count for each tile shape, so that start-up can compile them all.
 ROW_CLASSES = (16, 32, FEW_ROWS, FEW_ROWS + 1)
+_FEW_ROWS = tl.constexpr(FEW_ROWS)
+_CACHE_LINE = tl.constexpr(64)  # in 16-bit numbers
 
 
 class Tile(NamedTuple):
@@ -81,8 +83,9 @@ def _product(
     w_tile = weight + source.to(tl.int64)[None, :] * depth + start + step[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     lost = total
-    if OVERLAP and ROWS <= 64:  # the start of each row, while the kernel ahead ends. More than this gains nothing
-        prefetch(weight + source.to(tl.int64)[:, None] * depth + tl.minimum(start + 64 * tl.arange(0, 2), depth - 1))
+    if OVERLAP and ROWS <= _FEW_ROWS:  # each row's first two lines, while the kernel ahead ends. More gain nothing
+        lines = tl.minimum(start + _CACHE_LINE * tl.arange(0, 2), depth - 1)
+        prefetch(weight + source.to(tl.int64)[:, None] * depth + lines)
     await_inputs(OVERLAP)
     for done in range(0, length, DEPTH):
         inside = (step < length - done) | (BOUND_MULTIPLE == DEPTH)

@@ -17,7 +17,7 @@ _HOOKED = threading.Lock()  # the hooks are the whole process's
 
 
 def hash_compiler() -> None:
-    """In the background. Triton hashes its own large library once, but each of the pool's threads would do so."""
+    """Has Triton hash its own large library, in the background. Later, all the pool's threads would do so at once."""
     threading.Thread(target=triton_key, name="vergence-compile").start()
 
 
