@@ -120,7 +120,7 @@ def test_expanding_only_the_chosen_experts_changes_no_bit(kind, monkeypatch):
     plain = [quantized.dequantize(weight, x.dtype) for weight in (inputs, outputs)]
     monkeypatch.setattr(quantized, "dequantize", expand)
     mixed = quantized.expanding(experts.experts)(x, routes, inputs, outputs, "silu", (0, 32, 64))
-    assert torch.equal(mixed, experts.experts(x, routes, *plain, "silu", (0, 32, 64))) and expanded == [8 * 128, 8 * 64]
+    assert torch.equal(mixed, experts.experts(x, routes, *plain, "silu", (0, 32, 64))) and expanded == [6 * 128, 6 * 64]
 
 
 @each_width
