@@ -18,9 +18,11 @@ from huggingface_hub.constants import HF_HOME
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from support.quantized import dense
 from support.servers import serving
 from vergence import Engine, Options, SetupError, write_random_checkpoint
 from vergence.ceilings import Ceilings, _best_rate, _Probe, measure_ceilings
+from vergence.costs import Costs
 from vergence_demo.bench import own_server
 from vergence_demo.bench.rows import ROWS
 from vergence_demo.bench.workload import Workload
@@ -57,6 +59,25 @@ def test_rows_stand_beside_transformers_and_the_limit(vergence, tiny, tmp_path, 
         assert row["ratio"] == row["figure"] / row["transformers"]
         assert row["share"] == pytest.approx((row["figure"] / row["limit"]) ** (1 if name == "decode" else -1))
         assert f"{name}: " in err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "left_out"), [("gemma3", True), ("smolvlm", False)])
+def test_a_limit_says_so_if_it_leaves_out_the_tower(vergence, tiny, family, left_out):
+    flags = ("--rows", "first_token", "--no-reference", "--json")
+    status, out, _ = vergence("bench", "--model", tiny(family), *ON_CPU, *flags)
+    assert (status, any("leave out the vision tower" in note for note in json.loads(out)["notes"])) == (0, left_out)
+
+
+def test_an_engine_that_computes_in_fp8_is_held_to_that_ceiling(start, tmp_path, monkeypatch):
+    dense(tmp_path)
+    probed = []
+    monkeypatch.setattr("vergence.costs.measure_ceilings", lambda device, dtypes: probed.append(dtypes))
+    with start(tmp_path, quantization="fp8") as engine:
+        for has_kernels in (False, True):
+            loaded = [replace(engine._model.loaded[0], fp8_arithmetic=has_kernels)]
+            Costs(replace(engine._model, loaded=loaded)).ceilings()
+    assert probed == [{torch.float32}, {torch.float32, torch.float8_e4m3fn}]
 
 
 def test_text_rows_send_what_their_titles_say(vergence, tiny, monkeypatch):

@@ -56,10 +56,17 @@ def _product_probes(device: torch.device, dtypes: Collection[torch.dtype]) -> li
     side = 8192 if device.type == "cuda" else 768
     values, flop = torch.randn(side, side, device=device), 2 * side**3  # zeros would draw less power, and run faster
     matrices = [values.to(dtype) for dtype in dtypes]
-    probes = [_Probe(partial(torch.mm, matrix, matrix.T), flop) for matrix in matrices]
+    probes = [_Probe(_product(matrix), flop) for matrix in matrices]
     if device.type == "cpu" and why_not_c() is None:  # PyTorch's library does not use every CPU's widest vectors
         probes.append(_Probe(partial(c_kernels.linear, values, c_kernels.arrange(values)), flop))
     return probes
+
+
+def _product(matrix: torch.Tensor) -> Callable[[], object]:
+    if matrix.dtype != torch.float8_e4m3fn:
+        return partial(torch.mm, matrix, matrix.T)
+    one = torch.ones((), device=matrix.device)
+    return partial(torch._scaled_mm, matrix, matrix.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
 def _best_rate(probes: list[_Probe], device: torch.device) -> float:

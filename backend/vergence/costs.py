@@ -30,6 +30,8 @@ class Costs:
         spec, setup = model.family.decoder, model.decisions.setup
         self._device = model.device
         self._dtypes = {getattr(torch, name) for name in (setup.dtype, setup.vision_dtype)}
+        if model.computes_in_fp8:
+            self._dtypes.add(torch.float8_e4m3fn)
         dtype = getattr(torch, setup.dtype)
         self._vision, self._memory = model.family.vision, model.decisions.memory
         self._part = part = shard(spec, 0, 1, False)

@@ -27,6 +27,12 @@ class LoadedModel:
     hardware: list[Hardware]  # this and the next, for each rank
     loaded: list[Loaded]
 
+    @property
+    def computes_in_fp8(self) -> bool:
+        """Whether the decoder's products of many rows round their inputs to FP8."""
+        quantization = self.family.decoder.quantization
+        return bool(quantization and quantization.rounds_to_fp8 and self.loaded[0].fp8_arithmetic)
+
 
 def model_info(checkpoint: Checkpoint, family: Family, tokenizer: Tokenizer, why_mute: str | None) -> ModelInfo:
     vision = None

@@ -105,7 +105,7 @@ def _rounding_of_inputs(model: LoadedModel, prompt_tokens: int) -> str | None:
     """The kind of number to which the engine rounds the inputs of quantized products, if it does."""
     if not (quantization := model.family.decoder.quantization):
         return None
-    if quantization.rounds_to_fp8 and model.loaded[0].fp8_arithmetic and prompt_tokens > FEW_ROWS:
+    if model.computes_in_fp8 and prompt_tokens > FEW_ROWS:
         return "fp8"
     return "int8" if quantization.rounds_to_int8 and model.decisions.setup.c_kernels else None
 

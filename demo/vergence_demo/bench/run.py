@@ -62,6 +62,8 @@ class Run:
 
         with self._guard("The limits"):
             self.report.set_limits(*ours.limits(loads))
+            if info.model.vision and info.model.vision.adapted:
+                self.report.note("The limits leave out the vision tower, since its arithmetic is not known.")
         if any(row in rows for row in (*_THROUGH_HTTP, *_STARTS)):
             with self._guard("The server's rows"):
                 self._of_own_servers(ours, rows)
