@@ -27,6 +27,7 @@ from vergence.costs import Costs
 from vergence.families import family_of
 from vergence.inputs.media.views import plan_video
 from vergence.inputs.vision import PixelRange
+from vergence.loaded import LoadedModel
 from vergence.models.decoder.spec import shard
 from vergence.models.encoders.patches import buckets
 from vergence.models.loading.weights import held_bytes
@@ -106,7 +107,7 @@ def test_on_80_gb_the_plan_fits_and_a_token_costs_its_experts_and_its_state(
     assert memory.used <= memory.budget and memory.max_length > 8192
     assert state_bytes <= memory.state_bytes <= 1.08 * state_bytes  # the matrices, and the convolution's inputs
     loaded = [Loaded({}, True, held_bytes(table, torch.bfloat16))]
-    costs = Costs(SimpleNamespace(family=family, decisions=decisions, device=None, loaded=loaded))
+    costs = Costs(LoadedModel(None, None, checkpoint, family, None, None, decisions, [card], loaded))
     expected = weight_bytes + 1000 * token_bytes + 2 * memory.state_bytes
     assert costs.step(1000).bytes == pytest.approx(expected, rel=1e-4)
 
