@@ -24,8 +24,8 @@ def test_one_click_on_the_cat_streams_a_reply_that_says_cat(visit):
         visitor.page.evaluate(NOTE_REPLIES)
         visitor.page.locator("#conversation .example", has_text="Describe this image.").click()
         expect(visitor.footnotes).to_have_count(1)
-        first_word = visitor.replies.locator(".answer p").first.inner_text().split()[0]
-        early = [text for text in visitor.page.evaluate("shown") if first_word in text.split() and "token" not in text]
+        two_words = re.search(r"\w+ \w+", visitor.replies.locator(".answer p").first.inner_text())[0]
+        early = [text for text in visitor.page.evaluate("shown") if two_words in text and "token" not in text]
         assert early, "the reply came all at once"
         assert re.search(r"\bcat\b", visitor.replies.inner_text())
         assert "prompt tokens cached" in visitor.ask("What colour are its eyes?")
